@@ -1,0 +1,1 @@
+"""The typed tensor IR, its primitives, and the machinery that executes it."""

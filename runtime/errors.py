@@ -1,0 +1,40 @@
+"""Every error that a user can cause."""
+
+from collections.abc import Sequence
+
+
+class QuantirError(Exception):
+    """Base class: the model, the data or the request is at fault, and the message says how."""
+
+
+class ModelError(QuantirError):
+    """The model is malformed."""
+
+
+class UnsupportedError(QuantirError):
+    """The model is valid, but asks for something that quantir does not implement."""
+
+
+class InputError(QuantirError):
+    """The data or the options do not fit the model."""
+
+
+class LimitError(QuantirError):
+    """The work would exceed one of the `Limits`."""
+
+
+# What numpy and plain Python raise on data that makes no sense. The importer and the interpreter
+# catch these around each node, so that the error can name it.
+DATA_ERRORS = (ArithmeticError, LookupError, MemoryError, TypeError, ValueError)
+
+
+def explain(error: BaseException) -> str:
+    """The text of an error, with its class where the text alone may say too little."""
+    return str(error) if isinstance(error, QuantirError) else f"{type(error).__name__}: {error}"
+
+
+def check_choice(name: str, value: object, choices: Sequence[object]) -> None:
+    """Refuse an attribute's value by name unless it is one of `choices`."""
+    if value not in choices:
+        listed = ", ".join(map(repr, choices))
+        raise UnsupportedError(f"{name}={value!r} is not supported (supported: {listed})")

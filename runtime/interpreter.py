@@ -1,0 +1,106 @@
+"""Runs a graph's steps in order, freeing each intermediate after its last use."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from time import perf_counter
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from quantir.runtime.errors import DATA_ERRORS, InputError, LimitError, QuantirError, explain
+from quantir.runtime.ir.dtypes import Array
+from quantir.runtime.ir.folding import evaluate
+from quantir.runtime.ir.graph import Graph, Value
+from quantir.runtime.ir.uses import needed_ops
+from quantir.runtime.plan.guard import check_step
+from quantir.runtime.plan.steps import Rule, Step, choose_steps, run_ops
+
+Timer: TypeAlias = Callable[[Step, float], None]
+"""Is told the seconds that each step took."""
+
+_PRECOMPUTED_BYTES = 64 << 10  # dequantized biases and gains, but no weights
+
+
+@dataclass(slots=True)
+class _Instruction:
+    """A step with its values replaced by positions in the list of a run's arrays."""
+
+    step: Step
+    reads: list[int]
+    writes: list[int]
+    frees: list[int]
+    checked: list[tuple[int, ...]] | None = None
+    """The shapes that last passed the guard."""
+
+
+class Interpreter:
+    """A graph made ready to run. One instance may be called from many threads at once."""
+
+    def __init__(self, graph: Graph, rules: Sequence[Rule] = ()) -> None:
+        self.graph = graph = replace(graph, ops=needed_ops(graph.ops, graph.outputs))
+        with np.errstate(all="ignore"):
+            self.steps = choose_steps(graph, rules, lambda nested: Interpreter(nested, rules))
+        self._slots = {value: slot for slot, value in enumerate(graph.inputs)}
+        self._initial: list[Any] = [None] * len(graph.inputs)
+        self._instructions: list[_Instruction] = []
+        for step in self.steps:
+            self._add(step)
+        self._results = [self._slot(value) for value in graph.outputs]
+        live = set(self._results)
+        for instruction in reversed(self._instructions):
+            touched = {*instruction.reads, *instruction.writes}
+            instruction.frees = [slot for slot in touched - live if self._initial[slot] is None]
+            live |= touched
+
+    def _slot(self, value: Value) -> int:
+        if value not in self._slots:
+            self._slots[value] = len(self._initial)
+            self._initial.append(value.constant)
+        return self._slots[value]
+
+    def _add(self, step: Step) -> None:
+        writes = [self._slot(value) for value in step.outputs]
+        if (arrays := evaluate(step.ops[-1], _PRECOMPUTED_BYTES)) is not None:
+            for slot, array in zip(writes, arrays, strict=True):
+                self._initial[slot] = Value.of(array).constant
+        else:
+            reads = [self._slot(value) for value in step.inputs]
+            self._instructions.append(_Instruction(step, reads, writes, []))
+
+    def __call__(self, inputs: Sequence[Array], timer: Timer | None = None) -> list[Array]:
+        """The outputs, for arrays of the inputs' types. They may be views of inputs or weights."""
+        arrays = self._initial.copy()
+        arrays[: len(inputs)] = inputs
+        with np.errstate(all="ignore"):
+            for instruction in self._instructions:
+                if timer is None:
+                    _execute(instruction, arrays)
+                else:
+                    start = perf_counter()
+                    _execute(instruction, arrays)
+                    timer(instruction.step, perf_counter() - start)
+        return [arrays[slot] for slot in self._results]
+
+
+def _execute(instruction: _Instruction, arrays: list[Any]) -> None:
+    step = instruction.step
+    operands = [arrays[slot] for slot in instruction.reads]
+    shapes = [operand.shape for operand in operands]
+    if shapes != instruction.checked:
+        check_step(step, operands)
+        instruction.checked = shapes
+    try:
+        result = step.function(*operands)
+        if result is NotImplemented:
+            result = run_ops(step.ops, dict(zip(step.inputs, operands, strict=True)))
+    except (QuantirError, *DATA_ERRORS) as error:
+        kind = LimitError if isinstance(error, LimitError | MemoryError) else InputError
+        raise kind(f"{step.ops[-1].where}: {explain(error)}") from error
+    if type(result) is np.ndarray:
+        arrays[instruction.writes[0]] = result
+    else:  # several results, or the scalar that numpy gives for rank 0
+        results = result if isinstance(result, tuple) else (result,)
+        for slot, array in zip(instruction.writes, results, strict=True):
+            arrays[slot] = np.asarray(array)
+    for slot in instruction.frees:
+        arrays[slot] = None

@@ -1,0 +1,1 @@
+"""The IR: single-assignment graphs of primitives over typed tensor values."""

@@ -1,0 +1,239 @@
+"""Builds graphs. A value has its type as soon as it is emitted."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+from quantir.runtime import primitives as p
+from quantir.runtime.errors import ModelError
+from quantir.runtime.ir.dtypes import FLOAT32, INT64, DType
+from quantir.runtime.ir.folding import evaluate
+from quantir.runtime.ir.graph import Graph, Op, Origin, Value
+from quantir.runtime.ir.primitive import Primitive
+from quantir.runtime.ir.types import MAX_RANK, Dim, TensorType, element_count, static_shape
+from quantir.runtime.ir.uses import needed_ops
+
+Operand: TypeAlias = Value | float
+"""A Python number takes the type of the value beside it."""
+Sizes: TypeAlias = Value | Sequence[Value | int]
+"""An int64 vector, or its pieces."""
+
+END = np.iinfo(np.int64).max
+"""As the end of a slice: up to the last element."""
+
+_EAGER_FOLD_BYTES = 4096  # enough for shapes and axes, which type rules need at once
+_VIEWS = (p.SQUEEZE, p.UNSQUEEZE, p.TRANSPOSE)  # these allocate nothing
+
+
+class Builder:
+    def __init__(self, origin: Origin | None = None) -> None:
+        self.origin = origin
+        """The ONNX node that the next operations are attributed to."""
+        self.inputs: list[Value] = []
+        self.ops: list[Op] = []
+
+    # Graphs
+
+    def input(self, name: str, dtype: DTypeLike, shape: Sequence[Dim] | None) -> Value:
+        value = Value(TensorType(np.dtype(dtype), None if shape is None else tuple(shape)), name)
+        self.inputs.append(value)
+        return value
+
+    def finish(self, outputs: Mapping[str, Value]) -> Graph:
+        """The graph that computes `outputs` from this builder's inputs."""
+        tensors = {value.name: value for value in self.inputs} | dict(outputs)
+        values = tuple(outputs.values())
+        return Graph(tuple(self.inputs), tuple(self.ops), values, tuple(outputs), tensors)
+
+    def nested(self) -> Builder:
+        """A builder for a branch or a loop body, which may use this builder's values."""
+        return Builder(self.origin)
+
+    def close(self, outputs: Sequence[Value]) -> tuple[Graph, tuple[Value, ...]]:
+        """Finish a nested graph. Also returns the outer values that it must be passed."""
+        ops = needed_ops(self.ops, outputs)
+        local = {*self.inputs, *(value for op in ops for value in op.outputs)}
+        used = dict.fromkeys([*(value for op in ops for value in op.inputs), *outputs])
+        captured = tuple(v for v in used if v.constant is None and v not in local)
+        return Graph((*self.inputs, *captured), ops, tuple(outputs)), captured
+
+    # Operations
+
+    def emit(self, primitive: Primitive, *operands: Value | None, **attributes: Any) -> Value:
+        """Add an operation with one result. Trailing operands may be None, and are left off."""
+        (result,) = self.emit_many(primitive, *operands, **attributes)
+        return result
+
+    def emit_many(
+        self, primitive: Primitive, *operands: Value | None, **attributes: Any
+    ) -> tuple[Value, ...]:
+        inputs = tuple(value for value in operands if value is not None)
+        if None in operands[: len(inputs)]:
+            raise ModelError(f"{primitive.name} lacks a required operand")
+        outputs = tuple(map(Value, primitive.result_types(*inputs, **attributes)))
+        if any(len(value.shape or ()) > MAX_RANK for value in outputs):
+            raise ModelError(f"the result's rank exceeds {MAX_RANK}")
+        op = Op(primitive, inputs, attributes, outputs, self.origin)
+        allowance = END if primitive in _VIEWS else _EAGER_FOLD_BYTES
+        if primitive.foldable and (arrays := evaluate(op, allowance)) is not None:
+            return tuple(map(Value.of, arrays))
+        if primitive.track and (contents := primitive.track(*inputs, **attributes)) is not None:
+            if all(isinstance(element, int) for element in contents.flat):
+                return (Value.of(contents.astype(INT64).astype(op.output.dtype)),)
+            op.output.contents = contents
+        self.ops.append(op)
+        return outputs
+
+    def constant(self, data: ArrayLike, dtype: DTypeLike | None = None) -> Value:
+        with np.errstate(over="ignore"):
+            array = np.asarray(data)
+            return Value.of(array if dtype is None else array.astype(dtype, copy=False))
+
+    def like(self, operand: Operand, other: Value) -> Value:
+        return operand if isinstance(operand, Value) else self.constant(operand, other.dtype)
+
+    def sizes(self, sizes: Sizes) -> Value:
+        """An int64 vector, from numbers, scalars and vectors."""
+        if isinstance(sizes, Value):
+            sizes = [sizes]
+        if not any(isinstance(size, Value) for size in sizes):
+            return self.constant(np.array(sizes, INT64))
+        pieces = [
+            self.cast(size, INT64) if isinstance(size, Value) else self.constant([size], INT64)
+            for size in sizes
+        ]
+        return self.concat([self.flatten(piece) for piece in pieces], 0)
+
+    # Shorthands for the commonest primitives
+
+    def binary(self, primitive: Primitive, a: Operand, b: Operand) -> Value:
+        typed = (
+            a if isinstance(a, Value) else b if isinstance(b, Value) else self.constant(a, FLOAT32)
+        )
+        return self.emit(primitive, self.like(a, typed), self.like(b, typed))
+
+    def add(self, a: Operand, b: Operand | None) -> Value:
+        """`a + b`, or just `a` when the addend is an absent bias."""
+        if b is None and isinstance(a, Value):
+            return a
+        return self.binary(p.ADD, a, 0 if b is None else b)
+
+    def sub(self, a: Operand, b: Operand) -> Value:
+        return self.binary(p.SUB, a, b)
+
+    def mul(self, a: Operand, b: Operand) -> Value:
+        return self.binary(p.MUL, a, b)
+
+    def div(self, a: Operand, b: Operand) -> Value:
+        return self.binary(p.DIV, a, b)
+
+    def less(self, a: Operand, b: Operand) -> Value:
+        return self.binary(p.LESS, a, b)
+
+    def equal(self, a: Operand, b: Operand) -> Value:
+        return self.binary(p.EQUAL, a, b)
+
+    def clamp(self, x: Value, low: Operand | None, high: Operand | None = None) -> Value:
+        if low is not None:
+            x = self.binary(p.MAX, x, low)
+        return x if high is None else self.binary(p.MIN, x, high)
+
+    def where(self, condition: Value, a: Value, b: Operand) -> Value:
+        return self.emit(p.WHERE, condition, a, self.like(b, a))
+
+    def cast(self, x: Value, dtype: DType) -> Value:
+        return x if x.dtype == dtype else self.emit(p.CAST, x, dtype=dtype)
+
+    def shape(self, x: Value, start: int = 0, end: int = END) -> Value:
+        shape = self.emit(p.SHAPE, x)
+        return shape if (start, end) == (0, END) else self.slice(shape, 0, start, end)
+
+    def dim(self, x: Value, axis: int) -> Value:
+        """The size along one axis, as an int64 scalar."""
+        return self.gather(self.shape(x), axis, 0)
+
+    def reshape(self, x: Value, shape: Sizes, *, copy_zeros: bool = False) -> Value:
+        """One size may be -1. With `copy_zeros`, a 0 keeps the size that `x` has on that axis."""
+        target = self.sizes(shape)
+        if x.shape is not None and static_shape(x.shape) == x.shape == target.ints():
+            return x
+        return self.emit(p.RESHAPE, x, target, copy_zeros=copy_zeros)
+
+    def flatten(self, x: Value) -> Value:
+        return x if x.shape is not None and x.rank == 1 else self.reshape(x, [-1])
+
+    def scalar(self, x: Value, what: str) -> Value:
+        """Rank 0, from any tensor with one element."""
+        if element_count(x.shape) not in (1, None):
+            raise ModelError(f"{what} must have one element, but is {x.type}")
+        return self.reshape(x, [])
+
+    def squeeze(self, x: Value, axes: Sizes) -> Value:
+        vector = self.sizes(axes)
+        return x if vector.shape == (0,) else self.emit(p.SQUEEZE, x, vector)
+
+    def unsqueeze(self, x: Value, axes: Sizes) -> Value:
+        vector = self.sizes(axes)
+        return x if vector.shape == (0,) else self.emit(p.UNSQUEEZE, x, vector)
+
+    def transpose(self, x: Value, perm: Sequence[int]) -> Value:
+        if tuple(perm) == tuple(range(len(perm))) and x.shape is not None and x.rank == len(perm):
+            return x
+        return self.emit(p.TRANSPOSE, x, perm=tuple(perm))
+
+    def move_axis(self, x: Value, source: int, destination: int) -> Value:
+        perm = list(range(x.rank))
+        moved = perm.pop(source)
+        perm.insert(destination % x.rank, moved)
+        return self.transpose(x, perm)
+
+    def broadcast(self, x: Value, shape: Sizes) -> Value:
+        return self.emit(p.BROADCAST, x, self.sizes(shape))
+
+    def concat(self, parts: Sequence[Value], axis: int) -> Value:
+        return parts[0] if len(parts) == 1 else self.emit(p.CONCAT, *parts, axis=axis)
+
+    def slice(
+        self, x: Value, axis: int, start: Value | int, end: Value | int = END, step: int = 1
+    ) -> Value:
+        return self.emit(p.SLICE, x, *(self.sizes([bound]) for bound in (start, end, axis, step)))
+
+    def gather(self, x: Value, indices: Value | int, axis: int) -> Value:
+        if isinstance(indices, int):
+            indices = self.constant(indices, INT64)
+        return self.emit(p.GATHER, x, indices, axis=axis)
+
+    def arange(self, count: Value | int) -> Value:
+        """The int64 vector 0, 1, ..., count - 1."""
+        stop = self.scalar(self.sizes([count]), "a count")
+        return self.emit(p.RANGE, self.like(0, stop), stop, self.like(1, stop))
+
+    def reduce(
+        self, x: Value, kind: p.Reduction, axes: Sizes | None = None, *, keepdims: bool = False
+    ) -> Value:
+        """Reduce over `axes`, or over all axes when it is None."""
+        vector = None if axes is None else self.sizes(axes)
+        return self.emit(p.REDUCE, x, vector, kind=kind, keepdims=keepdims)
+
+    def matmul(self, a: Value, b: Value) -> Value:
+        return self.emit(p.MATMUL, a, b)
+
+    def quantize(
+        self,
+        x: Value,
+        scale: Value,
+        zero_point: Value,
+        blocks: p.Blocks = (),
+        *,
+        saturate: bool = True,
+    ) -> Value:
+        """Quantize to the zero point's type. `blocks` lays the parameters out: see `Blocks`."""
+        return self.emit(p.QUANTIZE, x, scale, zero_point, blocks=tuple(blocks), saturate=saturate)
+
+    def dequantize(self, x: Value, scale: Value, zero_point: Value, blocks: p.Blocks = ()) -> Value:
+        """Dequantize to the scale's type."""
+        return self.emit(p.DEQUANTIZE, x, scale, zero_point, blocks=tuple(blocks))

@@ -1,0 +1,78 @@
+"""What defines a primitive, and the checks that type rules are written with."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Callable, Collection
+from dataclasses import KW_ONLY, dataclass
+from typing import TYPE_CHECKING, Any
+
+from quantir.runtime.errors import ModelError
+from quantir.runtime.ir.dtypes import Array, DType
+from quantir.runtime.ir.types import TensorType
+
+if TYPE_CHECKING:
+    from quantir.runtime.ir.graph import Value
+
+PRIMITIVES: dict[str, Primitive] = {}
+
+
+@dataclass(frozen=True, eq=False)
+class Primitive:
+    """One operation of the IR. Each rule takes the operands in order, then attributes by keyword.
+
+    Attributes must be hashable. Optional operands come last and are left off when absent.
+    """
+
+    name: str
+    infer: Callable[..., TensorType | tuple[TensorType, ...]]
+    """Checks the operand `Value`s and gives the result types. It runs again on the real shapes
+    before `compute` does, so `compute` has to check only what depends on the arrays' contents."""
+    compute: Callable[..., Any]
+    """The definition in numpy: returns an array or a tuple of them, and modifies no operand."""
+    _: KW_ONLY
+    track: Callable[..., Array | None] | None = None
+    """Gives the `Value.contents` of the result, for primitives that appear in shape arithmetic."""
+    foldable: bool = True
+    """Whether constant operands may be replaced by a constant result."""
+    deterministic: bool = True
+    """Whether equal operands always give equal results."""
+
+    def __post_init__(self) -> None:
+        PRIMITIVES[self.name] = self
+
+    def __repr__(self) -> str:
+        return self.name
+
+    def __reduce__(self) -> tuple[Callable[[str, str], Primitive], tuple[str, str]]:
+        # Passes compare primitives by identity, so a pickle refers to one by name.
+        return _find_primitive, (self.name, self.infer.__module__)
+
+    def result_types(self, *operands: Value, **attributes: Any) -> tuple[TensorType, ...]:
+        types = self.infer(*operands, **attributes)
+        return types if isinstance(types, tuple) else (types,)
+
+
+def _find_primitive(name: str, module: str) -> Primitive:
+    importlib.import_module(module)
+    return PRIMITIVES[name]
+
+
+def check_dtype(value: Value, allowed: Collection[DType], what: str) -> None:
+    if value.dtype not in allowed:
+        raise ModelError(
+            f"{what} has type {value.dtype}; expected {' or '.join(map(str, allowed))}"
+        )
+
+
+def check_rank(value: Value, rank: int, what: str) -> None:
+    if value.shape is not None and len(value.shape) != rank:
+        raise ModelError(f"{what} must have rank {rank}, but is {value.type}")
+
+
+def common_dtype(first: Value, *others: Value | None) -> DType:
+    """The type that all the operands share. The IR never promotes."""
+    for other in others:
+        if other is not None and other.dtype != first.dtype:
+            raise ModelError(f"operand types differ: {first.dtype} and {other.dtype}")
+    return first.dtype

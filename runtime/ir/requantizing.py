@@ -1,0 +1,38 @@
+"""Moving codes from one scale and zero point to another, without work where they are the same."""
+
+import numpy as np
+
+from quantir.runtime.ir.builder import Builder
+from quantir.runtime.ir.dtypes import FLOAT32, is_integer
+from quantir.runtime.ir.graph import Value
+
+
+def is_ordinary_scale(scale: Value) -> bool:
+    """Whether a scale is a positive float32 constant too far from 0 and infinity to reach them."""
+    array = scale.constant
+    if array is None or array.dtype != FLOAT32:
+        return False
+    return bool(np.all((array > 2.0**-100) & (array < 2.0**100)))
+
+
+def keeps_codes(source: tuple[Value, Value], target: tuple[Value, Value]) -> bool:
+    """Whether dequantizing by one (scale, zero point) and quantizing by the other is a no-op."""
+    return (
+        is_ordinary_scale(source[0])
+        and is_integer(source[1].dtype)
+        and all(
+            first.constant is not None
+            and second.constant is not None
+            and first.type == second.type
+            and np.array_equal(first.constant, second.constant)
+            for first, second in zip(source, target, strict=True)
+        )
+    )
+
+
+def requantized(
+    b: Builder, codes: Value, source: tuple[Value, Value], target: tuple[Value, Value]
+) -> Value:
+    if codes.dtype == source[1].dtype and keeps_codes(source, target):
+        return codes
+    return b.quantize(b.dequantize(codes, *source), *target)

@@ -1,0 +1,125 @@
+"""Tensor types, and the little algebra of partly known shapes that type rules share."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from itertools import zip_longest
+from typing import TypeAlias
+
+from quantir.runtime.errors import ModelError
+from quantir.runtime.ir.dtypes import DType
+
+Dim: TypeAlias = int | str | None
+"""A size: known, named by a symbol, or unknown."""
+Shape: TypeAlias = tuple[Dim, ...]
+Ints: TypeAlias = tuple[int, ...]
+
+MAX_RANK = 32  # numpy's own limit for broadcasting
+
+
+@dataclass(frozen=True, slots=True)
+class TensorType:
+    dtype: DType
+    shape: Shape | None
+    """None when even the rank is unknown."""
+
+    def __str__(self) -> str:
+        return f"{self.dtype}{format_shape(self.shape)}"
+
+
+def format_shape(shape: Sequence[Dim] | None) -> str:
+    if shape is None:
+        return "[...]"
+    return "[" + ", ".join("?" if dim is None else str(dim) for dim in shape) + "]"
+
+
+def static_shape(shape: Sequence[Dim] | None) -> Ints | None:
+    """The shape if every size is known."""
+    known = tuple(dim for dim in shape or () if isinstance(dim, int))
+    return known if shape is not None and len(known) == len(shape) else None
+
+
+def element_count(shape: Sequence[Dim] | None) -> int | None:
+    sizes = static_shape(shape)
+    return None if sizes is None else math.prod(sizes)
+
+
+def unknown_shape(rank: Dim) -> Shape | None:
+    """A shape of which at most the rank is known."""
+    if not isinstance(rank, int):
+        return None
+    if not 0 <= rank <= MAX_RANK:
+        raise ModelError(f"rank {rank} is outside [0, {MAX_RANK}]")
+    return (None,) * rank
+
+
+def with_dim(shape: Shape, axis: int, dim: Dim) -> Shape:
+    axis = normalize_axis(axis, len(shape))
+    return (*shape[:axis], dim, *shape[axis + 1 :])
+
+
+def normalize_axis(axis: int, rank: int) -> int:
+    if not -rank <= axis < rank:
+        raise ModelError(f"axis {axis} is out of range for rank {rank}")
+    return axis % rank
+
+
+def normalize_axes(axes: Iterable[int], rank: int) -> Ints:
+    normalized = tuple(normalize_axis(axis, rank) for axis in axes)
+    if len(set(normalized)) != len(normalized):
+        raise ModelError(f"axes {list(normalized)} name one axis twice")
+    return normalized
+
+
+def conflict(first: Dim, second: Dim) -> bool:
+    """Whether two sizes are known to differ."""
+    return isinstance(first, int) and isinstance(second, int) and first != second
+
+
+def shapes_conflict(first: Shape | None, second: Shape | None) -> bool:
+    if first is None or second is None:
+        return False
+    return len(first) != len(second) or any(map(conflict, first, second))
+
+
+def equal_dim(first: Dim, second: Dim, what: str) -> Dim:
+    """The best knowledge of a size that two operands must share."""
+    if conflict(first, second):
+        raise ModelError(f"{what} differ: {first} and {second}")
+    return second if first is None or isinstance(second, int) else first
+
+
+def either_shape(first: Shape | None, second: Shape | None) -> Shape | None:
+    """What is known of a value that has one of two shapes."""
+    if first is None or second is None or len(first) != len(second):
+        return None
+    return tuple(a if a == b else None for a, b in zip(first, second, strict=True))
+
+
+def broadcast_shapes(*shapes: Shape | None) -> Shape | None:
+    known = [shape for shape in shapes if shape is not None]
+    if len(known) < len(shapes):
+        return None
+    result: list[Dim] = []
+    for dims in zip_longest(*map(reversed, known), fillvalue=1):
+        candidates = set(dims) - {1}
+        if len(candidates) > 1:
+            sizes: set[Dim] = {dim for dim in candidates if isinstance(dim, int)}
+            if len(sizes) > 1:
+                raise ModelError(
+                    f"shapes {' and '.join(map(format_shape, known))} do not broadcast"
+                )
+            candidates = sizes or {None}  # of two symbols, either may turn out to be 1
+        result.append(candidates.pop() if candidates else 1)
+    return tuple(reversed(result))
+
+
+def check_broadcasts_to(shape: Shape | None, target: Shape | None, what: str) -> None:
+    """Require that `shape` broadcasts to `target` without enlarging it."""
+    if shape is None or target is None:
+        return
+    pairs = zip(reversed(shape), reversed(target), strict=False)
+    if len(shape) > len(target) or any(dim != 1 and conflict(dim, size) for dim, size in pairs):
+        raise ModelError(
+            f"{what} of shape {format_shape(shape)} does not fit {format_shape(target)}"
+        )

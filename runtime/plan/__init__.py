@@ -1,0 +1,1 @@
+"""How a graph is executed: which operations run together, on which kernel, with what prepared."""

@@ -1,0 +1,83 @@
+"""Steps, and the choice of a step for each operation."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from quantir.runtime.errors import QuantirError
+from quantir.runtime.ir.dtypes import Array
+from quantir.runtime.ir.graph import Graph, Op, Value
+from quantir.runtime.ir.uses import Uses
+
+
+@dataclass(frozen=True)
+class Step:
+    """One call that does the work of one or more operations."""
+
+    kernel: str
+    ops: tuple[Op, ...]
+    """In an order in which they can run. The last one's results are the step's."""
+    inputs: tuple[Value, ...]
+    """The arguments of `function`. Every operand that is neither constant nor internal is one."""
+    function: Callable[..., Any]
+    """May return `NotImplemented` for arrays that it does not suit. Then `ops` run one by one."""
+
+    @property
+    def outputs(self) -> tuple[Value, ...]:
+        return self.ops[-1].outputs
+
+
+Rule: TypeAlias = Callable[[Op, Uses], Step | None]
+"""Offers a better step than the plain one for an operation, perhaps absorbing its producers."""
+
+
+def choose_steps(
+    graph: Graph, rules: Sequence[Rule], compile_subgraph: Callable[[Graph], object]
+) -> list[Step]:
+    """Work backwards from the outputs, so that whatever a step absorbs is never asked for."""
+    uses = Uses(graph)
+    needed = set(graph.outputs)
+    steps = []
+    for op in reversed(graph.ops):
+        if needed.isdisjoint(op.outputs):
+            continue
+        try:
+            step = next(filter(None, (rule(op, uses) for rule in rules)), None)
+        except QuantirError as error:
+            raise type(error)(f"{op.where}: {error}") from error
+        if step is None:
+            compiled = {key: compile_subgraph(nested) for key, nested in op.subgraphs().items()}
+            attributes = {**op.attributes, **compiled}
+            compute = op.primitive.compute
+            step = Step(
+                op.primitive.name,
+                (op,),
+                op.inputs,
+                partial(compute, **attributes) if attributes else compute,
+            )
+        needed.update(step.inputs)
+        steps.append(step)
+    return steps[::-1]
+
+
+def constants(values: Iterable[Value]) -> list[Array] | None:
+    """The arrays of `values`, if all of them are constant."""
+    arrays = []
+    for value in values:
+        if value.constant is None:
+            return None
+        arrays.append(value.constant)
+    return arrays
+
+
+def run_ops(ops: Iterable[Op], known: dict[Value, Array]) -> Any:
+    """Run operations by their definitions, and return what the last one gives."""
+    for op in ops:
+        arrays = (known.get(value, value.constant) for value in op.inputs)
+        result = op.primitive.compute(*arrays, **op.attributes)
+        results = result if isinstance(result, tuple) else (result,)
+        known.update(zip(op.outputs, map(np.asarray, results), strict=True))
+    return result

@@ -1,0 +1,104 @@
+"""The IR's primitives. Use them as `from quantir.runtime import primitives as p`."""
+
+from quantir.runtime.primitives.attention import ATTENTION, ROTARY
+from quantir.runtime.primitives.casting import BITCAST, CAST, UNPACK
+from quantir.runtime.primitives.control import CHECK, IF, LOOP
+from quantir.runtime.primitives.elementwise import (
+    ABS,
+    ACOS,
+    ACOSH,
+    ADD,
+    AND,
+    ASIN,
+    ASINH,
+    ATAN,
+    ATANH,
+    CEIL,
+    COS,
+    COSH,
+    DIV,
+    ELEMENTWISE,
+    EQUAL,
+    ERF,
+    EXP,
+    EXPM1,
+    FLOOR,
+    FMOD,
+    LESS,
+    LESS_EQUAL,
+    LOG,
+    LOG1P,
+    MAX,
+    MIN,
+    MOD,
+    MUL,
+    NEG,
+    NOT,
+    OR,
+    POW,
+    RATIONAL_SIGMOID,
+    ROUND,
+    SHIFT_LEFT,
+    SHIFT_RIGHT,
+    SIGMOID,
+    SIGN,
+    SIN,
+    SINH,
+    SQRT,
+    SUB,
+    TAN,
+    TANH,
+    WHERE,
+    XOR,
+)
+from quantir.runtime.primitives.indexing import (
+    GATHER,
+    GATHER_ELEMENTS,
+    GATHER_ND,
+    NONZERO,
+    SCATTER_ELEMENTS,
+    SCATTER_ND,
+    Combine,
+)
+from quantir.runtime.primitives.integer import CONV_INTEGER, MATMUL_INTEGER
+from quantir.runtime.primitives.linear import CONV, MATMUL
+from quantir.runtime.primitives.pooling import AVERAGE_POOL, MAX_POOL
+from quantir.runtime.primitives.qlinear import (
+    QUANTIZED_ADD,
+    QUANTIZED_AVERAGE_POOL,
+    QUANTIZED_MEAN,
+    QUANTIZED_MUL,
+    QUANTIZED_SOFTMAX,
+)
+from quantir.runtime.primitives.quantization import (
+    DEQUANTIZE,
+    DYNAMIC_QUANTIZE,
+    QUANTIZE,
+    REQUANTIZE,
+    ROUND_BLOCKS,
+    Blocks,
+)
+from quantir.runtime.primitives.reduction import (
+    ARG_EXTREME,
+    CUMULATE,
+    NORMALIZE,
+    REDUCE,
+    SOFTMAX,
+    TOP_K,
+    Reduction,
+)
+from quantir.runtime.primitives.shaping import (
+    BROADCAST,
+    CONCAT,
+    PAD,
+    RANGE,
+    RESHAPE,
+    SHAPE,
+    SLICE,
+    SQUEEZE,
+    TILE,
+    TRANSPOSE,
+    UNSQUEEZE,
+    PadMode,
+)
+from quantir.runtime.primitives.window import AutoPad, Window

@@ -1,0 +1,75 @@
+"""The two steps of attention that are slow when composed from smaller primitives."""
+
+from quantir.runtime.errors import ModelError
+from quantir.runtime.ir.dtypes import FLOAT_TYPES, Array, widened
+from quantir.runtime.ir.graph import Value
+from quantir.runtime.ir.primitive import Primitive, check_dtype, check_rank, common_dtype
+from quantir.runtime.ir.types import TensorType, check_broadcasts_to, equal_dim
+from quantir.runtime.limits import reserve
+from quantir.runtime.primitives.reduction import softmax
+
+
+def _attention_type(
+    q: Value, k: Value, v: Value, bias: Value | None = None, *, scale: float
+) -> TensorType:
+    check_dtype(q, FLOAT_TYPES, "the query")
+    for operand in (q, k, v):
+        check_rank(operand, 4, "query, key and value")
+        equal_dim(operand.dim(0), q.dim(0), "the batch sizes of query, key and value")
+    heads, shared = q.dim(1), equal_dim(k.dim(1), v.dim(1), "the head counts of key and value")
+    if isinstance(heads, int) and isinstance(shared, int) and (not shared or heads % shared):
+        raise ModelError(f"{heads} query heads cannot share {shared} key heads")
+    keys = equal_dim(k.dim(2), v.dim(2), "the lengths of key and value")
+    equal_dim(q.dim(3), k.dim(3), "the head sizes of query and key")
+    if bias is not None:
+        check_broadcasts_to(bias.shape, (q.dim(0), heads, q.dim(2), keys), "the attention mask")
+    return TensorType(common_dtype(q, k, v, bias), (q.dim(0), heads, q.dim(2), v.dim(3)))
+
+
+def _attention(q: Array, k: Array, v: Array, bias: Array | None = None, *, scale: float) -> Array:
+    """`softmax(scale * q @ k.T + bias) @ v` over [batch, heads, length, size].
+
+    Consecutive query heads share a key head when there are fewer of those.
+    """
+    batch, heads, length, size = q.shape
+    shared, keys = k.shape[1:3]
+    rows = heads // shared * length
+    reserve((batch, heads, length, keys), widened(q[:0]).dtype)
+    scores = widened(q).reshape(batch, shared, rows, size) @ widened(k).swapaxes(2, 3)
+    scores = scores.reshape(batch, heads, length, keys)
+    scores *= scale
+    if bias is not None:
+        scores += widened(bias)
+    mixed: Array = softmax(scores, axis=3).reshape(batch, shared, rows, keys) @ widened(v)
+    return mixed.reshape(batch, heads, length, v.shape[3]).astype(q.dtype, copy=False)
+
+
+ATTENTION = Primitive("attention", _attention_type, _attention)
+
+
+def _rotary_type(x: Value, cos: Value, sin: Value, *, interleaved: bool) -> TensorType:
+    check_dtype(x, FLOAT_TYPES, "the input")
+    check_rank(x, 4, "the rotated tensor")
+    pairs, size = equal_dim(cos.dim(-1), sin.dim(-1), "the widths of cos and sin"), x.dim(3)
+    if isinstance(pairs, int) and isinstance(size, int) and 2 * pairs > size:
+        raise ModelError(f"{pairs} rotated pairs do not fit a head of size {size}")
+    for table in (cos, sin):
+        check_broadcasts_to(table.shape, (x.dim(0), x.dim(1), x.dim(2), pairs), "a rotation table")
+    return TensorType(common_dtype(x, cos, sin), x.shape)
+
+
+def _rotary(x: Array, cos: Array, sin: Array, *, interleaved: bool) -> Array:
+    """Rotate the first pairs along the last axis: neighbours if `interleaved`, else halves."""
+    pairs = cos.shape[-1]
+    if interleaved:
+        first, second = slice(0, 2 * pairs, 2), slice(1, 2 * pairs, 2)
+    else:
+        first, second = slice(0, pairs), slice(pairs, 2 * pairs)
+    real, imaginary, cos, sin = map(widened, (x[..., first], x[..., second], cos, sin))
+    result = x.copy("K")
+    result[..., first] = real * cos - imaginary * sin
+    result[..., second] = imaginary * cos + real * sin
+    return result
+
+
+ROTARY = Primitive("rotary", _rotary_type, _rotary)

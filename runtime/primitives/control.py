@@ -1,0 +1,126 @@
+"""Control flow. In `compute`, a nested graph arrives as a function from arrays to arrays."""
+
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from itertools import count
+from typing import Protocol
+
+import numpy as np
+
+from quantir.runtime.errors import InputError, ModelError
+from quantir.runtime.ir.dtypes import BOOL, INT64, Array
+from quantir.runtime.ir.graph import Graph, Value
+from quantir.runtime.ir.primitive import Primitive, check_dtype, check_rank, common_dtype
+from quantir.runtime.ir.types import TensorType, either_shape
+from quantir.runtime.limits import active_limits, reserve
+
+
+class Compiled(Protocol):
+    @property
+    def graph(self) -> Graph: ...
+
+    def __call__(self, arrays: Sequence[Array]) -> list[Array]: ...
+
+
+def _check_scalar(value: Value, dtype: np.dtype[np.generic], what: str) -> None:
+    check_dtype(value, [dtype], what)
+    check_rank(value, 0, what)
+
+
+def _if_type(
+    condition: Value, *captured: Value, then_branch: Graph, else_branch: Graph
+) -> tuple[TensorType, ...]:
+    """`captured` holds the inputs of `then_branch`, then those of `else_branch`."""
+    _check_scalar(condition, BOOL, "the condition")
+    if len(captured) != len(then_branch.inputs) + len(else_branch.inputs):
+        raise ModelError("the operands do not match the branches' inputs")
+    if len(then_branch.outputs) != len(else_branch.outputs):
+        raise ModelError("the branches have different numbers of outputs")
+    return tuple(
+        TensorType(common_dtype(first, second), either_shape(first.shape, second.shape))
+        for first, second in zip(then_branch.outputs, else_branch.outputs, strict=True)
+    )
+
+
+def _if(
+    condition: Array, *captured: Array, then_branch: Compiled, else_branch: Compiled
+) -> tuple[Array, ...]:
+    split = len(then_branch.graph.inputs)
+    return tuple(then_branch(captured[:split]) if condition else else_branch(captured[split:]))
+
+
+IF = Primitive("if", _if_type, _if, foldable=False)
+
+
+def _loop_type(
+    trips: Value, condition: Value, *operands: Value, body: Graph, carried: int
+) -> tuple[TensorType, ...]:
+    """The body maps (iteration, carried..., captured...) to (condition, carried..., stacked...)."""
+    _check_scalar(trips, INT64, "the trip count")
+    if len(body.inputs) != 1 + len(operands) or len(body.outputs) < 1 + carried:
+        raise ModelError("the operands do not match the body's inputs and outputs")
+    for flag in (condition, body.outputs[0]):
+        _check_scalar(flag, BOOL, "the condition")
+    states = [
+        TensorType(common_dtype(first, later), either_shape(first.shape, later.shape))
+        for first, later in zip(operands[:carried], body.outputs[1:], strict=False)
+    ]
+    stacks = [
+        TensorType(value.dtype, None if value.shape is None else (None, *value.shape))
+        for value in body.outputs[1 + carried :]
+    ]
+    return (*states, *stacks)
+
+
+# Nested loops draw on the outermost one's count, or their limits would multiply.
+_next_iteration: ContextVar[Callable[[], int] | None] = ContextVar("iterations", default=None)
+
+
+def _loop(
+    trips: Array, condition: Array, *operands: Array, body: Compiled, carried: int
+) -> tuple[Array, ...]:
+    states, captured = list(operands[:carried]), operands[carried:]
+    stacked = body.graph.outputs[1 + carried :]
+    stacks: list[list[Array]] = [[] for _ in stacked]
+    spent = _next_iteration.get() or count(1).__next__
+    token = _next_iteration.set(spent)
+    try:
+        for iteration in range(int(trips)):
+            if not condition:
+                break
+            active_limits().check("loop_iterations", spent(), "the loop")
+            condition, *results = body([np.asarray(iteration, INT64), *states, *captured])
+            states = results[:carried]
+            for stack, row in zip(stacks, results[carried:], strict=True):
+                if stack and stack[0].shape != row.shape:
+                    raise InputError(f"cannot stack shapes {stack[0].shape} and {row.shape}")
+                reserve((iteration + 1, *row.shape), row.dtype)
+                stack.append(row)
+    finally:
+        _next_iteration.reset(token)
+    return (*states, *map(_stack, stacks, stacked))
+
+
+def _stack(rows: list[Array], value: Value) -> Array:
+    if rows:
+        return np.stack(rows)
+    sizes = [dim if isinstance(dim, int) else 0 for dim in value.shape or ()]
+    return np.empty([0, *sizes], value.dtype)
+
+
+LOOP = Primitive("loop", _loop_type, _loop, foldable=False)
+
+
+def _check_type(x: Value, condition: Value, *, message: str) -> TensorType:
+    check_dtype(condition, [BOOL], "the condition")
+    return x.type
+
+
+def _check(x: Array, condition: Array, *, message: str) -> Array:
+    """`x` itself, or an error unless `condition` holds everywhere."""
+    if not condition.all():
+        raise InputError(message)
+    return x
+
+
+CHECK = Primitive("check", _check_type, _check)

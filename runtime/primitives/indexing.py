@@ -1,0 +1,176 @@
+"""Reading and writing elements by index. A negative index counts from the end."""
+
+from enum import Enum
+from typing import Any
+
+import numpy as np
+
+from quantir.runtime.errors import InputError, ModelError
+from quantir.runtime.ir.dtypes import INDEX_TYPES, INT64, Array
+from quantir.runtime.ir.graph import Value
+from quantir.runtime.ir.primitive import Primitive, check_dtype, check_rank, common_dtype
+from quantir.runtime.ir.types import (
+    Shape,
+    TensorType,
+    equal_dim,
+    format_shape,
+    normalize_axis,
+    shapes_conflict,
+)
+from quantir.runtime.limits import reserve
+from quantir.runtime.primitives.shaping import rearranging
+
+
+def check_indices(indices: Array, size: int) -> None:
+    if indices.size == 0:
+        return
+    extremes = (indices.item(),) if indices.size == 1 else (indices.min(), indices.max())
+    for index in extremes:
+        if not -size <= index < size:
+            raise InputError(f"index {index} is out of range for an axis of size {size}")
+
+
+def _gather_type(x: Value, indices: Value, *, axis: int) -> TensorType:
+    check_dtype(indices, INDEX_TYPES, "the index tensor")
+    if x.shape is None or indices.shape is None:
+        return TensorType(x.dtype, None)
+    axis = normalize_axis(axis, x.rank)
+    return TensorType(x.dtype, (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]))
+
+
+def _gather(x: Array, indices: Array, *, axis: int) -> Array:
+    check_indices(indices, x.shape[axis])
+    # Indexing, unlike np.take, does not first copy a tensor that is not contiguous.
+    position: tuple[Any, ...] = (*[slice(None)] * (axis % x.ndim), indices, ...)
+    return np.asarray(x[position])
+
+
+GATHER = Primitive("gather", _gather_type, _gather, track=rearranging(_gather))
+
+
+def _gather_elements_type(x: Value, indices: Value, *, axis: int) -> TensorType:
+    check_dtype(indices, INDEX_TYPES, "the index tensor")
+    if x.shape is not None:
+        normalize_axis(axis, x.rank)
+        check_rank(indices, x.rank, "the index tensor")
+    return TensorType(x.dtype, indices.shape)
+
+
+def _element_positions(x: Array, indices: Array, axis: int) -> tuple[Array, ...]:
+    check_indices(indices, x.shape[axis])
+    positions: list[Array] = list(np.indices(indices.shape, sparse=True))
+    positions[axis] = indices
+    return tuple(positions)
+
+
+GATHER_ELEMENTS = Primitive(
+    "gather_elements",
+    _gather_elements_type,
+    lambda x, indices, axis: x[_element_positions(x, indices, axis)],
+)
+
+
+def _slices_shape(x: Value, indices: Value, batch_dims: int) -> Shape | None:
+    """The shape of the slices that the index tuples along the last axis select."""
+    check_dtype(indices, INDEX_TYPES, "the index tensor")
+    depth = indices.dim(-1)
+    if x.shape is None or not isinstance(depth, int):
+        return None
+    if not 0 <= batch_dims < indices.rank or batch_dims + depth > x.rank:
+        raise ModelError(f"indices {indices.type} with {batch_dims} batch axes do not fit {x.type}")
+    for axis in range(batch_dims):
+        equal_dim(x.dim(axis), indices.dim(axis), "the batch sizes of data and indices")
+    return (*indices.dims[:-1], *x.shape[batch_dims + depth :])
+
+
+def _slice_positions(x: Array, indices: Array, batch_dims: int) -> tuple[Array, ...]:
+    columns = list(np.moveaxis(indices, -1, 0))
+    for column, size in zip(columns, x.shape[batch_dims:], strict=False):
+        check_indices(column, size)
+    return (*np.indices(indices.shape[:-1], sparse=True)[:batch_dims], *columns)
+
+
+def _gather_nd(x: Array, indices: Array, *, batch_dims: int) -> Array:
+    if indices.shape[-1] == 0:  # an empty index selects a whole batch entry
+        x = np.expand_dims(x, batch_dims)
+        indices = np.zeros((*indices.shape[:-1], 1), INT64)
+    return x[_slice_positions(x, indices, batch_dims)]
+
+
+GATHER_ND = Primitive(
+    "gather_nd",
+    lambda x, indices, batch_dims: TensorType(x.dtype, _slices_shape(x, indices, batch_dims)),
+    _gather_nd,
+)
+
+
+class Combine(Enum):
+    """How a scattered update joins the element that is already there."""
+
+    NONE = "none"
+    ADD = "add"
+    MUL = "mul"
+    MAX = "max"
+    MIN = "min"
+
+
+_COMBINERS: dict[Combine, np.ufunc] = {
+    Combine.ADD: np.add,
+    Combine.MUL: np.multiply,
+    Combine.MAX: np.maximum,
+    Combine.MIN: np.minimum,
+}
+
+
+def _scattered_type(x: Value, updates: Value, expected: Shape | None) -> TensorType:
+    if shapes_conflict(updates.shape, expected):
+        raise ModelError(f"updates {updates.type} must have shape {format_shape(expected)}")
+    return TensorType(common_dtype(x, updates), x.shape)
+
+
+def _scatter(x: Array, positions: tuple[Array, ...], updates: Array, combine: Combine) -> Array:
+    result = x.copy()
+    if combine is Combine.NONE:
+        result[positions] = updates
+    else:
+        _COMBINERS[combine].at(result, positions, updates)
+    return result
+
+
+def _scatter_elements_type(
+    x: Value, indices: Value, updates: Value, *, axis: int, combine: Combine
+) -> TensorType:
+    return _scattered_type(x, updates, _gather_elements_type(x, indices, axis=axis).shape)
+
+
+def _scatter_elements(
+    x: Array, indices: Array, updates: Array, *, axis: int, combine: Combine
+) -> Array:
+    return _scatter(x, _element_positions(x, indices, axis), updates, combine)
+
+
+SCATTER_ELEMENTS = Primitive("scatter_elements", _scatter_elements_type, _scatter_elements)
+
+
+def _scatter_nd_type(x: Value, indices: Value, updates: Value, *, combine: Combine) -> TensorType:
+    return _scattered_type(x, updates, _slices_shape(x, indices, 0))
+
+
+def _scatter_nd(x: Array, indices: Array, updates: Array, *, combine: Combine) -> Array:
+    if indices.shape[-1] == 0:  # an empty index selects the whole tensor
+        whole = (np.zeros(indices.shape[:-1], INT64),)
+        return _scatter(x[None], whole, updates, combine)[0, ...]
+    return _scatter(x, _slice_positions(x, indices, 0), updates, combine)
+
+
+SCATTER_ND = Primitive("scatter_nd", _scatter_nd_type, _scatter_nd)
+
+
+def _nonzero(x: Array) -> Array:
+    reserve([x.ndim, int(np.count_nonzero(x))], INT64)
+    return np.argwhere(x).T.astype(INT64, copy=False)
+
+
+NONZERO = Primitive(
+    "nonzero", lambda x: TensorType(INT64, (None if x.shape is None else x.rank, None)), _nonzero
+)

@@ -1,0 +1,63 @@
+"""Max and average pooling of channels-first tensors."""
+
+from functools import reduce
+
+import numpy as np
+
+from quantir.runtime.ir.dtypes import FLOAT_TYPES, Array, value_range, widened
+from quantir.runtime.ir.graph import Value
+from quantir.runtime.ir.primitive import Primitive, check_dtype
+from quantir.runtime.ir.types import Shape, TensorType
+from quantir.runtime.primitives.linear import conv_result_shape
+from quantir.runtime.primitives.window import Window, channels_first, channels_last
+
+
+def pool_shape(x: Value, window: Window) -> Shape:
+    spatial = window.output_dims(x)
+    return (x.dim(0), x.dim(1), *spatial)
+
+
+def fold_windows(x: Array, window: Window, combine: np.ufunc, identity: float) -> Array:
+    """Combine each window's elements one at a time in row-major order, which fixes the rounding."""
+    result = np.full(conv_result_shape(x, x.shape[1], window), identity, x.dtype)
+    for tap in window.taps(window.pad(channels_last(x), identity, x.dtype), result.shape[1:-1]):
+        combine(result, tap, out=result)
+    return channels_first(result)
+
+
+def window_counts(window: Window, sizes: tuple[int, ...], count_pads: bool) -> Array:
+    """How many elements each window averages over. An overhang never counts."""
+    counts = []
+    for axis, (size, extent) in enumerate(zip(sizes, window.extents(sizes), strict=True)):
+        low, high = (-extent.before, size + extent.after) if count_pads else (0, size)
+        starts = np.arange(extent.outputs) * window.strides[axis] - extent.before
+        dilation = window.dilations[axis]
+        first = np.maximum(-((starts - low) // dilation), 0)
+        last = np.minimum(-((starts - high) // dilation), window.kernel[axis])
+        counts.append(np.maximum(last - first, 0))
+    return np.asarray(reduce(np.multiply.outer, counts))
+
+
+def _max_pool(x: Array, *, window: Window) -> Array:
+    wide = widened(x)
+    lowest, _ = value_range(wide.dtype)
+    return fold_windows(wide, window, np.maximum, lowest).astype(x.dtype, copy=False)
+
+
+MAX_POOL = Primitive(
+    "max_pool", lambda x, window: TensorType(x.dtype, pool_shape(x, window)), _max_pool
+)
+
+
+def _average_pool_type(x: Value, *, window: Window, count_pads: bool) -> TensorType:
+    check_dtype(x, FLOAT_TYPES, "the input")
+    return TensorType(x.dtype, pool_shape(x, window))
+
+
+def _average_pool(x: Array, *, window: Window, count_pads: bool) -> Array:
+    sums = fold_windows(widened(x), window, np.add, 0)
+    sums /= window_counts(window, x.shape[2:], count_pads).astype(sums.dtype)
+    return sums.astype(x.dtype, copy=False)
+
+
+AVERAGE_POOL = Primitive("average_pool", _average_pool_type, _average_pool)

@@ -1,0 +1,213 @@
+"""Conversions between real numbers and quantized codes. Parameters are ordinary operands."""
+
+from typing import TypeAlias
+
+import numpy as np
+
+from quantir.runtime.errors import InputError, ModelError
+from quantir.runtime.ir.dtypes import (
+    EIGHT_BIT,
+    FLOAT32,
+    FLOAT_TYPES,
+    INT32,
+    INT64,
+    UINT8,
+    Array,
+    DType,
+    integer_range,
+    is_float,
+    is_integer,
+    widened,
+)
+from quantir.runtime.ir.graph import Value
+from quantir.runtime.ir.primitive import Primitive, check_dtype, common_dtype
+from quantir.runtime.ir.types import (
+    TensorType,
+    check_broadcasts_to,
+    element_count,
+    format_shape,
+    normalize_axes,
+)
+from quantir.runtime.primitives.casting import convert, saturating_convert
+
+Blocks: TypeAlias = tuple[tuple[int, int], ...]
+"""For each axis of a scale or zero point: (the data's axis, the elements that share an entry).
+
+`()` is per-tensor and `((1, 1),)` is per-axis along axis 1. `((0, 1), (1, 32))` has blocks of 32
+along axis 1, and the last of them may be short. A size of 0 means "as many as divide the axis
+evenly". A parameter with a single element applies everywhere.
+"""
+
+
+def round_and_saturate(scaled: Array, zero_point: Array | int, dtype: DType) -> Array:
+    """Round half to even, then add the zero point, then saturate. NaN gives the lowest code."""
+    low, high = integer_range(dtype)
+    codes = np.asarray(np.rint(scaled))
+    codes += convert(np.asarray(zero_point), dtype=codes.dtype)
+    np.clip(codes, low, high, out=codes)
+    if codes.size and np.isnan(codes.max()):
+        codes[np.isnan(codes)] = low
+    return convert(codes, dtype=dtype)
+
+
+def _covers(count: int, block: int, size: int) -> bool:
+    if block:
+        return count == -(-size // block)
+    return size % count == 0 if count else size == 0
+
+
+def _check_parameter(x: Value, parameter: Value, blocks: Blocks, what: str) -> None:
+    if not parameter.shape:
+        return
+    fits = parameter.rank == len(blocks)
+    for count, (axis, block) in zip(parameter.shape, blocks, strict=False):
+        size = x.dim(axis)
+        if isinstance(size, int) and isinstance(count, int):
+            fits &= _covers(count, block, size) or element_count(parameter.shape) == 1
+    if not fits:
+        layout = ", ".join(f"{block or 'even'} along axis {axis}" for axis, block in blocks)
+        raise ModelError(
+            f"the {what} of shape {format_shape(parameter.shape)} does not fit {x.type}"
+            f" ({f'blocks of {layout}' if blocks else 'per-tensor'})"
+        )
+
+
+def _check_parameters(x: Value, scale: Value, zero_point: Value, blocks: Blocks) -> None:
+    check_dtype(scale, FLOAT_TYPES, "the scale")
+    if any(block < 0 for _, block in blocks):
+        raise ModelError(f"block sizes {[block for _, block in blocks]} cannot be negative")
+    if x.shape is not None:
+        normalize_axes((axis for axis, _ in blocks), x.rank)
+    _check_parameter(x, scale, blocks, "scale")
+    _check_parameter(x, zero_point, blocks, "zero point")
+
+
+def spread(parameter: Array, shape: tuple[int, ...], blocks: Blocks) -> Array:
+    """A scale or zero point in a form that broadcasts against data of `shape`."""
+    if parameter.ndim == 0:
+        return parameter
+    for position, (axis, block) in enumerate(blocks):
+        count, size = parameter.shape[position], shape[axis]
+        if count not in (1, size):
+            repeated = parameter.repeat(block or size // count, position)
+            parameter = repeated[(*[slice(None)] * position, slice(size))]
+    padded = parameter.reshape(parameter.shape + (1,) * (len(shape) - parameter.ndim))
+    return np.moveaxis(padded, range(len(blocks)), [axis for axis, _ in blocks])
+
+
+def _quantize_type(
+    x: Value, scale: Value, zero_point: Value, *, blocks: Blocks, saturate: bool
+) -> TensorType:
+    _check_parameters(x, scale, zero_point, blocks)
+    common_dtype(x, scale)
+    codes = zero_point.dtype
+    if codes.itemsize > (2 if is_integer(codes) else 1) or not (
+        is_integer(codes) or is_float(codes)
+    ):
+        raise ModelError(f"cannot quantize to type {codes}")
+    return TensorType(codes, x.shape)
+
+
+def quantize(
+    x: Array, scale: Array, zero_point: Array, *, blocks: Blocks = (), saturate: bool = True
+) -> Array:
+    """A true division in the type of `x`: multiplying by the reciprocal would move ties."""
+    scaled = widened(np.asarray(x / spread(scale, x.shape, blocks)))
+    offset = spread(zero_point, x.shape, blocks)
+    if is_integer(zero_point.dtype):
+        return round_and_saturate(scaled, offset, zero_point.dtype)
+    shifted = np.where(offset == 0, scaled, scaled + widened(offset))  # keeps the sign of zero
+    if saturate:
+        return saturating_convert(shifted, zero_point.dtype)
+    return convert(shifted, dtype=zero_point.dtype)
+
+
+QUANTIZE = Primitive("quantize", _quantize_type, quantize)
+
+
+def _dequantize_type(x: Value, scale: Value, zero_point: Value, *, blocks: Blocks) -> TensorType:
+    _check_parameters(x, scale, zero_point, blocks)
+    codes = common_dtype(x, zero_point)
+    if codes != INT32 and codes.itemsize > (2 if is_integer(codes) else 1):
+        raise ModelError(f"cannot dequantize from type {codes}")
+    return TensorType(scale.dtype, x.shape)
+
+
+def dequantize(x: Array, scale: Array, zero_point: Array, *, blocks: Blocks = ()) -> Array:
+    """Subtract exactly, multiply once in at least float32, and round to the scale's type."""
+    factor = widened(scale)
+    exact = INT64 if x.dtype == INT32 else factor.dtype
+    real = convert(x, dtype=exact)
+    offset = convert(zero_point, dtype=exact)
+    if offset.any():
+        real -= spread(offset, x.shape, blocks)
+    real = real.astype(factor.dtype, copy=False)
+    real *= spread(factor, x.shape, blocks)
+    return real.astype(scale.dtype, copy=False)
+
+
+# Never folded: that would quadruple a weight's memory and hide the pattern that fusion looks for.
+DEQUANTIZE = Primitive("dequantize", _dequantize_type, dequantize, foldable=False)
+
+
+def _dynamic_quantize_type(x: Value) -> tuple[TensorType, ...]:
+    check_dtype(x, [FLOAT32], "the input")
+    return TensorType(UINT8, x.shape), TensorType(FLOAT32, ()), TensorType(UINT8, ())
+
+
+def dynamic_quantize(x: Array) -> tuple[Array, Array, Array]:
+    """uint8 codes, with the scale and zero point that cover the range of `x` and zero."""
+    low, high = x.min(initial=0), x.max(initial=0)
+    if np.isnan(low):
+        raise InputError("the tensor holds NaN, so it has no range to quantize over")
+    scale = np.asarray(1 if high == low else (high - low) / np.float32(255), FLOAT32)
+    zero_point = round_and_saturate(-(low / scale), 0, UINT8)
+    return quantize(x, scale, zero_point), scale, zero_point
+
+
+DYNAMIC_QUANTIZE = Primitive("dynamic_quantize", _dynamic_quantize_type, dynamic_quantize)
+
+
+def _requantize_type(
+    sums: Value, a_scale: Value, b_scale: Value, scale: Value, zero_point: Value
+) -> TensorType:
+    check_dtype(sums, [INT32], "the accumulator")
+    check_dtype(zero_point, EIGHT_BIT, "the output's zero point")
+    check_broadcasts_to(zero_point.shape, sums.shape, "the output's zero point")
+    for factor in (a_scale, b_scale, scale):
+        check_dtype(factor, [FLOAT32], "a scale")
+        check_broadcasts_to(factor.shape, sums.shape, "a scale")
+    return TensorType(zero_point.dtype, sums.shape)
+
+
+def requantize(
+    sums: Array, a_scale: Array, b_scale: Array, scale: Array, zero_point: Array
+) -> Array:
+    """Codes for sums of products of codes. Every parameter broadcasts against `sums`."""
+    scaled = sums.astype(FLOAT32)
+    scaled *= (a_scale * b_scale) / scale
+    return round_and_saturate(scaled, zero_point, zero_point.dtype)
+
+
+REQUANTIZE = Primitive("requantize", _requantize_type, requantize)
+
+
+def _round_blocks_type(x: Value, *, block: int) -> TensorType:
+    check_dtype(x, [FLOAT32], "the input")
+    if block < 1 or x.shape == ():
+        raise ModelError(f"cannot split {x.type} into blocks of {block}")
+    return x.type
+
+
+def _round_blocks(x: Array, *, block: int) -> Array:
+    """Round each block along the last axis to 255 levels that span its largest magnitude."""
+    if x.size == 0:
+        return x
+    peaks = np.maximum.reduceat(np.abs(x), np.arange(0, x.shape[-1], block), axis=-1)
+    peaks = peaks[..., np.arange(x.shape[-1]) // block]
+    inverse = np.float32(127) / peaks
+    inverse[np.isinf(inverse)] = 0  # a block of zeros, or so close to them that it overflows
+    return np.asarray(np.rint(x * inverse) * (peaks / np.float32(127)))
+
+
+ROUND_BLOCKS = Primitive("round_blocks", _round_blocks_type, _round_blocks)

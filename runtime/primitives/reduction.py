@@ -1,0 +1,186 @@
+"""Primitives that combine the elements along some axes."""
+
+import math
+from enum import Enum
+
+import numpy as np
+
+from quantir.runtime.errors import InputError
+from quantir.runtime.ir.dtypes import (
+    FLOAT64,
+    FLOAT_TYPES,
+    INT64,
+    Array,
+    is_integer,
+    value_range,
+    widened,
+)
+from quantir.runtime.ir.graph import Value
+from quantir.runtime.ir.primitive import Primitive, check_dtype, check_rank
+from quantir.runtime.ir.types import (
+    Ints,
+    Shape,
+    TensorType,
+    normalize_axes,
+    unknown_shape,
+    with_dim,
+)
+from quantir.runtime.primitives.shaping import check_vector
+
+
+class Reduction(Enum):
+    SUM = "sum"
+    MEAN = "mean"
+    PROD = "prod"
+    MAX = "max"
+    MIN = "min"
+
+
+def reduced_shape(shape: Shape | None, axes: Ints, keepdims: bool) -> Shape | None:
+    if shape is None:
+        return None
+    axes = normalize_axes(axes, len(shape))
+    return tuple(
+        1 if a in axes else dim for a, dim in enumerate(shape) if keepdims or a not in axes
+    )
+
+
+def _reduce_type(
+    x: Value, axes: Value | None = None, *, kind: Reduction, keepdims: bool
+) -> TensorType:
+    if axes is None:
+        return TensorType(x.dtype, x.shape and (1,) * x.rank if keepdims else ())
+    check_vector(axes, "the axes")
+    if (listed := axes.ints()) is not None:
+        return TensorType(x.dtype, reduced_shape(x.shape, listed, keepdims))
+    if x.shape is None or not (keepdims or isinstance(axes.dim(0), int)):
+        return TensorType(x.dtype, None)
+    return TensorType(x.dtype, unknown_shape(x.rank - (0 if keepdims else axes.size(0))))
+
+
+def _sum(x: Array, axes: Ints, keepdims: bool) -> Array:
+    """numpy sums pairwise only along memory. Across it, float32 would drift on long axes."""
+    along_memory = x.flags.c_contiguous and sorted(axes) == list(range(x.ndim - len(axes), x.ndim))
+    dtype = x.dtype if is_integer(x.dtype) or along_memory else FLOAT64
+    return np.asarray(x.sum(axes, dtype, keepdims=keepdims), x.dtype)
+
+
+def _mean(x: Array, axes: Ints, keepdims: bool) -> Array:
+    count = math.prod(x.shape[axis] for axis in axes)
+    return np.asarray(_sum(x.astype(FLOAT64) if is_integer(x.dtype) else x, axes, keepdims) / count)
+
+
+def _reduce(x: Array, axes: Array | None = None, *, kind: Reduction, keepdims: bool) -> Array:
+    over = tuple(range(x.ndim)) if axes is None else normalize_axes(axes.tolist(), x.ndim)
+    wide = widened(x)
+    lowest, highest = value_range(wide.dtype)
+    match kind:
+        case Reduction.SUM:
+            result = _sum(wide, over, keepdims)
+        case Reduction.MEAN:
+            result = _mean(wide, over, keepdims)
+        case Reduction.PROD:
+            result = wide.prod(over, wide.dtype, keepdims=keepdims)
+        case Reduction.MAX:
+            result = wide.max(over, keepdims=keepdims, initial=lowest)
+        case Reduction.MIN:
+            result = wide.min(over, keepdims=keepdims, initial=highest)
+    return np.asarray(result).astype(x.dtype, copy=False)
+
+
+REDUCE = Primitive("reduce", _reduce_type, _reduce)
+
+
+def _arg_extreme(x: Array, *, axis: int, largest: bool, last: bool, keepdims: bool) -> Array:
+    find = np.argmax if largest else np.argmin
+    found = find(np.flip(x, axis) if last else x, axis, keepdims=keepdims)
+    return np.asarray(x.shape[axis] - 1 - found if last else found, INT64)
+
+
+ARG_EXTREME = Primitive(
+    "arg_extreme",
+    lambda x, axis, largest, last, keepdims: TensorType(
+        INT64, reduced_shape(x.shape, (axis,), keepdims)
+    ),
+    _arg_extreme,
+)
+
+
+def _top_k_type(x: Value, k: Value, *, axis: int, largest: bool) -> tuple[TensorType, TensorType]:
+    check_dtype(k, [INT64], "k")
+    check_rank(k, 0, "k")
+    count = None if k.constant is None or k.constant < 0 else int(k.constant)
+    shape = None if x.shape is None else with_dim(x.shape, axis, count)
+    return TensorType(x.dtype, shape), TensorType(INT64, shape)
+
+
+def _top_k(x: Array, k: Array, *, axis: int, largest: bool) -> tuple[Array, Array]:
+    """Sorted, with the lower index first among equals."""
+    if not 0 <= k <= x.shape[axis]:
+        raise InputError(f"k={k} is out of range for an axis of size {x.shape[axis]}")
+    keys = widened(x)
+    if largest:
+        order = x.shape[axis] - 1 - np.flip(np.flip(keys, axis).argsort(axis, stable=True), axis)
+    else:
+        order = keys.argsort(axis, stable=True)
+    indices = order.take(np.arange(int(k)), axis).astype(INT64, copy=False)
+    return np.take_along_axis(x, indices, axis), indices
+
+
+TOP_K = Primitive("top_k", _top_k_type, _top_k)
+
+
+def _cumulate_type(x: Value, axis: Value, **_: bool) -> TensorType:
+    check_dtype(axis, [INT64], "the axis")
+    check_rank(axis, 0, "the axis")
+    return x.type
+
+
+def _cumulate(x: Array, axis: Array, *, product: bool, exclusive: bool, reverse: bool) -> Array:
+    direction = slice(None, None, -1 if reverse else 1)
+    rows = np.moveaxis(widened(x), int(axis), 0)[direction]
+    function = np.multiply if product else np.add
+    result = function.accumulate(rows, 0, rows.dtype)
+    if exclusive:
+        result = np.concatenate([np.full_like(result[:1], function.identity), result[:-1]])
+    return np.moveaxis(result[direction], 0, int(axis)).astype(x.dtype, copy=False)
+
+
+CUMULATE = Primitive("cumulate", _cumulate_type, _cumulate)
+
+
+def _softmax_type(x: Value, *, axis: int, log: bool) -> TensorType:
+    check_dtype(x, FLOAT_TYPES, "the input")
+    x.dim(axis)  # checks the axis
+    return x.type
+
+
+def softmax(x: Array, *, axis: int, log: bool = False) -> Array:
+    wide = widened(x)
+    shifted = wide - wide.max(axis, keepdims=True, initial=-np.inf)
+    powers = np.exp(shifted, out=None if log else shifted)
+    total = _sum(powers, (axis % x.ndim,), True)
+    result: Array = shifted - np.log(total) if log else np.divide(powers, total, out=powers)
+    return result.astype(x.dtype, copy=False)
+
+
+SOFTMAX = Primitive("softmax", _softmax_type, softmax)
+
+
+def _normalize_type(x: Value, *, axes: Ints, epsilon: float, center: bool) -> TensorType:
+    check_dtype(x, FLOAT_TYPES, "the input")
+    reduced_shape(x.shape, axes, True)  # checks the axes
+    return x.type
+
+
+def _normalize(x: Array, *, axes: Ints, epsilon: float, center: bool) -> Array:
+    """Divide by the root mean square over `axes`, after subtracting the mean if `center`."""
+    axes = normalize_axes(axes, x.ndim)
+    wide = widened(x)
+    if center:
+        wide = wide - _mean(wide, axes, True)
+    deviation = np.sqrt(_mean(np.asarray(wide * wide), axes, True) + epsilon)
+    return np.asarray(wide / deviation, x.dtype)
+
+
+NORMALIZE = Primitive("normalize", _normalize_type, _normalize)

@@ -1,0 +1,82 @@
+"""Functions that numpy lacks."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from quantir.runtime.ir.dtypes import FLOAT32, FLOAT64, Array
+
+# Polynomials in x * x, highest power first. The erf coefficients were published with Eigen, and
+# are within 5e-7 on [-4, 4]. Those of the sigmoid are the ones that ONNX Runtime uses.
+_ERF_NUMERATOR = (
+    -2.72614226e-10, 2.77068142e-08, -2.10102402e-06, -5.69250639e-05,
+    -7.34990630e-04, -2.95459981e-03, -1.60960333e-02,
+)  # fmt: skip
+_ERF_DENOMINATOR = (
+    -1.45660718e-05, -2.13374055e-04, -1.68282697e-03, -7.37332917e-03, -1.42647391e-02,
+)  # fmt: skip
+_SIGMOID_NUMERATOR = (4.37031e-11, 1.1562732e-07, 6.085749e-05, 0.008513771, 0.24828795)
+_SIGMOID_DENOMINATOR = (
+    6.1024737e-13, 5.7610214e-09, 6.291068e-06, 0.0017019882, 0.11681765, 0.9931519,
+)  # fmt: skip
+
+
+def fma(a: Array, b: Array, c: Array) -> Array:
+    """float32 `a * b + c` with one rounding, bit for bit what the instruction gives."""
+    product = a.astype(FLOAT64) * b  # exact: two 24-bit significands fit in 53 bits
+    total = np.asarray(product + c)
+    # Rounding to float64 and then to float32 could round twice. Where the sum is inexact, moving
+    # to the neighbour with an odd significand keeps it on the right side of every float32 tie.
+    addend = total - product
+    error = (product - (total - addend)) + (c - addend)
+    move = (error != 0) & (total.view(np.int64) & 1 == 0) & np.isfinite(total)
+    return np.where(move, np.nextafter(total, np.copysign(np.inf, error)), total).astype(FLOAT32)
+
+
+def _horner(coefficients: Sequence[float], x: Array) -> Array:
+    total: Array = x * coefficients[0]
+    for coefficient in coefficients[1:-1]:
+        total += coefficient
+        total *= x
+    total += coefficients[-1]
+    return total
+
+
+def erf(x: Array) -> Array:
+    if x.dtype == FLOAT64:
+        return _erf_series(x)
+    x = np.clip(x, -4, 4)
+    square = x * x
+    result = _horner(_ERF_NUMERATOR, square)
+    result *= x
+    result /= _horner(_ERF_DENOMINATOR, square)
+    return np.asarray(np.clip(result, -1, 1))
+
+
+def _erf_series(x: Array) -> Array:
+    """The series with all terms of one sign, which loses nothing to cancellation."""
+    x = np.clip(x, -6, 6)  # beyond that, erf rounds to 1 in float64
+    total = np.ones_like(x)
+    for term in range(120, 0, -1):
+        total = 1 + total * (2 * x * x) / (2 * term + 1)
+    return np.asarray(np.clip(total * x * np.exp(-x * x) * (2 / math.sqrt(math.pi)), -1, 1))
+
+
+def sigmoid(x: Array) -> Array:
+    return np.asarray(1 / (1 + np.exp(-x)))
+
+
+def rational_sigmoid(x: Array) -> Array:
+    """ONNX Runtime's float32 approximation, which decides the codes of QLinearSigmoid."""
+    x = np.asarray(np.clip(x, -18, 18), FLOAT32)
+    square = np.asarray(x * x)
+
+    def polynomial(coefficients: Sequence[float]) -> Array:
+        total = np.asarray(coefficients[0], FLOAT32)
+        for coefficient in coefficients[1:]:
+            total = fma(total, square, np.asarray(coefficient, FLOAT32))
+        return total
+
+    ratio = polynomial(_SIGMOID_NUMERATOR) * x / polynomial(_SIGMOID_DENOMINATOR)
+    return np.asarray(np.maximum(ratio + np.float32(0.5), 0))
