@@ -1,0 +1,1 @@
+"""From an ONNX file to a verified IR graph: loading, conversion and passes."""

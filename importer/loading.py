@@ -1,0 +1,70 @@
+"""Reads a model's protobuf, leaving external weights on disk."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeAlias
+
+import onnx
+from google.protobuf.message import DecodeError
+
+from quantir.runtime.errors import InputError, ModelError
+
+Source: TypeAlias = str | os.PathLike[str] | bytes | onnx.ModelProto
+
+
+@dataclass(frozen=True)
+class ModelFile:
+    proto: onnx.ModelProto
+    path: Path | None = None
+    """Where external data is looked for. None for a model that was passed in memory."""
+
+
+def read_model(source: Source | ModelFile) -> ModelFile:
+    if isinstance(source, ModelFile):
+        return source
+    if isinstance(source, onnx.ModelProto):
+        return ModelFile(_with_graph(source, "the ModelProto"))
+    if isinstance(source, bytes | bytearray | memoryview):
+        return ModelFile(_parse(bytes(source), "the given data"))
+    if not isinstance(source, str | os.PathLike):
+        raise InputError(
+            f"a model must be a path, bytes or a ModelProto, not {type(source).__name__}"
+        )
+    path = Path(source)
+    try:
+        data = path.read_bytes()
+    except (OSError, ValueError) as error:
+        raise InputError(f"cannot read '{path}': {getattr(error, 'strerror', error)}") from error
+    return ModelFile(_parse(data, f"'{path}'"), path.absolute())
+
+
+def _parse(data: bytes, what: str) -> onnx.ModelProto:
+    if kind := _other_kind_of_file(data):
+        raise ModelError(f"{what} is {kind}")
+    try:
+        return _with_graph(onnx.ModelProto.FromString(data), what)
+    except DecodeError as error:
+        raise ModelError(f"{what} is truncated, or is not an ONNX model ({error})") from error
+
+
+def _with_graph(proto: onnx.ModelProto, what: str) -> onnx.ModelProto:
+    if not proto.HasField("graph"):
+        raise ModelError(f"{what} holds no graph: it is truncated, or is not an ONNX model")
+    return proto
+
+
+def _other_kind_of_file(data: bytes) -> str | None:
+    """Recognise what people end up with when they meant to get a model."""
+    text = data[:256].removeprefix(b"\xef\xbb\xbf").lstrip().lower()
+    if not data:
+        return "empty"
+    if text.startswith((b"<!doctype", b"<html", b"<head", b"<?xml")):
+        return "an HTML page, not a model: download the raw file instead of the page that shows it"
+    if text.startswith(b"version https://git-lfs"):
+        return "a Git LFS pointer, not the model itself: run 'git lfs pull'"
+    if data[4:8] == b"ORTM":
+        return "in ONNX Runtime's .ort format: use the .onnx file that it was made from"
+    if data.startswith((b"PK\x03\x04", b"\x1f\x8b")):
+        return "a zip or gzip archive, not an ONNX model"
+    return None

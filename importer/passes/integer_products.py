@@ -1,0 +1,99 @@
+"""Turns a convolution or matrix product of dequantized codes into an integer sum."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from quantir.importer.passes.quantized_views import NotFusedError, quantized
+from quantir.importer.passes.rewriting import Rewriter
+from quantir.runtime import primitives as p
+from quantir.runtime.ir.dtypes import FLOAT32, FLOAT64, INT32, INT64, Array
+from quantir.runtime.ir.graph import Op, Value
+from quantir.runtime.ir.primitive import Primitive
+from quantir.runtime.ir.types import element_count
+
+_INT32_MAX = 2**31 - 1
+_SCALE_TOLERANCE = 2.0**-22  # a quantizer may have multiplied the two scales in another precision
+
+
+@dataclass(frozen=True)
+class Product:
+    """An integer product that is yet to be emitted, and the scales that make its sums real."""
+
+    primitive: Primitive
+    operands: tuple[Value, Value, Value, Value]
+    attributes: dict[str, object]
+    scales: tuple[Value, Value]
+    """Both broadcast against the sums."""
+    terms: int
+    """How many products each sum has."""
+
+    @staticmethod
+    def of(b: Rewriter, op: Op) -> "Product":
+        x = quantized(b, op.inputs[0], op, "the input")
+        w = quantized(b, op.inputs[1], op, "the weight")
+        if min(len(x.codes.shape or ()), len(w.codes.shape or ())) < 2:
+            raise NotFusedError("an operand is a vector, or has an unknown rank")
+        x_scale, x_zero = x.layout.broadcastable(b)
+        if op.primitive is p.CONV:
+            x.require_axis(None, "the input")
+            w.require_axis(-w.codes.rank, "the weight")
+            primitive, terms = p.CONV_INTEGER, element_count(w.codes.dims[1:])
+            w_scale, _ = w.layout.broadcastable(b, 1 - w.codes.rank)
+        else:
+            x.require_axis(-2, "the input")
+            w.require_axis(-1, "the weight")
+            primitive, w_scale = p.MATMUL_INTEGER, w.layout.scale
+            terms = element_count(w.codes.dims[-2:-1]) or element_count(x.codes.dims[-1:])
+        if terms is None:
+            raise NotFusedError("the length of the sums is unknown, so they might overflow int32")
+        operands = (x.codes, x_zero, w.codes, w.layout.zero_point)
+        product = Product(primitive, operands, dict(op.attributes), (x_scale, w_scale), terms)
+        if product.may_overflow(np.zeros(())):
+            raise NotFusedError("the sums might overflow int32")
+        return product
+
+    def may_overflow(self, bias: Array) -> bool:
+        magnitude = np.abs(bias.astype(FLOAT64))
+        if np.all(self.terms * 255 * 255 + magnitude <= _INT32_MAX):
+            return False
+        weights, zero_point = (value.constant for value in self.operands[2:])
+        if weights is None or zero_point is None:
+            return True
+        if self.primitive is p.CONV_INTEGER:
+            weights = weights.reshape(len(weights), self.terms).T
+        totals = np.abs(weights.astype(np.int16) - zero_point).sum(-2, INT64, keepdims=True)
+        return bool(np.any(totals * 255 + magnitude > _INT32_MAX))
+
+    def integer_bias(self, b: Rewriter, bias: Value) -> Value:
+        """The codes of a bias, if they can join the sums as they are."""
+        op = b.made_by(bias, p.DEQUANTIZE)
+        if op is None or op.inputs[0].dtype != INT32:
+            raise NotFusedError("the bias is not quantized to int32, so it is added in floats")
+        codes, scale, zero_point = (value.constant for value in op.inputs)
+        x_scale, w_scale = (value.constant for value in self.scales)
+        if (
+            codes is None
+            or scale is None
+            or zero_point is None
+            or x_scale is None
+            or w_scale is None
+        ):
+            raise NotFusedError("the bias or a scale is not constant, so it is added in floats")
+        columns = self.operands[2].dim(0 if self.primitive is p.CONV_INTEGER else -1)
+        if codes.shape != (columns,) or x_scale.size != 1 or scale.size not in (1, columns):
+            raise NotFusedError("the bias is not one value per channel, so it is added in floats")
+        expected = x_scale.ravel() * w_scale.ravel()
+        if zero_point.any() or not np.allclose(scale, expected, rtol=_SCALE_TOLERANCE, atol=0):
+            raise NotFusedError(
+                "the bias's scale is not input scale times weight scale, so it is added in floats"
+            )
+        if self.may_overflow(codes):
+            raise NotFusedError("the bias might overflow int32, so it is added in floats")
+        return op.inputs[0]
+
+    def sums(self, b: Rewriter, bias: Value | None) -> Value:
+        return b.emit(self.primitive, *self.operands, bias, **self.attributes)
+
+    def real(self, b: Rewriter, sums: Value) -> Value:
+        return b.mul(b.cast(sums, FLOAT32), b.mul(*self.scales))

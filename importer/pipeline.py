@@ -1,0 +1,39 @@
+"""The whole import: read, convert, optimise, verify."""
+
+from dataclasses import dataclass, field
+
+from quantir.importer.blockers import blocked_error
+from quantir.importer.conversion import convert
+from quantir.importer.loading import ModelFile, Source, read_model
+from quantir.importer.passes.common_subexpressions import share_common_subexpressions
+from quantir.importer.passes.constant_folding import fold_constants
+from quantir.importer.passes.qdq_fusion import fuse_qdq_groups
+from quantir.runtime.ir.graph import Graph, Origin
+from quantir.runtime.ir.verifier import verify
+
+
+@dataclass(frozen=True)
+class Imported:
+    graph: Graph
+    """Dead code is still in it, so that every ONNX tensor can be asked for."""
+    unfused: dict[Origin, str] = field(default_factory=dict)
+    """Why each node that reads dequantized values was left in floats."""
+
+
+def import_as_written(source: Source | ModelFile) -> Graph:
+    """The graph before any pass. Raises one error that lists every blocker."""
+    graph, blockers = convert(read_model(source))
+    if graph is None:
+        raise blocked_error(blockers)
+    return graph
+
+
+def optimize(graph: Graph, *, fuse_qdq: bool = True) -> Imported:
+    unfused: dict[Origin, str] = {}
+    graph = fold_constants(graph)
+    if fuse_qdq:
+        graph, unfused = fuse_qdq_groups(graph)
+        graph = fold_constants(graph)
+    graph = share_common_subexpressions(graph)
+    verify(graph)
+    return Imported(graph, unfused)

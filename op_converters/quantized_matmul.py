@@ -1,0 +1,125 @@
+"""Matrix products of integer codes."""
+
+from quantir.op_converters.parameters import per_column, per_row, scale_of, zero_point_of
+from quantir.op_converters.registry import MICROSOFT, converter
+from quantir.runtime import primitives as p
+from quantir.runtime.ir.builder import Builder
+from quantir.runtime.ir.dtypes import EIGHT_BIT, FLOAT32, INT16, INT32, UINT16, UINT32
+from quantir.runtime.ir.graph import Value
+from quantir.runtime.ir.primitive import check_dtype, check_rank
+
+
+def integer_product(
+    b: Builder, left: Value, left_zero_point: Value | None, right: Value,
+    right_zero_point: Value | None, bias: Value | None = None,
+) -> Value:  # fmt: skip
+    """The int32 sums. A vector operand counts as a matrix, until `_without_vector_axes`."""
+    return b.emit(
+        p.MATMUL_INTEGER,
+        b.unsqueeze(left, [0]) if _is_vector(left) else left,
+        per_row(b, zero_point_of(b, left_zero_point, left.dtype)),
+        b.unsqueeze(right, [1]) if _is_vector(right) else right,
+        per_column(b, zero_point_of(b, right_zero_point, right.dtype)),
+        bias,
+    )
+
+
+def real_product(b: Builder, sums: Value, left_scale: Value, right_scale: Value) -> Value:
+    """The float32 values that the sums stand for. The scales are multiplied first."""
+    return b.mul(b.cast(sums, FLOAT32), b.mul(left_scale, per_column(b, scale_of(b, right_scale))))
+
+
+def _is_vector(x: Value) -> bool:
+    return x.shape is not None and x.rank == 1
+
+
+def _without_vector_axes(b: Builder, y: Value, left: Value, right: Value) -> Value:
+    return b.squeeze(y, [axis for axis, x in ((-2, left), (-1, right)) if _is_vector(x)])
+
+
+@converter("MatMulInteger", versions=(10,))
+def matmul_integer(
+    b: Builder, left: Value, right: Value, a_zero_point: Value | None = None,
+    b_zero_point: Value | None = None, /,
+) -> Value:  # fmt: skip
+    for operand in (left, right):
+        check_dtype(operand, EIGHT_BIT, operand.label)
+    sums = integer_product(b, left, a_zero_point, right, b_zero_point)
+    return _without_vector_axes(b, sums, left, right)
+
+
+@converter("MatMulInteger16", versions=(1,), domain=MICROSOFT)
+def matmul_integer16(b: Builder, left: Value, right: Value, /) -> Value:
+    for operand in (left, right):
+        check_dtype(operand, (INT16, UINT16), operand.label)
+    sums = _without_vector_axes(b, integer_product(b, left, None, right, None), left, right)
+    return b.cast(sums, UINT32 if left.dtype == right.dtype == UINT16 else INT32)
+
+
+@converter("QLinearMatMul", versions=(10, 21))
+def qlinear_matmul(
+    b: Builder, left: Value, a_scale: Value, a_zero_point: Value, right: Value, b_scale: Value,
+    b_zero_point: Value, y_scale: Value, y_zero_point: Value, /,
+) -> Value:  # fmt: skip
+    for operand in (left, right):
+        check_dtype(operand, EIGHT_BIT, operand.label)
+    y = b.emit(
+        p.REQUANTIZE,
+        integer_product(b, left, a_zero_point, right, b_zero_point),
+        per_row(b, scale_of(b, a_scale)),
+        per_column(b, scale_of(b, b_scale)),
+        scale_of(b, y_scale),
+        zero_point_of(b, y_zero_point, left.dtype),
+    )
+    return _without_vector_axes(b, y, left, right)
+
+
+@converter("QGemm", versions=(1,), domain=MICROSOFT)
+def qgemm(
+    b: Builder, left: Value, a_scale: Value, a_zero_point: Value | None, right: Value,
+    b_scale: Value, b_zero_point: Value | None, bias: Value | None = None,
+    y_scale: Value | None = None, y_zero_point: Value | None = None, /, *,
+    alpha: float = 1.0, transA: int = 0, transB: int = 0,
+) -> Value:  # fmt: skip
+    for operand in (left, right):
+        check_rank(operand, 2, operand.label)
+    left = b.transpose(left, (1, 0)) if transA else left
+    right = b.transpose(right, (1, 0)) if transB else right
+    sums = integer_product(b, left, a_zero_point, right, b_zero_point, bias)
+    left_scale = b.mul(alpha, per_row(b, scale_of(b, a_scale)))  # so alpha scales the bias too
+    right_scale = per_column(b, scale_of(b, b_scale))
+    if y_zero_point is not None:
+        scale = b.constant(1, FLOAT32) if y_scale is None else scale_of(b, y_scale)
+        zero_point = zero_point_of(b, y_zero_point, left.dtype)
+        return b.emit(p.REQUANTIZE, sums, left_scale, right_scale, scale, zero_point)
+    factor = b.mul(left_scale, right_scale)
+    if y_scale is not None:
+        factor = b.div(factor, scale_of(b, y_scale))
+    return b.mul(b.cast(sums, FLOAT32), factor)
+
+
+@converter("MatMulIntegerToFloat", versions=(1,), domain=MICROSOFT)
+def matmul_integer_to_float(
+    b: Builder, left: Value, right: Value, a_scale: Value, b_scale: Value,
+    a_zero_point: Value | None = None, b_zero_point: Value | None = None,
+    bias: Value | None = None, /,
+) -> Value:  # fmt: skip
+    sums = integer_product(b, left, a_zero_point, right, b_zero_point)
+    # A vector here runs along the columns: ONNX Runtime's own fusion may swap the two scales.
+    left_scale = scale_of(b, a_scale)
+    y = real_product(
+        b, sums, per_row(b, left_scale) if left_scale.rank > 1 else left_scale, b_scale
+    )
+    y = b.add(y, bias and b.cast(bias, FLOAT32))
+    return b.cast(_without_vector_axes(b, y, left, right), a_scale.dtype)
+
+
+@converter("DynamicQuantizeMatMul", versions=(1,), domain=MICROSOFT)
+def dynamic_quantize_matmul(
+    b: Builder, left: Value, right: Value, b_scale: Value, b_zero_point: Value | None = None,
+    bias: Value | None = None, /,
+) -> Value:  # fmt: skip
+    codes, scale, zero_point = b.emit_many(p.DYNAMIC_QUANTIZE, left)
+    sums = integer_product(b, codes, zero_point, right, b_zero_point)
+    y = b.add(real_product(b, sums, scale, b_scale), bias)
+    return _without_vector_axes(b, y, left, right)

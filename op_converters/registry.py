@@ -1,0 +1,135 @@
+"""Finds the converter for an operator, and checks a node against the converter's signature."""
+
+import importlib
+import inspect
+import pkgutil
+import typing
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache, cached_property
+from types import NoneType, UnionType
+from typing import Any, Protocol, TypeAlias, TypeVar
+
+from quantir import op_converters
+from quantir.runtime.errors import ModelError, UnsupportedError
+from quantir.runtime.ir.builder import Builder
+from quantir.runtime.ir.graph import Value
+
+MICROSOFT = "com.microsoft"
+
+Floats: TypeAlias = tuple[float, ...]
+Strings: TypeAlias = tuple[str, ...]
+Results: TypeAlias = Sequence[Value | None]
+"""A node's outputs in order. None stands for one that the converter does not implement."""
+
+
+class Subgraph(Protocol):
+    """A graph attribute. Calling it converts its nodes into `b`, and gives its outputs."""
+
+    @property
+    def input_count(self) -> int: ...
+
+    def __call__(self, b: Builder, inputs: Sequence[Value]) -> list[Value]: ...
+
+
+@dataclass(frozen=True)
+class Node:
+    """Passed to a converter that has a keyword parameter named `node`."""
+
+    version: int
+    """The version of the operator's schema that the model's opset selects."""
+    outputs: tuple[str, ...]
+
+    def wants(self, output: int) -> bool:
+        return output < len(self.outputs) and bool(self.outputs[output])
+
+
+@dataclass(frozen=True)
+class Converter:
+    function: Callable[..., Value | Results]
+
+    @cached_property
+    def _parameters(self) -> list[inspect.Parameter]:
+        return list(inspect.signature(self.function).parameters.values())[1:]
+
+    @cached_property
+    def _types(self) -> dict[str, tuple[Any, ...]]:
+        """Each parameter's annotation, as the members of a union."""
+        return {
+            name: typing.get_args(hint)
+            if typing.get_origin(hint) in (UnionType, typing.Union)
+            else (hint,)
+            for name, hint in typing.get_type_hints(self.function).items()
+        }
+
+    @cached_property
+    def attribute_types(self) -> dict[str, Any]:
+        """The Python type of each attribute that the converter implements."""
+        return {
+            parameter.name: self._types.get(parameter.name, (Any,))[0]
+            for parameter in self._parameters
+            if parameter.kind is parameter.KEYWORD_ONLY and parameter.name != "node"
+        }
+
+    @property
+    def takes_node(self) -> bool:
+        return any(parameter.name == "node" for parameter in self._parameters)
+
+    def __call__(
+        self, b: Builder, inputs: Sequence[Value | None], attributes: Mapping[str, Any], node: Node
+    ) -> Results:
+        remaining = list(inputs)
+        arguments: list[Value | None] = []
+        keywords = dict(attributes)
+        for parameter in self._parameters:
+            name = parameter.name
+            if parameter.kind is not parameter.KEYWORD_ONLY:
+                count = len(remaining) if parameter.kind is parameter.VAR_POSITIONAL else 1
+                taken, remaining = (remaining or [None])[:count], remaining[count:]
+                if None in taken and NoneType not in self._types.get(name, (NoneType,)):
+                    raise ModelError(f"the required input '{name}' is missing")
+                arguments += taken
+            elif name == "node":
+                keywords[name] = node
+            elif name not in keywords and parameter.default is parameter.empty:
+                raise ModelError(f"the required attribute '{name}' is missing")
+        for position, extra in enumerate(remaining, len(arguments)):
+            if extra is not None:
+                raise UnsupportedError(f"input {position} ({extra.label}) is not supported")
+        results = self.function(b, *arguments, **keywords)
+        return [results] if isinstance(results, Value) else results
+
+
+_converters: dict[tuple[str, str], dict[int, Converter]] = {}
+_Function = TypeVar("_Function", bound=Callable[..., Value | Results])
+
+
+def converter(
+    op_type: str, *, versions: Sequence[int], domain: str = ""
+) -> Callable[[_Function], _Function]:
+    """Register a function as the converter of exactly these schema versions of an operator.
+
+    The function takes a `Builder`, then the inputs by position (None where one is omitted), then
+    the attributes by keyword. A node with an attribute that the signature lacks is refused.
+    """
+
+    def register(function: _Function) -> _Function:
+        known = _converters.setdefault((domain, op_type), {})
+        if taken := sorted(known.keys() & set(versions)):
+            raise ModelError(f"versions {taken} of {op_type} already have a converter")
+        known.update(dict.fromkeys(versions, Converter(function)))
+        return function
+
+    return register
+
+
+@cache
+def _import_families() -> None:
+    for module in pkgutil.walk_packages(op_converters.__path__, f"{op_converters.__name__}."):
+        importlib.import_module(module.name)
+
+
+def all_converters() -> Mapping[tuple[str, str], Mapping[int, Converter]]:
+    """Converters by (domain, operator), then by schema version."""
+    _import_families()
+    return _converters
