@@ -1,0 +1,5 @@
+import sys
+
+from quantir.cli.main import main
+
+sys.exit(main())

@@ -1,0 +1,49 @@
+"""Arguments that several commands share."""
+
+import argparse
+from dataclasses import fields
+
+from quantir.runtime.limits import Limits
+
+_LIMITS = [field.name for field in fields(Limits)]
+
+
+def add_model_arguments(parser: argparse.ArgumentParser, *, optional: bool = False) -> None:
+    parser.add_argument(
+        "model", metavar="MODEL", nargs="?" if optional else None, help="an ONNX file"
+    )
+    parser.add_argument(
+        "--limit",
+        metavar="NAME=N",
+        type=_limit,
+        action="append",
+        default=[],
+        help=f"change a resource limit: {', '.join(_LIMITS)}",
+    )
+
+
+def add_fusion_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--no-fuse-qdq",
+        dest="fuse_qdq",
+        action="store_false",
+        help="compute QDQ groups in floats, as written, instead of in integers",
+    )
+
+
+def limits_of(arguments: argparse.Namespace) -> Limits:
+    return Limits(**dict(arguments.limit))
+
+
+def name_and_count(text: str) -> tuple[str, int]:
+    name, _, count = text.rpartition("=")
+    if not name or not count.isdecimal():
+        raise argparse.ArgumentTypeError(f"expected NAME=NUMBER, not '{text}'")
+    return name, int(count)
+
+
+def _limit(text: str) -> tuple[str, int]:
+    name, count = name_and_count(text)
+    if name not in _LIMITS:
+        raise argparse.ArgumentTypeError(f"'{name}' is not one of {', '.join(_LIMITS)}")
+    return name, count

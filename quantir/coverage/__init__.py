@@ -1,0 +1,1 @@
+"""What is supported: for every operator, and for one model."""

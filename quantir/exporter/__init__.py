@@ -1,0 +1,1 @@
+"""Writes the IR back as standard ONNX."""
