@@ -6,8 +6,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from quantir.runtime.errors import InputError
-from quantir.runtime.ir.dtypes import BOOL, Array, integer_range, is_float, is_integer
-from quantir.runtime.ir.graph import Graph, Value
+from quantir.runtime.ir.dtypes import BOOL, Array, DType, integer_range, is_float, is_integer
+from quantir.runtime.ir.graph import Graph
 from quantir.runtime.ir.types import format_shape, shapes_conflict
 
 
@@ -20,7 +20,7 @@ def checked_inputs(graph: Graph, inputs: Mapping[str, ArrayLike]) -> list[Array]
     sizes: dict[str, tuple[int, str]] = {}
     arrays = []
     for value in graph.inputs:
-        array = _converted(value, inputs[value.name])
+        array = as_type(inputs[value.name], value.dtype, f"input '{value.name}'")
         if shapes_conflict(array.shape, value.shape):
             raise InputError(
                 f"input '{value.name}' has shape {format_shape(array.shape)}; expected {value.type}"
@@ -49,33 +49,42 @@ def _wrong_names(graph: Graph, inputs: Mapping[str, ArrayLike]) -> InputError:
     return InputError(f"{', '.join(faults)}; the model takes {listed or 'no inputs'}")
 
 
-def _converted(value: Value, given: ArrayLike) -> Array:
+def as_type(given: ArrayLike, dtype: DType | None, what: str) -> Array:
+    """A read-only, contiguous array of `dtype`, provided that no value changes.
+
+    Plain Python numbers have no width, so those may round to a float type.
+    """
     try:
         array = np.asarray(given)
     except (ValueError, TypeError, RuntimeError) as error:
-        raise InputError(f"input '{value.name}' is not an array: {error}") from error
-    if array.dtype != value.dtype:
-        _check_convertible(value, array, typed=hasattr(given, "dtype"))
-    flags = array.flags
-    if array.dtype != value.dtype or not (flags.c_contiguous and flags.aligned):
-        with np.errstate(over="ignore"):
-            array = array.astype(value.dtype, order="C")
+        raise InputError(f"{what} is not an array: {error}") from error
+    typed = hasattr(given, "dtype")
+    if not typed and array.dtype.kind in "OSU":
+        raise InputError(f"{what} must hold only numbers, of at most 64 bits")
+    dtype = array.dtype if dtype is None else dtype
+    if array.dtype.newbyteorder("=") != dtype and (typed or array.size):
+        _check_convertible(array, dtype, typed, what)
+    if array.dtype != dtype or not (array.flags.c_contiguous and array.flags.aligned):
+        array = array.astype(dtype, order="C")
     view = array.view()
     view.flags.writeable = False
     return view
 
 
-def _check_convertible(value: Value, array: Array, typed: bool) -> None:
-    """Allow what changes no value. Plain Python numbers have no width, so floats may round."""
-    given, wanted = array.dtype, value.dtype
-    if given.newbyteorder("=") == wanted or (array.size == 0 and not typed):
-        return
-    if is_integer(given) and (is_integer(wanted) or (wanted == BOOL and not typed)):
+def _check_convertible(array: Array, wanted: DType, typed: bool, what: str) -> None:
+    plain_numbers = not typed and array.dtype.kind in "iuf"
+    if plain_numbers and is_float(wanted):
+        with np.errstate(all="ignore"):
+            misfits = array[np.isfinite(array) & ~np.isfinite(array.astype(wanted))]
+    elif plain_numbers or (is_integer(array.dtype) and is_integer(wanted)):
         low, high = (0, 1) if wanted == BOOL else integer_range(wanted)
-        for extreme in (int(array.min()), int(array.max())) if array.size else ():
-            if not low <= extreme <= high:
-                raise InputError(
-                    f"input '{value.name}' holds {extreme}, which does not fit {wanted}"
-                )
-    elif typed or not (is_float(wanted) and given.kind in "iuf"):
-        raise InputError(f"input '{value.name}' has type {given}; expected {value.type}")
+        if array.dtype.kind == "f":  # from 2^53 on, a float may be some other integer, rounded
+            whole = (array == np.round(array)) & (np.abs(array) < 2.0**53)
+            misfits = array[~whole | (array < low) | (array > high)]
+        else:
+            extremes = (int(array.min()), int(array.max())) if array.size else ()
+            misfits = np.array([n for n in extremes if not low <= n <= high], object)
+    else:
+        raise InputError(f"{what} has type {array.dtype}; expected {wanted}")
+    if misfits.size:
+        raise InputError(f"{what} holds {misfits[0]}, which does not fit {wanted}")
