@@ -7,6 +7,7 @@ from quantir.importer.conversion import convert
 from quantir.importer.loading import ModelFile, Source, read_model
 from quantir.importer.passes.common_subexpressions import share_common_subexpressions
 from quantir.importer.passes.constant_folding import fold_constants
+from quantir.importer.passes.early_gather import gather_early
 from quantir.importer.passes.qdq_fusion import fuse_qdq_groups
 from quantir.runtime.ir.graph import Graph, Origin
 from quantir.runtime.ir.verifier import verify
@@ -34,6 +35,6 @@ def optimize(graph: Graph, *, fuse_qdq: bool = True) -> Imported:
     if fuse_qdq:
         graph, unfused = fuse_qdq_groups(graph)
         graph = fold_constants(graph)
-    graph = share_common_subexpressions(graph)
+    graph = share_common_subexpressions(gather_early(graph))
     verify(graph)
     return Imported(graph, unfused)
