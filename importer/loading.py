@@ -8,6 +8,7 @@ from typing import TypeAlias
 import onnx
 from google.protobuf.message import DecodeError
 
+from quantir.importer.hub import SCHEME, HubFile
 from quantir.runtime.errors import InputError, ModelError
 
 Source: TypeAlias = str | os.PathLike[str] | bytes | onnx.ModelProto
@@ -31,6 +32,11 @@ def read_model(source: Source | ModelFile) -> ModelFile:
         raise InputError(
             f"a model must be a path, bytes or a ModelProto, not {type(source).__name__}"
         )
+    if isinstance(source, str) and source.startswith(SCHEME):
+        remote = HubFile.named(source)
+        file = read_model(remote.download())
+        remote.download_external_data(file.proto)
+        return file
     path = Path(source)
     try:
         data = path.read_bytes()

@@ -18,7 +18,7 @@ from quantir.runtime.engine import Engine
 from quantir.runtime.errors import InputError
 from quantir.runtime.interpreter import Interpreter, Timer
 from quantir.runtime.ir.dtypes import Array, DType
-from quantir.runtime.ir.graph import Graph
+from quantir.runtime.ir.graph import Graph, Value
 from quantir.runtime.ir.types import Shape, format_shape
 from quantir.runtime.ir.verifier import verify
 from quantir.runtime.limits import Limits, enforcing
@@ -99,6 +99,11 @@ class Model:
                 selected = replace(graph, outputs=values, output_names=names)
                 self._selections[names] = self._engine.compile(selected)
             return self._selections[names]
+
+    def _returning(self, tensors: Mapping[str, Value]) -> "Model":
+        """The same model with other outputs, which need not be ONNX tensors."""
+        values, names = tuple(tensors.values()), tuple(tensors)
+        return Model(replace(self._whole_graph, outputs=values, output_names=names), self._engine)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Model, (self._whole_graph, self._engine)

@@ -1,0 +1,69 @@
+"""The ways in which `run` and `compare` are given a model's inputs and told how to run it."""
+
+import argparse
+
+from quantir.array_files import read_array, read_arrays
+from quantir.cli.options import add_fusion_argument, name_and_count
+from quantir.random_inputs import random_inputs
+from quantir.runtime.engine import KERNEL_CHOICES
+from quantir.runtime.errors import InputError
+from quantir.runtime.ir.dtypes import Array
+from quantir.runtime.ir.graph import Graph
+
+
+def add_input_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "inputs",
+        metavar="INPUTS",
+        nargs="?",
+        help="an .npz, .npy, .pb or .json file, or a test_data_set_N folder",
+    )
+    parser.add_argument(
+        "--input",
+        metavar="NAME=FILE",
+        action="append",
+        default=[],
+        help="take one input from a file",
+    )
+    parser.add_argument("--random", action="store_true", help="make up the inputs not given")
+    parser.add_argument(
+        "--dim",
+        metavar="NAME=N",
+        type=name_and_count,
+        action="append",
+        default=[],
+        help="the size of a named dimension, for --random",
+    )
+    parser.add_argument("--seed", metavar="N", type=int, help="the seed for --random (default: 0)")
+
+
+def add_engine_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--kernels", choices=KERNEL_CHOICES, default="auto", help="default: native if built"
+    )
+    parser.add_argument("--threads", metavar="N", type=int, help="default: one for each core")
+    add_fusion_argument(parser)
+
+
+def gather_inputs(arguments: argparse.Namespace, graph: Graph) -> dict[str, Array]:
+    """INPUTS, overridden by each --input, and completed by --random."""
+    if not arguments.random and (arguments.dim or arguments.seed is not None):
+        raise InputError("--dim and --seed only apply to --random")
+    if (arguments.seed or 0) < 0:
+        raise InputError(f"the seed must not be negative, but is {arguments.seed}")
+    dtypes = {value.name: value.dtype for value in graph.inputs}
+    arrays = {} if arguments.inputs is None else read_arrays(arguments.inputs, dtypes)
+    for text in arguments.input:
+        # Both a name and a path may hold an equals sign.
+        names = [name for name in dtypes if text.startswith(f"{name}=")]
+        if not names:
+            listed = ", ".join(map(repr, dtypes))
+            raise InputError(f"--input takes NAME=FILE with one of {listed}, not '{text}'")
+        name = max(names, key=len)
+        arrays[name] = read_array(text[len(name) + 1 :], name, dtypes[name])
+    if arguments.random:
+        return random_inputs(graph, dict(arguments.dim), arguments.seed or 0, arrays)
+    if dtypes and arguments.inputs is None and not arguments.input:
+        listed = ", ".join(f"'{value.name}' ({value.type})" for value in graph.inputs)
+        raise InputError(f"give an inputs file, --input or --random; the model takes {listed}")
+    return arrays

@@ -1,0 +1,120 @@
+"""Run a model, and summarise or save its outputs."""
+
+import argparse
+from collections import defaultdict
+from collections.abc import Mapping
+
+import numpy as np
+
+from quantir.accumulators import every_tensor
+from quantir.array_files import write_arrays
+from quantir.cli.columns import print_columns
+from quantir.cli.inputs import add_engine_arguments, add_input_arguments, gather_inputs
+from quantir.cli.options import add_model_arguments, limits_of
+from quantir.model import Model, load
+from quantir.runtime.ir.dtypes import FLOAT64, Array, is_float
+from quantir.runtime.ir.types import format_shape
+from quantir.runtime.limits import enforcing
+from quantir.runtime.plan.steps import Step
+
+_LISTED_VALUES = 8
+_LISTED_STEPS = 20
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_model_arguments(parser)
+    add_input_arguments(parser)
+    parser.add_argument("-o", "--output", metavar="OUT.npz", help="save the outputs")
+    parser.add_argument(
+        "--dump", metavar="FILE.npz", help="save every tensor, and the int32 accumulators"
+    )
+    parser.add_argument("--profile", action="store_true", help="show time by node and by kernel")
+    add_engine_arguments(parser)
+
+
+def execute(arguments: argparse.Namespace) -> int:
+    with enforcing(limits := limits_of(arguments)):
+        model = load(
+            arguments.model,
+            kernels=arguments.kernels,
+            threads=arguments.threads,
+            fuse_qdq=arguments.fuse_qdq,
+            limits=limits,
+        )
+        inputs = gather_inputs(arguments, model.graph)
+    outputs = model.run(inputs)
+    if arguments.output is not None:
+        write_arrays(arguments.output, outputs)
+    if arguments.dump is not None:
+        write_arrays(arguments.dump, model._returning(every_tensor(model._whole_graph)).run(inputs))
+    if arguments.random:
+        _print_arrays("input", inputs)
+        print()
+    _print_arrays("output", outputs)
+    if arguments.profile:
+        _print_profile(model, inputs)
+    return 0
+
+
+def _print_arrays(title: str, arrays: Mapping[str, Array]) -> None:
+    rows = ((name, str(x.dtype), format_shape(x.shape), _summary(x)) for name, x in arrays.items())
+    print_columns((title, "dtype", "shape", "values"), rows)
+
+
+def _summary(array: Array) -> str:
+    style = ".6g" if is_float(array.dtype) else ""
+    if array.size <= _LISTED_VALUES:
+        return f"[{', '.join(format(x, style) for x in array.ravel().tolist())}]"
+    if array.dtype.kind == "b":
+        return f"{np.count_nonzero(array)} of {array.size} true"
+    numbers = array.ravel() if array.dtype.kind in "iu" else array.ravel().astype(FLOAT64)
+    finite = np.isfinite(numbers)
+    parts = []
+    if (kept := numbers[finite]).size:
+        style = "" if kept.dtype.kind in "iu" else ".6g"
+        place = np.unravel_index(np.flatnonzero(finite)[kept.argmax()], array.shape)
+        parts += [
+            f"min {kept.min():{style}}",
+            f"mean {(kept / kept.size).sum():.6g}",
+            f"max {kept.max():{style}} at {list(map(int, place))}",
+        ]
+    if kept.size < array.size:
+        parts.append(f"{array.size - kept.size} not finite")
+    return ", ".join(parts)
+
+
+def _print_profile(model: Model, inputs: Mapping[str, Array]) -> None:
+    """Time one more run, since the first one also pays for cold caches and for checking shapes."""
+    by_nodes: defaultdict[tuple[str, str], list[tuple[str, float]]] = defaultdict(list)
+    by_kernel: defaultdict[str, list[float]] = defaultdict(list)
+
+    def record(step: Step, seconds: float) -> None:
+        origins = dict.fromkeys(op.origin for op in step.ops if op.origin)
+        names = " + ".join(origin.name or origin.output for origin in origins)
+        operators = " + ".join(origin.op_type for origin in origins)
+        by_nodes[names, operators].append((step.kernel, seconds))
+        by_kernel[step.kernel].append(seconds)
+
+    model._run(inputs, None, record)
+    total = sum(map(sum, by_kernel.values()))
+
+    def time(seconds: float) -> tuple[str, str]:
+        return f"{seconds * 1e3:.3f}", f"{seconds / (total or 1):.1%}"
+
+    totals = {nodes: sum(seconds for _, seconds in steps) for nodes, steps in by_nodes.items()}
+    slowest = sorted(totals, key=totals.__getitem__, reverse=True)
+    rows = [
+        (*time(totals[key]), key[1], ", ".join(dict(by_nodes[key])), key[0])
+        for key in slowest[:_LISTED_STEPS]
+    ]
+    if others := slowest[_LISTED_STEPS:]:
+        rows.append((*time(sum(totals[key] for key in others)), "", "", f"({len(others)} others)"))
+    print(f"\n{total * 1e3:.3f} ms with kernels: {model.kernels}\n")
+    print_columns(("ms", "share", "operator", "kernels", "node"), rows, numeric=(0, 1))
+    print()
+    kernels = sorted(by_kernel.items(), key=lambda entry: -sum(entry[1]))
+    print_columns(
+        ("ms", "share", "calls", "kernel"),
+        ((*time(sum(times)), str(len(times)), kernel) for kernel, times in kernels),
+        numeric=(0, 1, 2),
+    )

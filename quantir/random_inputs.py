@@ -1,0 +1,154 @@
+"""Makes up inputs that a model accepts.
+
+Indices stay inside the tables that they select from, and sizes that the graph fixes are taken from
+it. What a graph cannot tell, such as which input is a mask, is told by the usual names.
+"""
+
+import re
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+
+from quantir.runtime import primitives as p
+from quantir.runtime.errors import InputError
+from quantir.runtime.ir.dtypes import BOOL, FLOAT64, Array, integer_range, is_float, is_integer
+from quantir.runtime.ir.graph import Graph, Op, Value
+from quantir.runtime.ir.types import Dim, Ints
+from quantir.runtime.limits import reserve
+
+_USUAL_SIZES = {"batch": 1, "past": 0, "channel": 3, "height|width": 224}
+_OTHER_SIZE = 16
+_TOTAL = re.compile(r"total|past.*\+", re.IGNORECASE)  # exporters write past + 1 for past + new
+
+
+def random_inputs(
+    graph: Graph, dims: Mapping[str, int], seed: int, given: Mapping[str, Array]
+) -> dict[str, Array]:
+    """The `given` arrays, and random ones for the other inputs. `dims` sizes named dimensions."""
+    sizes = _sizes(graph, dims, given)
+    past = next((size for name, size in sizes.items() if _is_past(name)), 0)
+    tables = _table_sizes(graph)
+    rng = np.random.default_rng(seed)
+    arrays = dict(given)
+    for value in graph.inputs:
+        if value.name in given:
+            continue
+        if value.shape is None:
+            raise InputError(f"input '{value.name}' declares no shape: pass it with --input")
+        shape = tuple(dim if isinstance(dim, int) else sizes[dim] for dim in _named_dims(value))
+        reserve(shape, FLOAT64)
+        contents = _contents(value, shape, tables.get(value), past, rng)
+        arrays[value.name] = np.broadcast_to(contents, shape).astype(value.dtype)
+    return arrays
+
+
+def _contents(
+    value: Value, shape: Ints, table: int | None, past: int, rng: np.random.Generator
+) -> Array | int:
+    name = value.name.lower()
+    if value.dtype == BOOL:
+        return past > 0 if "use_cache" in name else True
+    if "mask" in name:
+        return 1
+    if is_float(value.dtype):
+        is_setting = "scale" in name or set(shape) <= {1}  # such as a speed, which must be positive
+        return rng.uniform(0.5, 1.5, shape) if is_setting else rng.standard_normal(shape)
+    if "position" in name and shape:
+        return past + np.arange(shape[-1])
+    low, high = integer_range(value.dtype)
+    if table is not None:
+        return rng.integers(0, min(max(table, 1), high + 1), shape)
+    # Narrow integers are pixels or codes. Wide ones are counts or flags, for which 1 is valid.
+    return rng.integers(low, high + 1, shape) if value.dtype.itemsize <= 2 else 1
+
+
+def _named_dims(value: Value) -> list[int | str]:
+    """The shape, with INPUT:AXIS as the name of a size that has none."""
+    dims = enumerate(value.shape or ())
+    return [f"{value.name}:{axis}" if dim is None else dim for axis, dim in dims]
+
+
+def _is_past(name: str) -> bool:
+    return "past" in name.lower() and not _TOTAL.search(name)
+
+
+def _sizes(graph: Graph, dims: Mapping[str, int], given: Mapping[str, Array]) -> dict[str, int]:
+    usual: dict[str, int] = {}
+    chosen: dict[str, int] = {}
+    for value in graph.inputs:
+        for axis, name in enumerate(_named_dims(value)):
+            if isinstance(name, str):
+                usual.setdefault(name, _usual_size(name, axis, value.rank))
+                if value.name in given and given[value.name].ndim == value.rank:
+                    chosen[name] = given[value.name].shape[axis]
+    for name in dims.keys() - usual.keys():
+        listed = ", ".join(map(repr, usual)) or "only fixed sizes"
+        raise InputError(f"the inputs have no dimension '{name}'; they have {listed}")
+    for op in graph.ops:
+        for pair in _sizes_that_agree(op):
+            for name, size in (pair, pair[::-1]):
+                if isinstance(name, str) and name in usual and isinstance(size, int):
+                    chosen.setdefault(name, size)
+    chosen.update(dims)
+    return _with_total_length({**usual, **chosen}, chosen)
+
+
+def _usual_size(name: str, axis: int, rank: int) -> int:
+    for pattern, size in _USUAL_SIZES.items():
+        if re.search(pattern, name, re.IGNORECASE):
+            return size
+    return 1 if axis == 0 and rank > 1 and "seq" not in name.lower() else _OTHER_SIZE
+
+
+def _with_total_length(sizes: dict[str, int], chosen: Mapping[str, int]) -> dict[str, int]:
+    """A decoder's mask covers the cached tokens and the new ones."""
+    totals = [name for name in sizes if _TOTAL.search(name)]
+    pasts = [name for name in sizes if _is_past(name)]
+    lengths = [name for name in sizes if "seq" in name.lower() and name not in (*totals, *pasts)]
+    if not (totals and pasts):
+        return sizes
+    new = sizes[lengths[0]] if lengths else 1
+    if totals[0] in chosen and pasts[0] not in chosen:
+        sizes[pasts[0]] = max(chosen[totals[0]] - new, 0)
+    return sizes | {name: sizes[pasts[0]] + new for name in totals if name not in chosen}
+
+
+def _sizes_that_agree(op: Op) -> Iterator[tuple[Dim, Dim]]:
+    if any(value.shape is None for value in op.inputs):
+        return
+    if op.primitive is p.CONCAT:
+        for part in op.inputs:
+            for axis, dim in enumerate(part.dims):
+                if axis != op.attributes["axis"] % part.rank:
+                    yield dim, op.output.dim(axis)
+    elif op.primitive in (p.MATMUL, p.MATMUL_INTEGER, p.CONV, p.CONV_INTEGER):
+        x, w = op.inputs[0], op.inputs[1 if op.primitive in (p.MATMUL, p.CONV) else 2]
+        if "group" not in op.attributes:
+            yield x.dim(-1), w.dim(-min(w.rank, 2))
+        elif isinstance(depth := w.dim(1), int):
+            yield x.dim(1), depth * op.attributes["group"]
+
+
+def _table_sizes(graph: Graph) -> dict[Value, int]:
+    """For each integer value, the smallest axis that it, or an integer made from it, indexes."""
+    sizes: dict[Value, int] = {}
+
+    def limit(value: Value, size: Dim) -> None:
+        if isinstance(size, int) and is_integer(value.dtype):
+            sizes[value] = min(size, sizes.get(value, size))
+
+    for op in reversed(graph.ops):
+        if op.primitive is p.IF:
+            branches = op.attributes["then_branch"], op.attributes["else_branch"]
+            inner = [
+                found.get(v) for g in branches for found in [_table_sizes(g)] for v in g.inputs
+            ]
+            for captured, size in zip(op.inputs[1:], inner, strict=True):
+                limit(captured, size)
+        elif op.primitive in (p.GATHER, p.GATHER_ELEMENTS):
+            limit(op.inputs[1], op.inputs[0].dim(op.attributes["axis"]))
+            limit(op.inputs[0], sizes.get(op.output))
+        elif op.primitive is not p.SHAPE:
+            for operand in op.inputs:
+                limit(operand, sizes.get(op.output))
+    return sizes
