@@ -7,6 +7,7 @@ from quantir.runtime import primitives as p
 from quantir.runtime.errors import check_choice
 from quantir.runtime.ir.builder import Builder
 from quantir.runtime.ir.graph import Value
+from quantir.runtime.ir.types import check_broadcasts_to
 
 
 @converter("Relu", versions=(6, 13, 14))
@@ -28,3 +29,48 @@ def gelu(b: Builder, x: Value, /, *, approximate: str = "none") -> Value:
     else:
         curve = b.emit(p.ERF, b.mul(x, math.sqrt(0.5)))
     return b.mul(b.mul(x, 0.5), b.add(curve, 1))
+
+
+@converter("PRelu", versions=(7, 9, 16))
+def prelu(b: Builder, x: Value, slope: Value, /) -> Value:
+    check_broadcasts_to(slope.shape, x.shape, "the slope")
+    return b.where(b.less(x, 0), b.mul(x, slope), x)
+
+
+@converter("ThresholdedRelu", versions=(10, 22))
+def thresholded_relu(b: Builder, x: Value, /, *, alpha: float = 1.0) -> Value:
+    return b.where(b.less(alpha, x), x, 0)
+
+
+@converter("Elu", versions=(6, 22))
+def elu(b: Builder, x: Value, /, *, alpha: float = 1.0) -> Value:
+    return b.where(b.less(x, 0), b.mul(b.emit(p.EXPM1, x), alpha), x)
+
+
+@converter("Selu", versions=(6, 22))
+def selu(
+    b: Builder, x: Value, /, *, alpha: float = 1.6732631921768188, gamma: float = 1.0507010221481323
+) -> Value:
+    return b.mul(elu(b, x, alpha=alpha), gamma)
+
+
+@converter("HardSigmoid", versions=(6, 22))
+def hard_sigmoid(b: Builder, x: Value, /, *, alpha: float = 0.2, beta: float = 0.5) -> Value:
+    return b.clamp(b.add(b.mul(x, alpha), beta), 0, 1)
+
+
+@converter("HardSwish", versions=(14, 22))
+def hard_swish(b: Builder, x: Value, /) -> Value:
+    return b.mul(x, hard_sigmoid(b, x, alpha=1 / 6))
+
+
+@converter("Softplus", versions=(1, 22))
+def softplus(b: Builder, x: Value, /) -> Value:
+    """Not `log(exp(x) + 1)` as it stands, which overflows from 89 on."""
+    tail = b.emit(p.EXP, b.emit(p.NEG, b.emit(p.ABS, x)))
+    return b.add(b.clamp(x, 0), b.emit(p.LOG1P, tail))
+
+
+@converter("Softsign", versions=(1, 22))
+def softsign(b: Builder, x: Value, /) -> Value:
+    return b.div(x, b.add(b.emit(p.ABS, x), 1))

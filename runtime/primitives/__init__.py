@@ -2,7 +2,9 @@
 
 from quantir.runtime.primitives.attention import ATTENTION, ROTARY
 from quantir.runtime.primitives.casting import BITCAST, CAST, UNPACK
+from quantir.runtime.primitives.col2im import COL2IM
 from quantir.runtime.primitives.control import CHECK, IF, LOOP
+from quantir.runtime.primitives.detection import NON_MAX_SUPPRESSION, ROI_ALIGN
 from quantir.runtime.primitives.elementwise import (
     ABS,
     ACOS,
@@ -51,6 +53,7 @@ from quantir.runtime.primitives.elementwise import (
     WHERE,
     XOR,
 )
+from quantir.runtime.primitives.fourier import DFT
 from quantir.runtime.primitives.indexing import (
     GATHER,
     GATHER_ELEMENTS,
@@ -87,6 +90,7 @@ from quantir.runtime.primitives.reduction import (
     TOP_K,
     Reduction,
 )
+from quantir.runtime.primitives.resizing import RESIZE, Resampling
 from quantir.runtime.primitives.shaping import (
     BROADCAST,
     CONCAT,

@@ -1,0 +1,48 @@
+"""Adding overlapping blocks back into an image, as ONNX's Col2Im does."""
+
+import math
+
+import numpy as np
+
+from quantir.runtime.errors import InputError, ModelError
+from quantir.runtime.ir.dtypes import Array, widened
+from quantir.runtime.ir.graph import Value
+from quantir.runtime.ir.primitive import Primitive, check_rank
+from quantir.runtime.ir.types import TensorType, equal_dim
+from quantir.runtime.limits import reserve
+from quantir.runtime.primitives.shaping import as_shape
+from quantir.runtime.primitives.window import Window, channels_first
+
+
+def _col2im_type(columns: Value, image_shape: Value, *, window: Window) -> TensorType:
+    """`columns` is [batch, channels * kernel positions, blocks]."""
+    check_rank(columns, 3, "the columns")
+    sizes = as_shape(image_shape, "the image's shape") or (None,) * window.rank
+    equal_dim(len(sizes), window.rank, "the ranks of the image and of the blocks")
+    rows, taps = columns.dim(1), math.prod(window.kernel)
+    if isinstance(rows, int) and rows % taps:
+        raise ModelError(f"{columns.type} does not hold blocks of {list(window.kernel)}")
+    channels = rows // taps if isinstance(rows, int) else None
+    return TensorType(columns.dtype, (columns.dim(0), channels, *sizes))
+
+
+def _col2im(columns: Array, image_shape: Array, *, window: Window) -> Array:
+    sizes, taps = image_shape.tolist(), math.prod(window.kernel)
+    extents = window.extents(sizes)
+    blocks = [extent.outputs for extent in extents]
+    batch, rows, count = columns.shape
+    if min(sizes) < 0 or count != math.prod(blocks):
+        raise InputError(f"an image of {sizes} has {math.prod(blocks)} blocks, not {count}")
+    parts = widened(columns).reshape(batch, rows // taps, taps, *blocks)
+    padded = [size + e.before + e.after for size, e in zip(sizes, extents, strict=True)]
+    reserve([batch, *padded, rows // taps], parts.dtype)
+    image = np.zeros([batch, *padded, rows // taps], parts.dtype)
+    for tap, part in zip(
+        window.taps(image, blocks), np.moveaxis(parts, (2, 1), (0, -1)), strict=True
+    ):
+        tap += part
+    inside = (slice(e.before, e.before + size) for size, e in zip(sizes, extents, strict=True))
+    return channels_first(image[(slice(None), *inside)]).astype(columns.dtype, copy=False)
+
+
+COL2IM = Primitive("col2im", _col2im_type, _col2im)

@@ -1,0 +1,53 @@
+"""The discrete Fourier transform. A last axis holds the real and, if any, the imaginary part."""
+
+import numpy as np
+
+from quantir.runtime.errors import InputError, ModelError
+from quantir.runtime.ir.dtypes import FLOAT64, FLOAT_TYPES, INT64, Array
+from quantir.runtime.ir.graph import Value
+from quantir.runtime.ir.primitive import Primitive, check_dtype, check_rank
+from quantir.runtime.ir.types import TensorType, normalize_axis, with_dim
+from quantir.runtime.limits import reserve
+
+
+def _signal_axis(axis: int, rank: int) -> int:
+    if normalize_axis(axis, rank) == rank - 1:
+        raise ModelError("the last axis holds the parts of complex numbers, not a signal")
+    return axis % rank
+
+
+def _dft_type(x: Value, length: Value, axis: Value, *, inverse: bool, onesided: bool) -> TensorType:
+    check_dtype(x, FLOAT_TYPES, "the input")
+    for value, what in ((length, "dft_length"), (axis, "the axis")):
+        check_dtype(value, [INT64], what)
+        check_rank(value, 0, what)
+    parts = (1, 2) if not onesided else (2,) if inverse else (1,)
+    if isinstance(x.dim(-1), int) and x.dim(-1) not in parts:
+        raise ModelError(f"the last axis of {x.type} must have size {' or '.join(map(str, parts))}")
+    if x.shape is None:
+        return TensorType(x.dtype, None)
+    last = 1 if inverse and onesided else 2
+    if axis.constant is None:
+        return TensorType(x.dtype, (*[None] * (x.rank - 1), last))
+    bins = None if length.constant is None or length.constant < 1 else int(length.constant)
+    if bins and onesided and not inverse:
+        bins = bins // 2 + 1
+    along = _signal_axis(int(axis.constant), x.rank)
+    return TensorType(x.dtype, with_dim((*x.shape[:-1], last), along, bins))
+
+
+def _dft(x: Array, length: Array, axis: Array, *, inverse: bool, onesided: bool) -> Array:
+    along, count = _signal_axis(int(axis), x.ndim), int(length)
+    if count < 1:
+        raise InputError(f"dft_length={count} must be positive")
+    reserve([*x.shape[:along], count, *x.shape[along + 1 : -1]], np.complex128)
+    parts = np.ascontiguousarray(x, FLOAT64)
+    signal = (parts.view(np.complex128) if x.shape[-1] == 2 else parts)[..., 0]
+    if onesided and inverse:
+        return np.fft.irfft(signal, count, along)[..., None].astype(x.dtype)
+    transform = np.fft.ifft if inverse else np.fft.rfft if onesided else np.fft.fft
+    spectrum = transform(signal, count, along)
+    return np.stack([spectrum.real, spectrum.imag], -1).astype(x.dtype)
+
+
+DFT = Primitive("dft", _dft_type, _dft)
