@@ -2,10 +2,11 @@
 
 from typing import NamedTuple
 
+import ml_dtypes
+
 from quantir.op_converters.heads import (
     at_most,
     attend,
-    both,
     checked,
     mask_bias,
     merge_heads,
@@ -26,7 +27,7 @@ from quantir.runtime.ir.types import Ints, equal_dim
 
 
 class _Masking(NamedTuple):
-    """What is added to the scores. A hidden key is not left out: it gets `penalty`."""
+    """What is added to the scores. A key of padding is not left out: it gets `penalty`."""
 
     padding: Value | None
     unidirectional: int
@@ -38,15 +39,19 @@ def _score_bias(
     b: Builder, masking: _Masking, q: Value, k: Value, past: Value | None
 ) -> Value | None:
     batch, length = b.dim(q, 0), b.dim(q, 2)
-    earlier = past and b.dim(past, 2)
-    keys = b.add(b.dim(k, 2), earlier)
-    visible = masking.padding and unpadded_keys(b, masking.padding, batch, length, keys)
+    keys = b.add(b.dim(k, 2), past and b.dim(past, 2))
+    bias = b.like(0, q)
+    if masking.padding is not None:
+        visible = unpadded_keys(b, masking.padding, batch, length, keys)
+        bias = mask_bias(b, visible, masking.penalty, q.dtype)
     if masking.unidirectional:
+        aligned = b.emit(p.OR, b.equal(b.dim(k, 2), length), b.equal(length, 1))
+        earlier = checked(b, b.sub(keys, length), aligned, "unidirectional=1 needs a key per query")
         causal = at_most(b, b.arange(keys), b.unsqueeze(b.add(b.arange(length), earlier), [1]))
-        visible = causal if visible is None else both(b, visible, causal)
-    if visible is None:
+        bias = b.where(causal, bias, float(ml_dtypes.finfo(q.dtype).min))
+    elif masking.padding is None:
         return masking.bias
-    return b.add(mask_bias(b, visible, masking.penalty, q.dtype), masking.bias)
+    return b.add(bias, masking.bias)
 
 
 def _attend_with_past(
@@ -69,6 +74,7 @@ def _self_attention(
         packed = split_heads(b, projected, 3 * heads)
         q, k, v = (b.slice(packed, 1, i * heads, (i + 1) * heads) for i in range(3))
     else:
+        check_rank(projected, 3, "the input")
         if len(widths) != 3 or min(widths) < 1:
             raise ModelError(f"qkv_hidden_sizes={list(widths)} must be three positive sizes")
         equal_dim(projected.size(2), sum(widths), "the weight's width and qkv_hidden_sizes")
@@ -175,7 +181,7 @@ def rotary_embedding(
     rotated = 2 * cos_cache.size(1)
     if rotary_embedding_dim not in (0, rotated):
         raise UnsupportedError(
-            f"rotary_embedding_dim={rotary_embedding_dim} with caches for {rotated} is not supported"
+            f"rotary_embedding_dim={rotary_embedding_dim} must be twice the caches' width"
         )
     heads = x if x.rank == 4 else split_heads(b, x, num_heads or x.size(2) // rotated)
     if not rotary_embedding_dim:

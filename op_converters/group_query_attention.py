@@ -56,6 +56,12 @@ def _layout(b: Builder, query: Value, past: Value | None, seqlens: Value, total:
     return _Layout(length, stored, total, b.clamp(total, stored), starts, ends)
 
 
+def _given_positions(b: Builder, position_ids: Value, layout: _Layout) -> Value:
+    """Of a prompt's position_ids only the very first counts, as the schema says."""
+    counted = b.add(b.gather(b.flatten(position_ids), 0, 0), b.arange(layout.length))
+    return b.where(b.less(layout.length, layout.total), position_ids, counted)
+
+
 def _compacted(b: Builder, joined: Value, layout: _Layout) -> Value:
     """Move each sequence's new rows up against its used past, and fill the rest with zeros."""
     row = b.arange(layout.rows)
@@ -167,7 +173,7 @@ def group_query_attention(
             raise ModelError("do_rotary=1 needs cos_cache and sin_cache")
         positions = layout.positions(b)
         if position_ids is not None:
-            positions = b.reshape(position_ids, b.shape(positions))
+            positions = _given_positions(b, b.reshape(position_ids, b.shape(positions)), layout)
         tables = rotation_tables(b, cos_cache, sin_cache, positions)
     q, k, v = _rotated_heads(
         b, query, key, value, num_heads, kv_num_heads, tables, rotary_interleaved == 1

@@ -1,0 +1,196 @@
+import numpy as np
+import pytest
+from hypothesis import given, settings
+
+import quantir
+from tests.support.fused import assert_agrees, codes, covers, floats, generators, maybe, pick
+from tests.support.models import Case, assert_identical
+
+MASKS = ["none", "ends", "ends and starts", "per key", "per pair"]
+few = settings(max_examples=12)
+
+
+def padding_mask(rng, form, batch, length, keys):
+    """The first key that a mask lets through is one that a causal mask does too."""
+    ends = rng.integers(keys - length + 1, keys + 1, batch)
+    if form == "none":
+        return None
+    if form == "ends":
+        return ends.astype(np.int32)
+    if form == "ends and starts":
+        return np.concatenate([ends, rng.integers(0, keys - length + 1, batch)]).astype(np.int32)
+    mask = rng.integers(0, 2, (batch, keys) if form == "per key" else (batch, length, keys))
+    mask[..., 0] = 1
+    return mask.astype(np.int32)
+
+
+def common_attributes(rng, heads):
+    return {
+        "num_heads": heads,
+        "unidirectional": pick(rng, 0, 1),
+        "scale": pick(rng, None, 0.3),
+        "mask_filter_value": pick(rng, None, -3.0, float(np.finfo(np.float32).min)),
+        "symbolic": pick(rng, False, True),
+    }
+
+
+def qattention_operands(rng, form, weight_type):
+    batch, length, heads, size, earlier = rng.integers(1, 5, 5).tolist()
+    past = maybe(rng, floats(rng, 2, batch, heads, earlier, size))
+    width = 3 * heads * size
+    columns = pick(rng, (), (width,))
+    operands = [
+        codes(rng, np.uint8, batch, length, 9),
+        codes(rng, weight_type, 9, width),
+        floats(rng, width),
+        np.float32(0.007),
+        rng.uniform(0.001, 0.004, columns).astype(np.float32),
+        padding_mask(rng, form, batch, length, length + (0 if past is None else earlier)),
+        maybe(rng, codes(rng, np.uint8)),
+        maybe(rng, codes(rng, weight_type, *columns)),
+        past,
+    ]
+    return operands, {"fed": (0, 3, 5, 6, 8), "outputs": 2, **common_attributes(rng, heads)}
+
+
+@covers("QAttention")
+@pytest.mark.parametrize("weight_type", [np.uint8, np.int8])
+@pytest.mark.parametrize("form", MASKS)
+@few
+@given(rng=generators)
+def test_qattention(rng, form, weight_type):
+    operands, options = qattention_operands(rng, form, weight_type)
+    case = Case("com.microsoft.QAttention", *operands, **options)
+    assert_agrees(case)
+    assert_identical(case.quantir()[1:], case.onnxruntime()[1:])
+
+
+@covers("QAttention")
+@pytest.mark.parametrize("weight_type", [np.uint8, np.int8])
+def test_qattention_with_signed_input(rng, weight_type):
+    """ONNX Runtime has no such kernel, so it gets the same values as unsigned codes."""
+    operands, options = qattention_operands(rng, "ends", weight_type)
+    operands[6] = np.uint8(131)
+    unsigned = Case("com.microsoft.QAttention", *operands, **options)
+    for position in (0, 6):
+        operands[position] = (operands[position].astype(int) - 128).astype(np.int8)
+    signed = Case("com.microsoft.QAttention", *operands, **options)
+    assert_agrees(unsigned)
+    assert_identical(signed.quantir(), unsigned.quantir())
+
+
+@covers("Attention")
+@pytest.mark.parametrize("form", MASKS)
+@few
+@given(rng=generators)
+def test_attention(rng, form):
+    batch, length, heads, size, earlier = rng.integers(1, 5, 5).tolist()
+    past = maybe(rng, floats(rng, 2, batch, heads, earlier, size))
+    keys = length if past is None else length + earlier
+    widths = maybe(rng, [heads * size, heads * size, heads * 3]) if past is None else None
+    width = sum(widths) if widths else 3 * heads * size
+    bias = floats(rng, pick(rng, 1, batch), pick(rng, 1, heads), length, keys)
+    case = Case(
+        "com.microsoft.Attention",
+        floats(rng, batch, length, 6),
+        floats(rng, 6, width) / 2,
+        floats(rng, width),
+        padding_mask(rng, form, batch, length, keys),
+        past,
+        maybe(rng, bias) if past is None else None,
+        fed=(0, 3, 4, 5),
+        outputs=1 if widths else 2,
+        qkv_hidden_sizes=widths,
+        **common_attributes(rng, heads),
+    )
+    assert_agrees(case)
+
+
+@covers("MultiHeadAttention")
+@pytest.mark.parametrize("form", ["none", "ends", "per key", "per pair"])
+@pytest.mark.parametrize("kind", ["self", "past", "cross", "cross in heads"])
+@settings(max_examples=8)
+@given(rng=generators)
+def test_multi_head_attention(rng, form, kind):
+    batch, length, heads, size, earlier = rng.integers(1, 5, 5).tolist()
+    new = length + 2 if "cross" in kind else length
+    keys = new + earlier if kind == "past" else new
+    value_size = size if kind in ("past", "cross in heads") else pick(rng, size, 3)
+    key, value = (
+        floats(rng, batch, heads, new, n) if "heads" in kind else floats(rng, batch, new, heads * n)
+        for n in (size, value_size)
+    )
+    past = floats(rng, 2, batch, heads, earlier, size) if kind == "past" else (None, None)
+    attributes = common_attributes(rng, heads)
+    attributes["unidirectional"] *= new == length or length == 1
+    case = Case(
+        "com.microsoft.MultiHeadAttention",
+        floats(rng, batch, length, heads * size),
+        key,
+        value,
+        maybe(rng, floats(rng, heads * (2 * size + value_size))),
+        padding_mask(rng, form, batch, length, keys),
+        maybe(rng, floats(rng, pick(rng, 1, batch), pick(rng, 1, heads), length, keys)),
+        *past,
+        fed=range(8),
+        outputs=1 if "cross" in kind else 3,
+        **attributes,
+    )
+    assert_agrees(case)
+
+
+def test_a_causal_mask_between_different_sequences_is_an_error(rng):
+    operands = floats(rng, 1, 2, 4), *floats(rng, 2, 1, 3, 4)
+    with pytest.raises(quantir.InputError, match="unidirectional"):
+        Case("com.microsoft.MultiHeadAttention", *operands, num_heads=1, unidirectional=1).quantir()
+
+
+@covers("RotaryEmbedding")
+@given(rng=generators)
+def test_rotary_embedding(rng):
+    batch, length, heads, pairs = rng.integers(1, 5, 4).tolist()
+    partial = pick(rng, False, True)
+    size = 2 * pairs + 4 * partial
+    case = Case(
+        "com.microsoft.RotaryEmbedding",
+        floats(rng, *pick(rng, (batch, length, heads * size), (batch, heads, length, size))),
+        rng.integers(0, 6, pick(rng, (1,), (batch, length))),
+        floats(rng, 10, pairs),
+        floats(rng, 10, pairs),
+        fed=(0, 1),
+        interleaved=pick(rng, 0, 1),
+        num_heads=heads if partial else maybe(rng, heads),
+        rotary_embedding_dim=2 * pairs if partial else None,
+    )
+    assert_agrees(case)
+
+
+def self_attention(rng, mask=None, **options):
+    operands = floats(rng, 2, 3, 4), floats(rng, 4, 12), floats(rng, 12), mask
+    return Case("com.microsoft.Attention", *operands, fed=(0, 3), **{"num_heads": 2, **options})
+
+
+@pytest.mark.parametrize("attribute", ["do_rotary", "past_present_share_buffer"])
+def test_attention_refuses_by_name(rng, attribute):
+    with pytest.raises(quantir.UnsupportedError, match=attribute):
+        self_attention(rng, **{attribute: 1}).quantir()
+
+
+@pytest.mark.parametrize("symbolic", [False, True])
+@pytest.mark.parametrize("shape", [(3,), (8,), (2, 4), (3, 2), (2, 2, 3), (2, 1, 3, 3)])
+def test_a_mask_that_does_not_fit_is_an_error(rng, shape, symbolic):
+    with pytest.raises(quantir.QuantirError, match="mask"):
+        self_attention(rng, np.ones(shape, np.int32), symbolic=symbolic).quantir()
+
+
+@pytest.mark.parametrize("heads", [0, -1, 3])
+def test_heads_must_divide_the_width(rng, heads):
+    with pytest.raises(quantir.ModelError, match="heads"):
+        self_attention(rng, num_heads=heads).quantir()
+
+
+@pytest.mark.parametrize("position", [-1, 9])
+def test_a_position_outside_the_caches_is_an_error(rng, position):
+    operands = floats(rng, 1, 2, 4), np.array([position]), *floats(rng, 2, 10, 2)
+    with pytest.raises(quantir.InputError, match="index"):
+        Case("com.microsoft.RotaryEmbedding", *operands, fed=(0, 1)).quantir()

@@ -1,0 +1,120 @@
+from collections import Counter
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from onnx import helper
+
+import quantir
+from tests.support.fused import assert_agrees, covers, floats, generators, maybe, pick
+from tests.support.models import MICROSOFT, Case, assert_close, make_model
+
+OPERATOR = "com.microsoft.GroupQueryAttention"
+SIZE = 16  # ONNX Runtime rotates only multiples of this
+
+# The new tokens, the rows of the past, each sequence's length afterwards, and the total.
+STEPS = {
+    "prompt without a past": (4, None, [4, 4], 4),
+    "prompt with an empty past": (3, 0, [3], 3),
+    "padded prompts": (5, 0, [2, 5, 4], 5),
+    "prompt into a long buffer": (3, 7, [3, 2], 3),
+    "next token": (1, 4, [5, 5], 5),
+    "next tokens of unequal sequences": (1, 5, [3, 6, 1], 6),
+    "next token in a long buffer": (1, 9, [4, 6], 6),
+    "continued prompt": (3, 4, [7], 7),
+    "continued prompt in a long buffer": (3, 9, [5], 5),
+}
+
+
+def random_case(rng, length, stored, ends, total, **attributes):
+    batch, shared = len(ends), pick(rng, 1, 2)
+    heads = shared * pick(rng, 1, 3)
+    qkv = [floats(rng, batch, length, count * SIZE) for count in (heads, shared, shared)]
+    rotary = pick(rng, 0, 1)
+    positions = rng.integers(0, 7, (batch, length))
+    return Case(
+        OPERATOR,
+        *pick(rng, qkv, [np.concatenate(qkv, 2), None, None]),
+        *([None, None] if stored is None else floats(rng, 2, batch, shared, stored, SIZE)),
+        np.array(ends, np.int32) - 1,
+        np.array(total, np.int32),
+        *(floats(rng, 2, 12, SIZE // 2) if rotary else [None, None]),
+        maybe(rng, positions) if rotary else None,
+        maybe(rng, floats(rng, pick(rng, 1, batch), pick(rng, 1, heads), length, total)),
+        pick(rng, None, None, floats(rng, heads)),
+        fed=(0, 1, 2, 3, 4, 5, 6, 9, 10),
+        outputs=3,
+        num_heads=heads,
+        kv_num_heads=shared,
+        do_rotary=rotary,
+        rotary_interleaved=pick(rng, 0, 1),
+        scale=pick(rng, None, 0.1),
+        smooth_softmax=pick(rng, None, 0, 1),
+        softcap=pick(rng, 0.0, 0.0, 1.5),
+        **attributes,
+    )
+
+
+@covers("GroupQueryAttention")
+@pytest.mark.parametrize("step", STEPS)
+@pytest.mark.parametrize("attributes", [{}, {"local_window_size": 2}, {"causal": 0}], ids=str)
+@settings(max_examples=8)
+@given(rng=generators)
+def test_group_query_attention(rng, step, attributes):
+    assert_agrees(random_case(rng, *STEPS[step], **attributes))
+
+
+def decoder(rng, layers):
+    nodes, inputs, shapes, outputs = [], {}, {}, []
+    for n in range(layers):
+        past, present = [f"key{n}", f"value{n}"], [f"keys{n}", f"values{n}"]
+        operands = [f"x{n}", "x0", "x0", *past, "seqlens", "total", "cos", "sin"]
+        attributes = {"domain": MICROSOFT, "num_heads": 2, "kv_num_heads": 2, "do_rotary": 1}
+        nodes.append(
+            helper.make_node("GroupQueryAttention", operands, [f"x{n + 1}", *present], **attributes)
+        )
+        inputs |= dict.fromkeys(past, floats(rng, 1, 2, 0, 4))
+        shapes |= dict.fromkeys(past, ("batch", 2, "past", 4))
+        outputs += present
+    inputs |= {"x0": floats(rng, 1, 5, 8), "seqlens": np.int32([4]), "total": np.array(5, np.int32)}
+    shapes |= {"x0": ("batch", "length", 8), "seqlens": ("batch",)}
+    stored = {"cos": floats(rng, 99, 2), "sin": floats(rng, 99, 2)}
+    return make_model(nodes, inputs, [f"x{layers}", *outputs], stored, shapes=shapes), inputs
+
+
+def test_token_by_token_equals_the_whole_prompt(rng):
+    source, inputs = decoder(rng, 2)
+    model, tokens = quantir.load(source), inputs["x0"]
+    expected = list(model.run(inputs).values())
+    rows = []
+    for n in range(5):
+        inputs |= {"x0": tokens[:, n : n + 1], "seqlens": [n], "total": n + 1}
+        row, *caches = model.run(inputs).values()
+        inputs |= zip(["key0", "value0", "key1", "value1"], caches, strict=True)
+        rows.append(row)
+    assert_close([np.concatenate(rows, 1), *caches], expected, atol=1e-5)  # sums in another order
+
+
+def test_layers_share_their_masks_and_tables(rng):
+    one, four = (
+        Counter(op.primitive.name for op in quantir.from_onnx(decoder(rng, layers)[0]).ops)
+        for layers in (1, 4)
+    )
+    assert four["attention"] == 4
+    assert all(one[name] == four[name] for name in ("where", "gather", "range", "reduce"))
+
+
+@pytest.mark.parametrize(
+    "step", [(1, 2, [5], 5), (1, 4, [6], 5), (1, 4, [0], 5), (3, 4, [2], 7), (3, 0, [2], 2)]
+)
+def test_lengths_that_contradict_each_other_are_an_error(rng, step):
+    with pytest.raises(quantir.InputError, match="seqlens_k"):
+        random_case(rng, *step).quantir()
+
+
+@pytest.mark.parametrize(
+    "attribute", [{"k_quant_type": "PER_TENSOR"}, {"qk_output": 1}, {"sliding_window_cache": 1}]
+)
+def test_refuses_by_name(rng, attribute):
+    with pytest.raises(quantir.UnsupportedError, match=next(iter(attribute))):
+        random_case(rng, *STEPS["next token"], **attribute).quantir()
