@@ -38,17 +38,25 @@ def per_tensor(b: Builder, scale: Value, zero_point: Value | None, dtype: DType)
     )
 
 
-def onnx_blocks(x: Value, parameters: Parameters, axis: int, block_size: int) -> p.Blocks:
-    """The layout that the `axis` and `block_size` of QuantizeLinear and DequantizeLinear mean."""
+def onnx_layout(
+    b: Builder, x: Value, scale: Value, zero_point: Value, axis: int, block_size: int
+) -> tuple[Parameters, p.Blocks]:
+    """What the `axis` and `block_size` of QuantizeLinear and DequantizeLinear mean."""
     if block_size < 0:
         raise ModelError(f"block_size={block_size} cannot be negative")
+    parameters = Parameters(simplest(b, scale), simplest(b, zero_point))
     if all(parameter.shape == () for parameter in parameters):
-        return ()
-    if block_size == 0:
-        return ((axis if x.shape is None else normalize_axis(axis, x.rank), 1),)
-    rank = parameters.scale.rank if x.shape is None else x.rank
-    blocked = normalize_axis(axis, rank)
-    return tuple((index, block_size if index == blocked else 1) for index in range(rank))
+        return parameters, ()
+    if block_size:
+        rank = scale.rank if x.shape is None else x.rank
+        blocked = normalize_axis(axis, rank)
+        return parameters, tuple((i, block_size if i == blocked else 1) for i in range(rank))
+    if x.shape is None:
+        return parameters, ((axis, 1),)
+    if not -x.rank <= axis < x.rank and element_count(scale.shape) is None:
+        # A scale whose size shows only at run time can still be per-tensor, and need no axis.
+        return Parameters(b.scalar(scale, "the scale"), b.scalar(zero_point, "the zero point")), ()
+    return parameters, ((normalize_axis(axis, x.rank), 1),)
 
 
 def _constant_along(b: Builder, parameter: Value, axis: int) -> Value:

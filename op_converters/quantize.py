@@ -1,6 +1,6 @@
 """Conversions between real numbers and quantized codes."""
 
-from quantir.op_converters.parameters import Parameters, onnx_blocks, simplest, zero_point_of
+from quantir.op_converters.parameters import onnx_layout
 from quantir.op_converters.registry import MICROSOFT, Node, Results, converter
 from quantir.runtime import primitives as p
 from quantir.runtime.errors import ModelError
@@ -8,9 +8,22 @@ from quantir.runtime.ir import dtypes
 from quantir.runtime.ir.builder import Builder
 from quantir.runtime.ir.dtypes import FLOAT8_E8M0, FLOAT32, FLOAT_TYPES, INT32, UINT8
 from quantir.runtime.ir.graph import Value
-from quantir.runtime.ir.primitive import check_dtype
+from quantir.runtime.ir.primitive import check_dtype, check_rank
+
+QUANTIR = "quantir"
+"""The domain of operators that ONNX cannot express."""
 
 _VERSIONS = (10, 13, 19, 21, 23, 24, 25, 28)
+
+
+def _target(b: Builder, zero_point: Value | None, output_dtype: int) -> Value:
+    """The zero point, which also gives the type of the codes."""
+    codes = dtypes.from_onnx(output_dtype) if output_dtype else UINT8
+    if zero_point is None:
+        return b.constant(0, codes)
+    if output_dtype and zero_point.dtype != codes:
+        raise ModelError(f"output_dtype is {codes}, but the zero point is {zero_point.dtype}")
+    return zero_point
 
 
 @converter("QuantizeLinear", versions=_VERSIONS)
@@ -22,19 +35,15 @@ def quantize_linear(
 ) -> Value:  # fmt: skip
     check_dtype(x, (*FLOAT_TYPES, INT32), "the input")
     check_dtype(scale, (*FLOAT_TYPES, INT32, FLOAT8_E8M0), "the scale")
-    codes = dtypes.from_onnx(output_dtype) if output_dtype else UINT8
-    if output_dtype and zero_point is not None and zero_point.dtype != codes:
-        raise ModelError(f"output_dtype is {codes}, but the zero point is {zero_point.dtype}")
     if precision:
         division = dtypes.from_onnx(precision)
     elif scale.dtype in FLOAT_TYPES and (node.version >= 23 or scale.dtype.itemsize > 4):
         division = scale.dtype
     else:  # the older versions leave the precision open, and ONNX Runtime widens
         division = FLOAT32
-    parameters = Parameters(
-        b.cast(simplest(b, scale), division), zero_point_of(b, zero_point, codes)
+    parameters, blocks = onnx_layout(
+        b, x, b.cast(scale, division), _target(b, zero_point, output_dtype), axis, block_size
     )
-    blocks = onnx_blocks(x, parameters, axis, block_size)
     return b.quantize(b.cast(x, division), *parameters, blocks, saturate=bool(saturate))
 
 
@@ -50,9 +59,29 @@ def dequantize_linear(
         raise ModelError(f"cannot dequantize to {result}: set output_dtype to a float type")
     if scale.dtype != result:  # the product rounds once, so the scale is not narrowed first
         scale = b.cast(scale, FLOAT32)
-    parameters = Parameters(simplest(b, scale), zero_point_of(b, zero_point, x.dtype))
-    blocks = onnx_blocks(x, parameters, axis, block_size)
+    offset = zero_point or b.constant(0, x.dtype)
+    parameters, blocks = onnx_layout(b, x, scale, offset, axis, block_size)
     return b.cast(b.dequantize(x, *parameters, blocks), result)
+
+
+def _even_blocks(x: Value, scale: Value) -> p.Blocks:
+    """WebNN's layout: the scale has the rank of the data, and is repeated up to its shape."""
+    check_rank(scale, x.rank, "the scale")
+    return tuple((axis, 0) for axis in range(x.rank))
+
+
+@converter("QuantizeLinear", versions=(1,), domain=QUANTIR)
+def quantize_blocks(
+    b: Builder, x: Value, scale: Value, zero_point: Value | None = None, /, *, output_dtype: int = 0
+) -> Value:
+    return b.quantize(x, scale, _target(b, zero_point, output_dtype), _even_blocks(x, scale))
+
+
+@converter("DequantizeLinear", versions=(1,), domain=QUANTIR)
+def dequantize_blocks(
+    b: Builder, x: Value, scale: Value, zero_point: Value | None = None, /
+) -> Value:
+    return b.dequantize(x, scale, zero_point or b.constant(0, x.dtype), _even_blocks(x, scale))
 
 
 @converter("DynamicQuantizeLinear", versions=(11,))

@@ -1,12 +1,14 @@
 """Matrix products of integer codes."""
 
-from quantir.op_converters.parameters import per_column, per_row, scale_of, zero_point_of
+from quantir.op_converters.parameters import per_column, per_row, scale_of, simplest, zero_point_of
 from quantir.op_converters.registry import MICROSOFT, converter
 from quantir.runtime import primitives as p
+from quantir.runtime.errors import UnsupportedError
 from quantir.runtime.ir.builder import Builder
-from quantir.runtime.ir.dtypes import EIGHT_BIT, FLOAT32, INT16, INT32, UINT16, UINT32
+from quantir.runtime.ir.dtypes import EIGHT_BIT, FLOAT32, INT16, INT32, UINT16, UINT32, is_float
 from quantir.runtime.ir.graph import Value
-from quantir.runtime.ir.primitive import check_dtype, check_rank
+from quantir.runtime.ir.primitive import check_dtype, check_rank, common_dtype
+from quantir.runtime.ir.types import check_broadcasts_to, conflict, element_count
 
 
 def integer_product(
@@ -16,9 +18,9 @@ def integer_product(
     """The int32 sums. A vector operand counts as a matrix, until `_without_vector_axes`."""
     return b.emit(
         p.MATMUL_INTEGER,
-        b.unsqueeze(left, [0]) if _is_vector(left) else left,
+        _as_matrix(b, left, 0),
         per_row(b, zero_point_of(b, left_zero_point, left.dtype)),
-        b.unsqueeze(right, [1]) if _is_vector(right) else right,
+        _as_matrix(b, right, 1),
         per_column(b, zero_point_of(b, right_zero_point, right.dtype)),
         bias,
     )
@@ -26,11 +28,22 @@ def integer_product(
 
 def real_product(b: Builder, sums: Value, left_scale: Value, right_scale: Value) -> Value:
     """The float32 values that the sums stand for. The scales are multiplied first."""
-    return b.mul(b.cast(sums, FLOAT32), b.mul(left_scale, per_column(b, scale_of(b, right_scale))))
+    factor = b.mul(left_scale, per_column(b, scale_of(b, right_scale)))
+    check_broadcasts_to(factor.shape, sums.shape, "a scale")
+    return b.mul(b.cast(sums, FLOAT32), factor)
+
+
+def _with_bias(b: Builder, y: Value, bias: Value | None) -> Value:
+    check_broadcasts_to(bias and bias.shape, y.shape, "the bias")
+    return b.add(y, bias and b.cast(bias, FLOAT32))
 
 
 def _is_vector(x: Value) -> bool:
     return x.shape is not None and x.rank == 1
+
+
+def _as_matrix(b: Builder, x: Value, new_axis: int) -> Value:
+    return b.unsqueeze(x, [new_axis]) if _is_vector(x) else x
 
 
 def _without_vector_axes(b: Builder, y: Value, left: Value, right: Value) -> Value:
@@ -61,17 +74,30 @@ def qlinear_matmul(
     b: Builder, left: Value, a_scale: Value, a_zero_point: Value, right: Value, b_scale: Value,
     b_zero_point: Value, y_scale: Value, y_zero_point: Value, /,
 ) -> Value:  # fmt: skip
-    for operand in (left, right):
-        check_dtype(operand, EIGHT_BIT, operand.label)
-    y = b.emit(
-        p.REQUANTIZE,
-        integer_product(b, left, a_zero_point, right, b_zero_point),
-        per_row(b, scale_of(b, a_scale)),
-        per_column(b, scale_of(b, b_scale)),
-        scale_of(b, y_scale),
-        zero_point_of(b, y_zero_point, left.dtype),
-    )
+    """The output's parameters broadcast as in numpy, so a vector runs along the columns."""
+    scales = per_row(b, scale_of(b, a_scale)), per_column(b, scale_of(b, b_scale))
+    scale, zero_point = scale_of(b, y_scale), simplest(b, y_zero_point)
+    if any(is_float(codes.dtype) for codes in (left, right, zero_point)):
+        sums = b.matmul(
+            _centered(b, _as_matrix(b, left, 0), per_row(b, simplest(b, a_zero_point))),
+            _centered(b, _as_matrix(b, right, 1), per_column(b, simplest(b, b_zero_point))),
+        )
+        for factor in scales:
+            check_broadcasts_to(factor.shape, sums.shape, "a scale")
+        scaled = b.mul(sums, b.div(b.mul(*scales), b.scalar(scale, "y_scale")))
+        y = b.quantize(scaled, b.like(1, scaled), b.scalar(zero_point, "y_zero_point"))
+    else:
+        for operand in (left, right):
+            check_dtype(operand, EIGHT_BIT, operand.label)
+        sums = integer_product(b, left, a_zero_point, right, b_zero_point)
+        y = b.emit(p.REQUANTIZE, sums, *scales, scale, zero_point)
     return _without_vector_axes(b, y, left, right)
+
+
+def _centered(b: Builder, codes: Value, zero_point: Value) -> Value:
+    common_dtype(codes, zero_point)
+    check_broadcasts_to(zero_point.shape, codes.shape, "the zero point")
+    return b.sub(b.cast(codes, FLOAT32), b.cast(zero_point, FLOAT32))
 
 
 @converter("QGemm", versions=(1,), domain=MICROSOFT)
@@ -95,6 +121,7 @@ def qgemm(
     factor = b.mul(left_scale, right_scale)
     if y_scale is not None:
         factor = b.div(factor, scale_of(b, y_scale))
+    check_broadcasts_to(factor.shape, sums.shape, "a scale")
     return b.mul(b.cast(sums, FLOAT32), factor)
 
 
@@ -104,13 +131,19 @@ def matmul_integer_to_float(
     a_zero_point: Value | None = None, b_zero_point: Value | None = None,
     bias: Value | None = None, /,
 ) -> Value:  # fmt: skip
+    # The schema lays a vector of A's parameters along the summed axis, which no runtime does.
+    # ONNX Runtime takes such a scale for the output's columns: its fusion may swap the two scales.
+    if a_zero_point is not None and _is_vector(a_zero_point):
+        if element_count(a_zero_point.shape) not in (1, None):
+            raise UnsupportedError("a vector a_zero_point is ambiguous: give it shape [rows, 1]")
+        a_zero_point = b.scalar(a_zero_point, "a_zero_point")
     sums = integer_product(b, left, a_zero_point, right, b_zero_point)
-    # A vector here runs along the columns: ONNX Runtime's own fusion may swap the two scales.
     left_scale = scale_of(b, a_scale)
-    y = real_product(
-        b, sums, per_row(b, left_scale) if left_scale.rank > 1 else left_scale, b_scale
-    )
-    y = b.add(y, bias and b.cast(bias, FLOAT32))
+    if left_scale.rank > 1:
+        left_scale = per_row(b, left_scale)
+    elif left_scale.rank and conflict(left_scale.dim(0), sums.dim(-1)):
+        raise UnsupportedError("a vector a_scale must have one element for each output column")
+    y = _with_bias(b, real_product(b, sums, left_scale, b_scale), bias)
     return b.cast(_without_vector_axes(b, y, left, right), a_scale.dtype)
 
 
@@ -121,5 +154,5 @@ def dynamic_quantize_matmul(
 ) -> Value:  # fmt: skip
     codes, scale, zero_point = b.emit_many(p.DYNAMIC_QUANTIZE, left)
     sums = integer_product(b, codes, zero_point, right, b_zero_point)
-    y = b.add(real_product(b, sums, scale, b_scale), bias)
+    y = _with_bias(b, real_product(b, sums, scale, b_scale), bias)
     return _without_vector_axes(b, y, left, right)

@@ -7,6 +7,7 @@ import numpy as np
 from quantir.runtime.errors import InputError, ModelError
 from quantir.runtime.ir.dtypes import (
     EIGHT_BIT,
+    FLOAT8_E8M0,
     FLOAT32,
     FLOAT_TYPES,
     INT32,
@@ -48,6 +49,12 @@ def round_and_saturate(scaled: Array, zero_point: Array | int, dtype: DType) -> 
     if codes.size and np.isnan(codes.max()):
         codes[np.isnan(codes)] = low
     return convert(codes, dtype=dtype)
+
+
+def _is_code(dtype: DType) -> bool:
+    if is_integer(dtype):
+        return dtype.itemsize <= 2
+    return is_float(dtype) and dtype.itemsize == 1 and dtype != FLOAT8_E8M0  # which has no zero
 
 
 def _covers(count: int, block: int, size: int) -> bool:
@@ -101,9 +108,7 @@ def _quantize_type(
     _check_parameters(x, scale, zero_point, blocks)
     common_dtype(x, scale)
     codes = zero_point.dtype
-    if codes.itemsize > (2 if is_integer(codes) else 1) or not (
-        is_integer(codes) or is_float(codes)
-    ):
+    if not _is_code(codes):
         raise ModelError(f"cannot quantize to type {codes}")
     return TensorType(codes, x.shape)
 
@@ -128,7 +133,7 @@ QUANTIZE = Primitive("quantize", _quantize_type, quantize)
 def _dequantize_type(x: Value, scale: Value, zero_point: Value, *, blocks: Blocks) -> TensorType:
     _check_parameters(x, scale, zero_point, blocks)
     codes = common_dtype(x, zero_point)
-    if codes != INT32 and codes.itemsize > (2 if is_integer(codes) else 1):
+    if codes != INT32 and not _is_code(codes):
         raise ModelError(f"cannot dequantize from type {codes}")
     return TensorType(scale.dtype, x.shape)
 
