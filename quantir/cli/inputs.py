@@ -1,6 +1,7 @@
 """The ways in which `run` and `compare` are given a model's inputs and told how to run it."""
 
 import argparse
+from collections.abc import Mapping
 
 from quantir.array_files import read_array, read_arrays
 from quantir.cli.options import add_fusion_argument, name_and_count
@@ -45,8 +46,10 @@ def add_engine_arguments(parser: argparse.ArgumentParser) -> None:
     add_fusion_argument(parser)
 
 
-def gather_inputs(arguments: argparse.Namespace, graph: Graph) -> dict[str, Array]:
-    """INPUTS, overridden by each --input, and completed by --random."""
+def gather_inputs(
+    arguments: argparse.Namespace, graph: Graph, fallback: Mapping[str, Array] | None = None
+) -> dict[str, Array]:
+    """INPUTS, overridden by each --input, and completed by --random or else from `fallback`."""
     if not arguments.random and (arguments.dim or arguments.seed is not None):
         raise InputError("--dim and --seed only apply to --random")
     if (arguments.seed or 0) < 0:
@@ -63,7 +66,8 @@ def gather_inputs(arguments: argparse.Namespace, graph: Graph) -> dict[str, Arra
         arrays[name] = read_array(text[len(name) + 1 :], name, dtypes[name])
     if arguments.random:
         return random_inputs(graph, dict(arguments.dim), arguments.seed or 0, arrays)
-    if dtypes and arguments.inputs is None and not arguments.input:
+    arrays = {name: x for name, x in (fallback or {}).items() if name in dtypes} | arrays
+    if dtypes and not arrays and arguments.inputs is None:
         listed = ", ".join(f"'{value.name}' ({value.type})" for value in graph.inputs)
         raise InputError(f"give an inputs file, --input or --random; the model takes {listed}")
     return arrays

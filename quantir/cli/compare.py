@@ -1,0 +1,141 @@
+"""Find the first node at which quantir and onnxruntime, or your own runtime, part company."""
+
+import argparse
+import json
+import textwrap
+from collections.abc import Sequence
+from pathlib import Path
+
+from quantir.array_files import read_arrays
+from quantir.cli.columns import print_columns
+from quantir.cli.inputs import add_engine_arguments, add_input_arguments, gather_inputs
+from quantir.cli.options import add_model_arguments, limits_of
+from quantir.comparison.compare import compare
+from quantir.comparison.differences import Difference
+from quantir.comparison.page import render_page
+from quantir.comparison.results import Comparison, NodeComparison, Status
+from quantir.comparison.saturation import REMEDY, Saturation
+from quantir.files import atomic_write
+from quantir.importer.loading import read_model
+from quantir.importer.pipeline import import_as_written
+from quantir.runtime.ir.printer import printable
+from quantir.runtime.limits import enforcing
+
+_LISTED = 10
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_model_arguments(parser)
+    add_input_arguments(parser)
+    parser.add_argument(
+        "--against", metavar="FILE.npz", help="compare with these tensors instead of onnxruntime"
+    )
+    parser.add_argument(
+        "--float",
+        dest="float_model",
+        metavar="MODEL",
+        help="show each layer's quantization error against this float original",
+    )
+    parser.add_argument(
+        "--save-case", metavar="FOLDER", help="write the first differing node as a model with data"
+    )
+    parser.add_argument("--html", metavar="FILE", help="write a page with a plot and the table")
+    parser.add_argument("--json", action="store_true", help="print the result as JSON")
+    parser.add_argument("--all", action="store_true", help="list every node")
+    add_engine_arguments(parser)
+
+
+def execute(arguments: argparse.Namespace) -> int:
+    with enforcing(limits := limits_of(arguments)):
+        file = read_model(arguments.model)
+        graph = import_as_written(file)
+        against = None
+        if arguments.against is not None:
+            outputs = {name: graph.tensors[name].dtype for name in graph.output_names}
+            against = read_arrays(arguments.against, outputs, role="output")
+        inputs = gather_inputs(arguments, graph, fallback=against)
+    result = compare(
+        file,
+        inputs,
+        against=against,
+        float_model=arguments.float_model,
+        save_case=arguments.save_case,
+        kernels=arguments.kernels,
+        threads=arguments.threads,
+        fuse_qdq=arguments.fuse_qdq,
+        limits=limits,
+    )
+    if arguments.html is not None:
+        with atomic_write(arguments.html) as page:
+            page.write(render_page(result, Path(arguments.model).name).encode())
+    if arguments.json:
+        print(json.dumps(result.to_json(), indent=2))
+    else:
+        _print_report(result, arguments.all)
+        if arguments.save_case is not None:
+            _print_paragraph("No case was saved." if result.ok else "Saved that node as a case.")
+    return 0 if result.ok else 1
+
+
+def _print_paragraph(text: str) -> None:
+    print(textwrap.fill(printable(text), 100, break_long_words=False, break_on_hyphens=False))
+
+
+def _print_report(result: Comparison, everything: bool) -> None:
+    if nodes := result.nodes if everything else _notable(result):
+        _print_nodes(nodes)
+        if left_out := len(result.nodes) - len(nodes):
+            print(f"({left_out} more with --all)")
+        print()
+    if layers := [node for node in result.nodes if node.quantization_error]:
+        rows = ((str(node.quantization_error), node.operator, node.name) for node in layers)
+        print_columns(("against the float model", "operator", "node"), rows)
+        print()
+    if result.outputs:
+        _print_outputs("drift end to end", result.outputs, everything)
+    _print_saturation(result.saturation, everything)
+    for note in result.notes:
+        _print_paragraph(note)
+    _print_paragraph(f"{result} Kernels: {result.kernels}.")
+
+
+def _notable(result: Comparison) -> list[NodeComparison]:
+    """The first mismatches, the first unchecked nodes, and the furthest of the close ones."""
+    chosen: set[int] = set()
+    for status in (Status.MISMATCH, Status.UNCHECKED, Status.CLOSE):
+        nodes = [node for node in result.nodes if node.status is status]
+        if status is Status.CLOSE:
+            nodes.sort(key=lambda node: -node.difference.relative if node.difference else 0)
+        chosen.update(map(id, nodes[:_LISTED]))
+    return [node for node in result.nodes if id(node) in chosen]
+
+
+def _print_nodes(nodes: Sequence[NodeComparison]) -> None:
+    rows = (
+        (n.status, str(n.difference or ""), str(n.drift or ""), n.operator, n.name, n.note)
+        for n in nodes
+    )
+    print_columns(("status", "on the same inputs", "drift", "operator", "node", "note"), rows)
+
+
+def _print_outputs(title: str, outputs: Sequence[Difference], everything: bool) -> None:
+    listed = outputs if everything else outputs[:_LISTED]
+    print_columns(("output", title), ((output.tensor, str(output)) for output in listed))
+    print(f"({len(outputs) - len(listed)} more with --all)\n" if len(listed) < len(outputs) else "")
+
+
+def _print_saturation(saturation: Saturation, everything: bool) -> None:
+    if not saturation.layers:
+        return
+    _print_paragraph(f"Warning: {saturation} {REMEDY}")
+    print()
+    ranked = sorted(saturation.layers, key=lambda layer: -layer.wrong_sums / (layer.sums or 1))
+    rows = (
+        (f"{x.wrong_sums} of {x.sums}", str(x.largest_error), x.operator, x.name)
+        for x in (saturation.layers if everything else ranked[:_LISTED])
+    )
+    print_columns(("wrong sums", "largest error", "operator", "node"), rows, numeric=(0, 1))
+    left_out = 0 if everything else len(ranked[_LISTED:])
+    print(f"({left_out} more with --all)\n" if left_out else "")
+    if saturation.outputs:
+        _print_outputs("error from saturation", saturation.outputs, everything)

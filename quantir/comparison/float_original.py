@@ -1,0 +1,81 @@
+"""Measures a quantized model's tensors against those of the float model that it was made from."""
+
+import re
+from collections.abc import Callable, Mapping
+
+from quantir.comparison.differences import Difference, measure
+from quantir.model import Model
+from quantir.runtime import primitives as p
+from quantir.runtime.errors import InputError
+from quantir.runtime.ir.dtypes import Array, is_float
+from quantir.runtime.ir.graph import Graph, Op, Value
+from quantir.runtime.ir.uses import Uses
+from quantir.runtime.primitives.quantization import dequantize
+
+_QUANTIZER_SUFFIX = re.compile(
+    r"(_(De)?[Qq]uantizeLinear(_Input|_Output)?|[_/.](de)?quantized|[_/.]codes)(_\d+)?$"
+)
+_MAKES_CODES = (
+    p.QUANTIZED_ADD,
+    p.QUANTIZED_AVERAGE_POOL,
+    p.QUANTIZED_MEAN,
+    p.QUANTIZED_MUL,
+    p.QUANTIZED_SOFTMAX,
+    p.REQUANTIZE,
+)
+_KEEPS_CODES = (p.MAX_POOL, p.RESHAPE, p.SLICE, p.SQUEEZE, p.TRANSPOSE, p.UNSQUEEZE)
+
+
+def quantization_errors(
+    written: Graph, model: Model, original: Model, inputs: Mapping[str, Array]
+) -> dict[str, Difference]:
+    """By the name that each tensor has in `model`, whose graph before any pass is `written`."""
+    uses, floats = Uses(written), original._whole_graph.tensors
+    matches: dict[str, tuple[str, Callable[[Array], Array]]] = {}
+    for name, value in written.tensors.items():
+        if (maker := uses.producers.get(value)) is None or _is_yet_to_be_clamped(value, uses):
+            continue
+        candidates = [name, _QUANTIZER_SUFFIX.sub("", name)]
+        if maker.primitive is p.QUANTIZE:
+            candidates.append(maker.inputs[0].name)
+        twin = next((n for n in candidates if n in floats and is_float(floats[n].dtype)), None)
+        if twin is not None and (decode := _decoder(value, uses)) is not None:
+            matches[name] = twin, decode
+    if not matches:
+        raise InputError("the float model shares no tensor name with the quantized one")
+    try:
+        expected = original.run(inputs, sorted({twin for twin, _ in matches.values()}))
+    except InputError as error:
+        raise InputError(f"in the float model: {error}") from error
+    actual = model.run(inputs, list(matches))
+    return {
+        name: measure(twin, decode(actual[name]).astype(expected[twin].dtype), expected[twin])
+        for name, (twin, decode) in matches.items()
+        if actual[name].shape == expected[twin].shape
+    }
+
+
+def _is_yet_to_be_clamped(value: Value, uses: Uses) -> bool:
+    """Quantizers drop a Relu, leave its work to the next QuantizeLinear, and keep its name."""
+    readers = uses.consumers[value]
+    quantized = bool(readers) and all(op.primitive is p.QUANTIZE for op in readers)
+    return quantized and value not in uses.outputs
+
+
+def _decoder(value: Value, uses: Uses) -> Callable[[Array], Array] | None:
+    """Turns the value's array into real numbers, if the graph tells how."""
+    if is_float(value.dtype) and value.dtype.itemsize > 1:
+        return lambda array: array
+    maker: Op | None = uses.producers[value]
+    moved = False
+    while maker is not None and maker.primitive in _KEEPS_CODES:
+        maker, moved = uses.producers.get(maker.inputs[0]), True
+    if maker is None or maker.primitive not in (p.QUANTIZE, *_MAKES_CODES):
+        return None
+    scale, zero_point = (operand.constant for operand in maker.inputs[-2:])
+    blocks = maker.attributes.get("blocks", ())
+    if scale is None or zero_point is None:
+        return None
+    if (scale.ndim or zero_point.ndim) and (moved or not blocks):
+        return None
+    return lambda codes: dequantize(codes, scale, zero_point, blocks=blocks)
