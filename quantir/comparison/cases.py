@@ -65,7 +65,7 @@ class CaseCutter:
         return Operator.of(node, self._opsets)
 
     def cut(self, node: onnx.NodeProto, arrays: Mapping[str, Array], fixed: set[str]) -> Case:
-        """`arrays` has what the node reads. The `fixed` ones do not depend on the model's inputs."""
+        """`arrays` has what the node reads. The `fixed` ones are stored in the case."""
         model = onnx.ModelProto(ir_version=max(4, min(self._proto.ir_version, 11)))
         graph, inputs = model.graph, {}
         graph.name = re.sub(r"\W", "_", node.op_type)

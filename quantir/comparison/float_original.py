@@ -23,6 +23,7 @@ _MAKES_CODES = (
     p.QUANTIZED_SOFTMAX,
     p.REQUANTIZE,
 )
+_CLAMPS = (p.MIN, p.MAX)
 _KEEPS_CODES = (p.MAX_POOL, p.RESHAPE, p.SLICE, p.SQUEEZE, p.TRANSPOSE, p.UNSQUEEZE)
 
 
@@ -43,6 +44,10 @@ def quantization_errors(
             matches[name] = twin, decode
     if not matches:
         raise InputError("the float model shares no tensor name with the quantized one")
+    kept = {*written.tensors, *(twin for twin, _ in matches.values())}
+    float_uses = Uses(original._whole_graph)
+    for name, (twin, decode) in matches.items():
+        matches[name] = _after_dropped_clamp(floats[twin], float_uses, kept) or twin, decode
     try:
         expected = original.run(inputs, sorted({twin for twin, _ in matches.values()}))
     except InputError as error:
@@ -55,8 +60,19 @@ def quantization_errors(
     }
 
 
+def _after_dropped_clamp(value: Value, uses: Uses, kept: set[str]) -> str | None:
+    """Quantizers drop a Relu or Clip, and leave its work to the range of the codes before it."""
+    name = None
+    while uses.is_private(value) and (clamp := uses.consumers[value][0]).primitive in _CLAMPS:
+        value = clamp.output
+        if value.name in kept or clamp.inputs[1].constant is None:
+            break
+        name = value.name or name
+    return name
+
+
 def _is_yet_to_be_clamped(value: Value, uses: Uses) -> bool:
-    """Quantizers drop a Relu, leave its work to the next QuantizeLinear, and keep its name."""
+    """Floats that only a quantizer reads may lack such a clamp. Their codes are measured."""
     readers = uses.consumers[value]
     quantized = bool(readers) and all(op.primitive is p.QUANTIZE for op in readers)
     return quantized and value not in uses.outputs
