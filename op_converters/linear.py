@@ -47,3 +47,13 @@ def conv(
 ) -> Value:  # fmt: skip
     window = window_of(kernel_of(w, kernel_shape), strides, dilations, pads, auto_pad)
     return b.emit(p.CONV, x, w, bias, window=window, group=group)
+
+
+@converter("Einsum", versions=(12, 28))
+def einsum(b: Builder, first: Value, /, *others: Value, equation: str) -> Value:
+    return b.emit(p.EINSUM, first, *others, equation=equation.replace(" ", ""))
+
+
+@converter("Det", versions=(11, 22))
+def det(b: Builder, x: Value, /) -> Value:
+    return b.emit(p.DET, x)

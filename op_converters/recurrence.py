@@ -110,7 +110,7 @@ def _one_direction(
         if limits is None:
             new = cell.step(inner, row, states, side)
             return [*new, new[0]]
-        # The last output, zero once a sequence is over, is what a quantized cell takes its range of.
+        # A quantized cell takes the range of the last outputs, which are 0 after a sequence ends.
         output = inner.where(inner.less(inner.sub(time, 1), limits), states[0], 0)
         new = cell.step(inner, row, [output, *states[1:]], side)
         active = inner.less(time, limits)

@@ -1,18 +1,56 @@
 """Operators that combine the elements along some axes."""
 
+from collections.abc import Callable
+from functools import partial
+from typing import TypeAlias
+
+import numpy as np
+
 from quantir.op_converters.axes import along_flattened
+from quantir.op_converters.norms import lp_norm, widen
 from quantir.op_converters.registry import Node, Results, converter
 from quantir.runtime import primitives as p
-from quantir.runtime.ir.builder import Builder
+from quantir.runtime.ir.builder import Builder, Sizes
 from quantir.runtime.ir.dtypes import INT64
 from quantir.runtime.ir.graph import Value
 from quantir.runtime.ir.types import Ints
 
+_Reducer: TypeAlias = Callable[[Builder, Value, Sizes | None, bool], Value]
+"""Takes the tensor, the axes (None for all of them) and whether to keep them."""
 
-def _register_reduction(op_type: str, kind: p.Reduction, older: Ints, newer: Ints) -> None:
+
+def _plain(kind: p.Reduction) -> _Reducer:
+    return lambda b, x, axes, keep: b.reduce(x, kind, axes, keepdims=keep)
+
+
+_sum = _plain(p.Reduction.SUM)
+
+
+def _norm(order: int) -> _Reducer:
+    return lambda b, x, axes, keep: lp_norm(b, x, order, lambda v: _sum(b, v, axes, keep))
+
+
+def _sum_of_squares(b: Builder, x: Value, axes: Sizes | None, keep: bool) -> Value:
+    return _sum(b, b.mul(x, x), axes, keep)
+
+
+def _log_sum(b: Builder, x: Value, axes: Sizes | None, keep: bool) -> Value:
+    return b.cast(b.emit(p.LOG, _sum(b, widen(b, x), axes, keep)), x.dtype)
+
+
+def _log_sum_exp(b: Builder, x: Value, axes: Sizes | None, keep: bool) -> Value:
+    """The largest element is taken out first, so that no exponential overflows."""
+    wide = widen(b, x)
+    largest = b.reduce(wide, p.Reduction.MAX, axes, keepdims=True)
+    shift = b.where(b.less(b.emit(p.ABS, largest), np.inf), largest, 0)
+    y = _log_sum(b, b.emit(p.EXP, b.sub(wide, shift)), axes, keep)
+    return b.cast(b.add(y, _sum(b, shift, axes, keep)), x.dtype)
+
+
+def _register_reduction(op_type: str, reducer: _Reducer, older: Ints, newer: Ints) -> None:
     @converter(op_type, versions=older)
     def by_attribute(b: Builder, x: Value, /, *, axes: Ints = (), keepdims: int = 1) -> Value:
-        return b.reduce(x, kind, axes or None, keepdims=bool(keepdims))
+        return reducer(b, x, axes or None, bool(keepdims))
 
     @converter(op_type, versions=newer)
     def by_input(
@@ -20,16 +58,21 @@ def _register_reduction(op_type: str, kind: p.Reduction, older: Ints, newer: Int
         noop_with_empty_axes: int = 0,
     ) -> Value:  # fmt: skip
         if noop_with_empty_axes:
-            return b.reduce(x, kind, axes or (), keepdims=bool(keepdims))
+            return reducer(b, x, axes or (), bool(keepdims))
         listed = axes is not None and b.sizes(axes).size(0) > 0
-        return b.reduce(x, kind, axes if listed else None, keepdims=bool(keepdims))
+        return reducer(b, x, axes if listed else None, bool(keepdims))
 
 
-_register_reduction("ReduceSum", p.Reduction.SUM, (1, 11), (13,))
-_register_reduction("ReduceMean", p.Reduction.MEAN, (1, 11, 13), (18,))
-_register_reduction("ReduceProd", p.Reduction.PROD, (1, 11, 13), (18,))
-_register_reduction("ReduceMax", p.Reduction.MAX, (1, 11, 12, 13), (18, 20))
-_register_reduction("ReduceMin", p.Reduction.MIN, (1, 11, 12, 13), (18, 20))
+_register_reduction("ReduceSum", _sum, (1, 11), (13,))
+_register_reduction("ReduceMean", _plain(p.Reduction.MEAN), (1, 11, 13), (18,))
+_register_reduction("ReduceProd", _plain(p.Reduction.PROD), (1, 11, 13), (18,))
+_register_reduction("ReduceMax", _plain(p.Reduction.MAX), (1, 11, 12, 13), (18, 20))
+_register_reduction("ReduceMin", _plain(p.Reduction.MIN), (1, 11, 12, 13), (18, 20))
+_register_reduction("ReduceL1", _norm(1), (1, 11, 13), (18,))
+_register_reduction("ReduceL2", _norm(2), (1, 11, 13), (18,))
+_register_reduction("ReduceSumSquare", _sum_of_squares, (1, 11, 13), (18,))
+_register_reduction("ReduceLogSum", _log_sum, (1, 11, 13), (18, 28))
+_register_reduction("ReduceLogSumExp", _log_sum_exp, (1, 11, 13), (18, 28))
 
 
 def _register_arg_extreme(op_type: str, largest: bool) -> None:
@@ -73,16 +116,20 @@ _register_cumulation("CumSum", (11, 14), product=False)
 _register_cumulation("CumProd", (26,), product=True)
 
 
-def _register_softmax(op_type: str, log: bool) -> None:
+def _hardmax(b: Builder, x: Value, axis: int) -> Value:
+    first = b.emit(p.ARG_EXTREME, x, axis=axis, largest=True, last=False, keepdims=True)
+    zeros, ones = b.broadcast(b.like(0, x), b.shape(x)), b.broadcast(b.like(1, x), b.shape(first))
+    return b.emit(p.SCATTER_ELEMENTS, zeros, first, ones, axis=axis, combine=p.Combine.NONE)
+
+
+def _register_softmax(op_type: str, function: Callable[[Builder, Value, int], Value]) -> None:
     @converter(op_type, versions=(1, 11, 13))
     def convert(b: Builder, x: Value, /, *, node: Node, axis: int | None = None) -> Value:
-        def softmax(rows: Value, along: int) -> Value:
-            return b.emit(p.SOFTMAX, rows, axis=along, log=log)
-
         if node.version >= 13:
-            return softmax(x, -1 if axis is None else axis)
-        return along_flattened(b, x, 1 if axis is None else axis, softmax)
+            return function(b, x, -1 if axis is None else axis)
+        return along_flattened(b, x, 1 if axis is None else axis, partial(function, b))
 
 
-_register_softmax("Softmax", log=False)
-_register_softmax("LogSoftmax", log=True)
+_register_softmax("Softmax", lambda b, x, axis: b.emit(p.SOFTMAX, x, axis=axis, log=False))
+_register_softmax("LogSoftmax", lambda b, x, axis: b.emit(p.SOFTMAX, x, axis=axis, log=True))
+_register_softmax("Hardmax", _hardmax)

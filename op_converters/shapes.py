@@ -3,12 +3,14 @@
 from itertools import accumulate
 
 from quantir.op_converters.axes import product_of_dims
+from quantir.op_converters.checks import checked
 from quantir.op_converters.registry import Node, Results, converter
 from quantir.runtime import primitives as p
 from quantir.runtime.errors import ModelError, check_choice
 from quantir.runtime.ir.builder import END, Builder
 from quantir.runtime.ir.dtypes import INT64
 from quantir.runtime.ir.graph import Value
+from quantir.runtime.ir.primitive import check_rank
 from quantir.runtime.ir.types import Ints
 
 
@@ -107,9 +109,7 @@ def _split(b: Builder, x: Value, axis: int, lengths: Value | None, count: int) -
         lengths = b.reshape(b.sizes(lengths), [count])
         ends = list(accumulate((b.gather(lengths, part, 0) for part in range(count)), b.add))
         valid = b.emit(p.AND, b.equal(ends[-1], total), b.less(-1, lengths))
-        if valid.constant is None or not valid.constant.all():
-            message = "the lengths of the parts must add up to the size of the split axis"
-            x = b.emit(p.CHECK, x, valid, message=message)
+        x = checked(b, x, valid, "the parts' lengths must add up to the size of the split axis")
     starts: list[Value | int] = [0, *ends[:-1]]
     return [b.slice(x, axis, start, end) for start, end in zip(starts, ends, strict=True)]
 
@@ -155,3 +155,31 @@ def pad(
         pads = b.emit(p.SCATTER_ELEMENTS, zeros, positions, amounts, axis=1, combine=p.Combine.NONE)
     value = b.like(0, x) if fill is None else b.scalar(fill, "constant_value")
     return b.emit(p.PAD, x, b.sizes(pads), value, mode=_pad_mode(mode))
+
+
+def _image_dims(b: Builder, x: Value, blocksize: int, mode: str) -> list[Value]:
+    check_choice("mode", mode, ("DCR", "CRD"))
+    check_rank(x, 4, "the input")
+    if blocksize < 1:
+        raise ModelError(f"blocksize={blocksize} must be positive")
+    return [b.dim(x, axis) for axis in range(4)]
+
+
+@converter("DepthToSpace", versions=(1, 11, 13, 28))
+def depth_to_space(b: Builder, x: Value, /, *, blocksize: int, mode: str = "DCR") -> Value:
+    batch, depth, height, width = _image_dims(b, x, blocksize, mode)
+    channels, block = b.div(depth, blocksize**2), [blocksize, blocksize]
+    if mode == "DCR":
+        y = b.transpose(b.reshape(x, [batch, *block, channels, height, width]), (0, 3, 4, 1, 5, 2))
+    else:
+        y = b.transpose(b.reshape(x, [batch, channels, *block, height, width]), (0, 1, 4, 2, 5, 3))
+    return b.reshape(y, [batch, channels, b.mul(height, blocksize), b.mul(width, blocksize)])
+
+
+@converter("SpaceToDepth", versions=(1, 13, 28))
+def space_to_depth(b: Builder, x: Value, /, *, blocksize: int, mode: str = "DCR") -> Value:
+    batch, channels, height, width = _image_dims(b, x, blocksize, mode)
+    rows, columns = b.div(height, blocksize), b.div(width, blocksize)
+    blocks = b.reshape(x, [batch, channels, rows, blocksize, columns, blocksize])
+    y = b.transpose(blocks, (0, 3, 5, 1, 2, 4) if mode == "DCR" else (0, 1, 3, 5, 2, 4))
+    return b.reshape(y, [batch, b.mul(channels, blocksize**2), rows, columns])

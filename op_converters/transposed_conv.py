@@ -1,12 +1,14 @@
 """ConvTranspose and Col2Im: the first is a matrix product followed by the second."""
 
 from quantir.op_converters.axes import product_of_dims
+from quantir.op_converters.checks import checked
 from quantir.op_converters.norms import widen
 from quantir.op_converters.registry import converter
 from quantir.op_converters.windows import kernel_of, window_of
 from quantir.runtime import primitives as p
-from quantir.runtime.errors import ModelError, UnsupportedError
+from quantir.runtime.errors import ModelError
 from quantir.runtime.ir.builder import END, Builder
+from quantir.runtime.ir.dtypes import INT64
 from quantir.runtime.ir.graph import Value
 from quantir.runtime.ir.primitive import check_rank, common_dtype
 from quantir.runtime.ir.types import Ints, equal_dim
@@ -63,12 +65,38 @@ def conv_transpose(
     return b.cast(y, dtype)
 
 
+def _scattered_blocks(
+    b: Builder, columns: Value, image_shape: Value, block_shape: Value, window: p.Window
+) -> Value:
+    """Col2Im for a block shape that is known only at run time, and not taken from `window`."""
+    rank, before = window.rank, b.sizes(window.pads[: window.rank])
+    block_shape = checked(b, block_shape, b.less(0, block_shape), "block_shape must be positive")
+    padded = b.add(b.add(image_shape, before), b.sizes(window.pads[rank:]))
+    places = b.constant(0, INT64)  # in the flat image, by kernel position and then by block
+    for axis in range(rank):
+        size = b.gather(padded, axis, 0)
+        taps = b.mul(b.arange(b.gather(block_shape, axis, 0)), window.dilations[axis])
+        limit = b.sub(size, b.gather(taps, -1, 0))
+        starts = b.emit(p.RANGE, b.like(0, size), limit, b.like(window.strides[axis], size))
+        places = b.add(b.mul(places, size), b.unsqueeze(taps, range(1, 2 * rank - axis)))
+        places = b.add(places, b.unsqueeze(starts, range(1, rank - axis)))
+    count = b.reduce(block_shape, p.Reduction.PROD)
+    planes = b.sizes([b.dim(columns, 0), b.div(b.dim(columns, 1), count)])
+    updates = b.reshape(columns, [planes, b.mul(count, b.dim(columns, 2))])
+    zeros = b.broadcast(b.like(0, columns), [planes, b.reduce(padded, p.Reduction.PROD)])
+    places = b.broadcast(b.flatten(places), [planes, 1])
+    flat = b.emit(p.SCATTER_ELEMENTS, zeros, places, updates, axis=2, combine=p.Combine.ADD)
+    bounds = (before, b.add(before, image_shape), b.sizes(range(2, rank + 2)), b.sizes([1] * rank))
+    return b.emit(p.SLICE, b.reshape(flat, [planes, padded]), *bounds)
+
+
 @converter("Col2Im", versions=(18,))
 def col2im(
     b: Builder, columns: Value, image_shape: Value, block_shape: Value, /, *,
     dilations: Ints | None = None, pads: Ints | None = None, strides: Ints | None = None,
 ) -> Value:  # fmt: skip
-    if (kernel := block_shape.ints()) is None:
-        raise UnsupportedError("block_shape must be a constant")
-    window = window_of(kernel, strides, dilations, pads, "NOTSET")
+    kernel = block_shape.ints()
+    window = window_of(kernel or (1,) * block_shape.size(0), strides, dilations, pads, "NOTSET")
+    if kernel is None:
+        return _scattered_blocks(b, columns, image_shape, block_shape, window)
     return b.emit(p.COL2IM, columns, image_shape, window=window)

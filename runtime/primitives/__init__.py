@@ -1,5 +1,6 @@
 """The IR's primitives. Use them as `from quantir.runtime import primitives as p`."""
 
+from quantir.runtime.primitives.algebra import DET, EINSUM
 from quantir.runtime.primitives.attention import ATTENTION, ROTARY
 from quantir.runtime.primitives.casting import BITCAST, CAST, UNPACK
 from quantir.runtime.primitives.col2im import COL2IM
@@ -61,11 +62,12 @@ from quantir.runtime.primitives.indexing import (
     NONZERO,
     SCATTER_ELEMENTS,
     SCATTER_ND,
+    UNIQUE,
     Combine,
 )
 from quantir.runtime.primitives.integer import CONV_INTEGER, MATMUL_INTEGER
 from quantir.runtime.primitives.linear import CONV, MATMUL
-from quantir.runtime.primitives.pooling import AVERAGE_POOL, MAX_POOL
+from quantir.runtime.primitives.pooling import AVERAGE_POOL, MAX_POOL, MAX_POOL_INDICES
 from quantir.runtime.primitives.qlinear import (
     QUANTIZED_ADD,
     QUANTIZED_AVERAGE_POOL,
@@ -81,6 +83,7 @@ from quantir.runtime.primitives.quantization import (
     ROUND_BLOCKS,
     Blocks,
 )
+from quantir.runtime.primitives.randomness import RANDOM
 from quantir.runtime.primitives.reduction import (
     ARG_EXTREME,
     CUMULATE,
@@ -91,6 +94,7 @@ from quantir.runtime.primitives.reduction import (
     Reduction,
 )
 from quantir.runtime.primitives.resizing import RESIZE, Resampling
+from quantir.runtime.primitives.sampling import GRID_SAMPLE
 from quantir.runtime.primitives.shaping import (
     BROADCAST,
     CONCAT,

@@ -24,11 +24,10 @@ from quantir.runtime.primitives.elementwise import ELEMENTWISE
 
 def convert(x: Array, *, dtype: DType) -> Array:
     """Floats round to nearest even or truncate to integers, and integers wrap."""
-    if x.dtype.isbuiltin != 1:  # ml_dtypes has no direct cast between most of its types
-        x = x.astype(np.int8) if is_integer(x.dtype) else widened(x)
-    if is_integer(dtype) and bit_width(dtype) < 8:
+    # ml_dtypes has no direct cast between most of its types.
+    if is_integer(x.dtype) and (bit_width(x.dtype) < 8 or bit_width(dtype) < 8):
         x = x.astype(INT64)
-    return x.astype(dtype)
+    return widened(x).astype(dtype)
 
 
 def saturating_convert(x: Array, dtype: DType) -> Array:

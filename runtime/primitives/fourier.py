@@ -3,7 +3,7 @@
 import numpy as np
 
 from quantir.runtime.errors import InputError, ModelError
-from quantir.runtime.ir.dtypes import FLOAT64, FLOAT_TYPES, INT64, Array
+from quantir.runtime.ir.dtypes import FLOAT_TYPES, INT64, Array, widened
 from quantir.runtime.ir.graph import Value
 from quantir.runtime.ir.primitive import Primitive, check_dtype, check_rank
 from quantir.runtime.ir.types import TensorType, normalize_axis, with_dim
@@ -41,8 +41,8 @@ def _dft(x: Array, length: Array, axis: Array, *, inverse: bool, onesided: bool)
     if count < 1:
         raise InputError(f"dft_length={count} must be positive")
     reserve([*x.shape[:along], count, *x.shape[along + 1 : -1]], np.complex128)
-    parts = np.ascontiguousarray(x, FLOAT64)
-    signal = (parts.view(np.complex128) if x.shape[-1] == 2 else parts)[..., 0]
+    parts = np.ascontiguousarray(widened(x))
+    signal = (parts.view(np.result_type(parts, 1j)) if x.shape[-1] == 2 else parts)[..., 0]
     if onesided and inverse:
         return np.fft.irfft(signal, count, along)[..., None].astype(x.dtype)
     transform = np.fft.ifft if inverse else np.fft.rfft if onesided else np.fft.fft

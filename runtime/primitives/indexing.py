@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from quantir.runtime.errors import InputError, ModelError
-from quantir.runtime.ir.dtypes import INDEX_TYPES, INT64, Array
+from quantir.runtime.ir.dtypes import INDEX_TYPES, INT64, Array, widened
 from quantir.runtime.ir.graph import Value
 from quantir.runtime.ir.primitive import Primitive, check_dtype, check_rank, common_dtype
 from quantir.runtime.ir.types import (
@@ -16,6 +16,7 @@ from quantir.runtime.ir.types import (
     format_shape,
     normalize_axis,
     shapes_conflict,
+    with_dim,
 )
 from quantir.runtime.limits import reserve
 from quantir.runtime.primitives.shaping import rearranging
@@ -174,3 +175,23 @@ def _nonzero(x: Array) -> Array:
 NONZERO = Primitive(
     "nonzero", lambda x: TensorType(INT64, (None if x.shape is None else x.rank, None)), _nonzero
 )
+
+
+def _unique_type(x: Value, *, axis: int, sorted: bool) -> tuple[TensorType, ...]:
+    """The distinct slices, where each first occurs, which one each input is, and their counts."""
+    each = TensorType(INT64, (None,))
+    values = TensorType(x.dtype, None if x.shape is None else with_dim(x.shape, axis, None))
+    return values, each, TensorType(INT64, (x.dim(axis),)), each
+
+
+def _unique(x: Array, *, axis: int, sorted: bool) -> tuple[Array, ...]:
+    _, first, inverse, counts = np.unique(
+        widened(x), True, True, True, axis if x.ndim > 1 else None
+    )
+    if not sorted:
+        order = first.argsort()
+        first, inverse, counts = first[order], order.argsort()[inverse], counts[order]
+    return x.take(first, axis), *(v.astype(INT64).ravel() for v in (first, inverse, counts))
+
+
+UNIQUE = Primitive("unique", _unique_type, _unique)

@@ -4,10 +4,11 @@ from functools import reduce
 
 import numpy as np
 
-from quantir.runtime.ir.dtypes import FLOAT_TYPES, Array, value_range, widened
+from quantir.runtime.ir.dtypes import FLOAT_TYPES, INT64, Array, value_range, widened
 from quantir.runtime.ir.graph import Value
 from quantir.runtime.ir.primitive import Primitive, check_dtype
 from quantir.runtime.ir.types import Shape, TensorType
+from quantir.runtime.limits import reserve
 from quantir.runtime.primitives.linear import conv_result_shape
 from quantir.runtime.primitives.window import Window, channels_first, channels_last
 
@@ -61,3 +62,26 @@ def _average_pool(x: Array, *, window: Window, count_pads: bool) -> Array:
 
 
 AVERAGE_POOL = Primitive("average_pool", _average_pool_type, _average_pool)
+
+
+def _max_pool_indices(x: Array, *, window: Window, column_major: bool) -> Array:
+    """Where in the flattened `x` each window's first maximum is."""
+    sizes, largest = x.shape[2:], channels_last(_max_pool(widened(x), window=window))
+    reserve(x.shape, INT64)
+    positions = np.arange(x.size, dtype=INT64).reshape(x.shape)
+    if column_major:  # which reorders the spatial axes only
+        flipped = positions.reshape(*x.shape[:2], *sizes[::-1])
+        positions = flipped.transpose(0, 1, *range(x.ndim - 1, 1, -1))
+    values = window.taps(window.pad(channels_last(x), 0, largest.dtype), largest.shape[1:-1])
+    places = window.taps(window.pad(channels_last(positions), -1, INT64), largest.shape[1:-1])
+    result = np.full(largest.shape, -1, INT64)
+    for value, place in zip(values, places, strict=True):
+        np.copyto(result, place, where=(result < 0) & ((value == largest) | (value != value)))
+    return channels_first(result)
+
+
+MAX_POOL_INDICES = Primitive(
+    "max_pool_indices",
+    lambda x, window, column_major: TensorType(INT64, pool_shape(x, window)),
+    _max_pool_indices,
+)

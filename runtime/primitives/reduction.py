@@ -158,9 +158,14 @@ def _softmax_type(x: Value, *, axis: int, log: bool) -> TensorType:
 def softmax(x: Array, *, axis: int, log: bool = False) -> Array:
     wide = widened(x)
     shifted = wide - wide.max(axis, keepdims=True, initial=-np.inf)
-    powers = np.exp(shifted, out=None if log else shifted)
-    total = _sum(powers, (axis % x.ndim,), True)
-    result: Array = shifted - np.log(total) if log else np.divide(powers, total, out=powers)
+    axes = (axis % x.ndim,)
+    if log:  # the sum leaves out a maximum's 1, which would swallow the small terms
+        top = shifted == 0
+        rest = _sum(np.where(top, 0, np.exp(shifted)), axes, True)
+        result: Array = shifted - np.log1p(rest + (_sum(top.astype(rest.dtype), axes, True) - 1))
+    else:
+        powers = np.exp(shifted, out=shifted)
+        result = np.divide(powers, _sum(powers, axes, True), out=powers)
     return result.astype(x.dtype, copy=False)
 
 

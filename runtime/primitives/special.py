@@ -7,14 +7,11 @@ import numpy as np
 
 from quantir.runtime.ir.dtypes import FLOAT32, FLOAT64, Array
 
-# Polynomials in x * x, highest power first. The erf coefficients were published with Eigen, and
-# are within 5e-7 on [-4, 4]. Those of the sigmoid are the ones that ONNX Runtime uses.
-_ERF_NUMERATOR = (
-    -2.72614226e-10, 2.77068142e-08, -2.10102402e-06, -5.69250639e-05,
-    -7.34990630e-04, -2.95459981e-03, -1.60960333e-02,
-)  # fmt: skip
-_ERF_DENOMINATOR = (
-    -1.45660718e-05, -2.13374055e-04, -1.68282697e-03, -7.37332917e-03, -1.42647391e-02,
+# Polynomials in x * x, highest power first. The first is a minimax fit of atanh(erf(x)) / x on
+# [0, 4], which puts erf within 1.5e-7. Those of the sigmoid are the ones that ONNX Runtime uses.
+_ERF_ARGUMENT = (
+    5.42098532e-09, 2.75910757e-08, -4.79473717e-06, 8.45971164e-05,
+    -6.14839267e-04, -1.95287276e-04, 0.102769864, 1.12837925,
 )  # fmt: skip
 _SIGMOID_NUMERATOR = (4.37031e-11, 1.1562732e-07, 6.085749e-05, 0.008513771, 0.24828795)
 _SIGMOID_DENOMINATOR = (
@@ -46,12 +43,9 @@ def _horner(coefficients: Sequence[float], x: Array) -> Array:
 def erf(x: Array) -> Array:
     if x.dtype == FLOAT64:
         return _erf_series(x)
-    x = np.clip(x, -4, 4)
-    square = x * x
-    result = _horner(_ERF_NUMERATOR, square)
-    result *= x
-    result /= _horner(_ERF_DENOMINATOR, square)
-    return np.asarray(np.clip(result, -1, 1))
+    argument = _horner(_ERF_ARGUMENT, x * x)  # it only grows beyond 4, where tanh is already 1
+    argument *= x
+    return np.asarray(np.tanh(argument))
 
 
 def _erf_series(x: Array) -> Array:

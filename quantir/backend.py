@@ -1,0 +1,90 @@
+"""quantir as an `onnx.backend`: pass this module to `onnx.backend.test.BackendTest`."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx.backend.base import Backend, BackendRep, namedtupledict
+
+from quantir.importer.loading import Source
+from quantir.importer.operators import NEWEST_OPSET
+from quantir.model import Model, load
+from quantir.runtime.errors import InputError, QuantirError, check_choice
+from quantir.runtime.ir import dtypes
+
+__all__ = ["is_compatible", "prepare", "run_model", "run_node", "supports_device"]
+
+_DEVICES = ("CPU", "CPU:0")
+_LOAD_OPTIONS = ("kernels", "threads", "fuse_qdq", "limits")
+
+
+def _by_name(names: Sequence[str], inputs: Any) -> Mapping[str, Any]:
+    """Inputs may come by name, in order, or as the one array of a model with one input."""
+    if not isinstance(inputs, Mapping):
+        arrays = inputs if isinstance(inputs, list | tuple) else [inputs]
+        if len(arrays) != len(names):
+            raise InputError(f"expected {len(names)} inputs {list(names)}, not {len(arrays)}")
+        inputs = dict(zip(names, arrays, strict=True))
+    return {
+        name: onnx.numpy_helper.to_array(data) if isinstance(data, onnx.TensorProto) else data
+        for name, data in inputs.items()
+    }
+
+
+class _Prepared(BackendRep):
+    def __init__(self, model: Model) -> None:
+        self._model = model
+        self._outputs = namedtupledict("Outputs", [info.name for info in model.outputs])
+
+    def run(self, inputs: Any, **kwargs: Any) -> tuple[Any, ...]:
+        """The outputs, which can be indexed by position or by name."""
+        names = [info.name for info in self._model.inputs]
+        return self._outputs(*self._model.run(_by_name(names, inputs)).values())
+
+
+class _Backend(Backend):
+    @classmethod
+    def supports_device(cls, device: str) -> bool:
+        return device in _DEVICES
+
+    @classmethod
+    def is_compatible(cls, model: Source, device: str = "CPU", **kwargs: Any) -> bool:
+        try:
+            cls.prepare(model, device, **kwargs)
+        except QuantirError:
+            return False
+        return True
+
+    @classmethod
+    def prepare(cls, model: Source, device: str = "CPU", **kwargs: Any) -> BackendRep:
+        """Takes the options of `quantir.load`. The interface also passes on the test runner's."""
+        check_choice("device", device, _DEVICES)
+        return _Prepared(
+            load(model, **{key: kwargs[key] for key in _LOAD_OPTIONS if key in kwargs})
+        )
+
+    @classmethod
+    def run_node(
+        cls, node: onnx.NodeProto, inputs: Any, device: str = "CPU", outputs_info: Any = None,
+        **kwargs: Any,
+    ) -> tuple[Any, ...]:  # fmt: skip
+        """Run one node, as of the opset `opset_version` or else the newest."""
+        given = _by_name(list(filter(None, node.input)), inputs)
+        arrays = {name: np.asarray(data) for name, data in given.items()}
+        declared = [
+            onnx.helper.make_tensor_value_info(name, dtypes.to_onnx(array.dtype), array.shape)
+            for name, array in arrays.items()
+        ]
+        results = [onnx.helper.make_empty_tensor_value_info(name) for name in node.output if name]
+        opset = onnx.helper.make_opsetid("", kwargs.get("opset_version", NEWEST_OPSET))
+        graph = onnx.helper.make_graph([node], node.op_type, declared, results)
+        model = onnx.helper.make_model(graph, opset_imports=[opset])
+        return cls.prepare(model, device, **kwargs).run(arrays)
+
+
+is_compatible = _Backend.is_compatible
+prepare = _Backend.prepare
+run_model = _Backend.run_model
+run_node = _Backend.run_node
+supports_device = _Backend.supports_device
