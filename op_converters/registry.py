@@ -2,7 +2,9 @@
 
 import importlib
 import inspect
+import os
 import pkgutil
+import threading
 import typing
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -11,7 +13,8 @@ from types import NoneType, UnionType
 from typing import Any, Protocol, TypeAlias, TypeVar
 
 from quantir import op_converters
-from quantir.runtime.errors import ModelError, UnsupportedError
+from quantir.op_converters.plugins import import_plugin, installed_plugins
+from quantir.runtime.errors import InputError, ModelError, UnsupportedError, explain
 from quantir.runtime.ir.builder import Builder
 from quantir.runtime.ir.graph import Value
 
@@ -101,6 +104,7 @@ class Converter:
 
 
 _converters: dict[tuple[str, str], dict[int, Converter]] = {}
+_loading = threading.RLock()
 _Function = TypeVar("_Function", bound=Callable[..., Value | Results])
 
 
@@ -129,7 +133,33 @@ def _import_families() -> None:
         importlib.import_module(module.name)
 
 
+def _load(plugin: str, what: str) -> None:
+    """Import a plugin. One that fails leaves none of its converters behind."""
+    with _loading:
+        _import_families()  # first, so that a clash is laid at the plugin's door
+        before = {operator: dict(versions) for operator, versions in _converters.items()}
+        try:
+            import_plugin(plugin)
+        except Exception as error:
+            for operator in _converters.keys() - before.keys():
+                del _converters[operator]
+            _converters.update(before)
+            raise InputError(f"cannot load {what} '{plugin}': {explain(error)}") from error
+
+
+def load_plugin(plugin: str | os.PathLike[str]) -> None:
+    """Register the converters of a .py file or an importable module. This runs its code."""
+    _load(os.fspath(plugin), "the plugin")
+
+
+@cache
+def _load_installed_plugins() -> None:
+    for module in installed_plugins():
+        _load(module, "the installed plugin")
+
+
 def all_converters() -> Mapping[tuple[str, str], Mapping[int, Converter]]:
     """Converters by (domain, operator), then by schema version."""
     _import_families()
+    _load_installed_plugins()
     return _converters

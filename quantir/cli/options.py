@@ -3,6 +3,8 @@
 import argparse
 from dataclasses import fields
 
+from quantir.op_converters.registry import load_plugin
+from quantir.runtime.errors import QuantirError
 from quantir.runtime.limits import Limits
 
 _LIMITS = [field.name for field in fields(Limits)]
@@ -19,6 +21,14 @@ def add_model_arguments(parser: argparse.ArgumentParser, *, optional: bool = Fal
         action="append",
         default=[],
         help=f"change a resource limit: {', '.join(_LIMITS)}",
+    )
+    parser.add_argument(
+        "--plugin",
+        metavar="FILE_OR_MODULE",
+        type=_loaded_plugin,
+        action="append",
+        default=[],
+        help="add the converters of a .py file or an importable module, by running it",
     )
 
 
@@ -40,6 +50,14 @@ def name_and_count(text: str) -> tuple[str, int]:
     if not name or not count.isdecimal():
         raise argparse.ArgumentTypeError(f"expected NAME=NUMBER, not '{text}'")
     return name, int(count)
+
+
+def _loaded_plugin(plugin: str) -> str:
+    try:
+        load_plugin(plugin)
+    except QuantirError as error:
+        raise argparse.ArgumentTypeError(str(error)) from error
+    return plugin
 
 
 def _limit(text: str) -> tuple[str, int]:

@@ -4,7 +4,7 @@ import pytest
 
 import quantir
 from tests.support.fused import assert_agrees, covers, floats
-from tests.support.models import Case
+from tests.support.models import Case, assert_close
 
 ACTIVATIONS = {"Relu": [], "Sigmoid": [], "Tanh": [], "LeakyRelu": [0.3], "HardSigmoid": [0.3, 0.4]}
 
@@ -76,7 +76,15 @@ def test_fused_matmul(rng, flags):
 
 
 @covers("FusedMatMul")
-@pytest.mark.parametrize("shapes", [[(4,), (2, 3, 4)], [(4, 3), (4,)], [(2, 1, 4, 3), (5, 4)]])
+@pytest.mark.parametrize("shapes", [[(4,), (2, 3, 4)], [(2, 1, 4, 3), (5, 4)]])
 def test_fused_matmul_broadcasts_and_does_not_transpose_vectors(rng, shapes):
     operands = (floats(rng, *shape) for shape in shapes)
     assert_agrees(Case("com.microsoft.FusedMatMul", *operands, transA=1, transB=1))
+
+
+@covers("FusedMatMul", oracle="numpy")
+def test_fused_matmul_of_a_transposed_matrix_and_a_vector(rng):
+    """ONNX Runtime gets the shape of this product right, and not its values."""
+    matrix, vector = floats(rng, 4, 3), floats(rng, 4)
+    case = Case("com.microsoft.FusedMatMul", matrix, vector, transA=1)
+    assert_close(case.quantir(), [matrix.T @ vector])

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from onnx import helper
 
 import quantir
-from tests.support.fused import assert_agrees, covers, floats, generators, maybe, pick
+from tests.support.fused import TOLERANCE, assert_agrees, covers, floats, generators, maybe, pick
 from tests.support.models import MICROSOFT, Case, assert_close, make_model
 
 OPERATOR = "com.microsoft.GroupQueryAttention"
@@ -61,7 +61,13 @@ def random_case(rng, length, stored, ends, total, **attributes):
 @settings(max_examples=8)
 @given(rng=generators)
 def test_group_query_attention(rng, step, attributes):
-    assert_agrees(random_case(rng, *STEPS[step], **attributes))
+    length, _, ends, _ = STEPS[step]
+    case = random_case(rng, *STEPS[step], **attributes)
+    ours, theirs = case.quantir(), case.onnxruntime()
+    assert np.isfinite(ours[0]).all()  # the next layer reads the padding's outputs too
+    padding = np.arange(length) >= np.array(ends)[:, None]
+    ours[0][padding] = theirs[0][padding] = 0  # their values are unspecified
+    assert_close(ours, theirs, **TOLERANCE)
 
 
 def decoder(rng, layers):
@@ -110,6 +116,27 @@ def test_layers_share_their_masks_and_tables(rng):
 def test_lengths_that_contradict_each_other_are_an_error(rng, step):
     with pytest.raises(quantir.InputError, match="seqlens_k"):
         random_case(rng, *step).quantir()
+
+
+@covers("GroupQueryAttention")
+@pytest.mark.xfail(raises=quantir.UnsupportedError, strict=True, reason="no quantized cache")
+def test_quantized_cache(rng):
+    case = Case(
+        OPERATOR,
+        *floats(rng, 3, 1, 1, SIZE),
+        *rng.integers(-99, 99, (2, 1, 1, 2, SIZE), np.int8),
+        np.int32([2]),
+        np.int32(3),
+        *[None] * 5,
+        *np.float32([[0.02], [0.02]]),
+        outputs=3,
+        num_heads=1,
+        kv_num_heads=1,
+        k_quant_type="PER_TENSOR",
+        v_quant_type="PER_TENSOR",
+        kv_cache_bit_width=8,
+    )
+    assert_agrees(case)
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,9 @@ from hypothesis import strategies as st
 
 from tests.support.models import assert_close
 
+# Values are a few units large, and pass through several float32 sums and an exponential.
+TOLERANCE = {"rtol": 1e-4, "atol": 2e-5}
+
 generators = st.integers(0, 2**32 - 1).map(np.random.default_rng)
 
 
@@ -30,5 +33,4 @@ def pick(rng, *choices):
 
 
 def assert_agrees(case):
-    """Values are a few units large, and pass through several float32 sums and an exponential."""
-    assert_close(case.quantir(), case.onnxruntime(), rtol=1e-4, atol=2e-5)
+    assert_close(case.quantir(), case.onnxruntime(), **TOLERANCE)

@@ -1,0 +1,81 @@
+"""Start a converter and its test from the operator's schema."""
+
+import argparse
+import os
+from pathlib import Path
+from shlex import quote
+
+from quantir import op_converters
+from quantir.files import atomic_write
+from quantir.runtime.errors import InputError
+from quantir.scaffold import Scaffold, plugin_project
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("operator", metavar="OPERATOR", help="the operator's name, such as CDist")
+    parser.add_argument(
+        "--domain", help="its domain, such as com.microsoft (default: where its schema is)"
+    )
+    parser.add_argument(
+        "--out",
+        metavar="FOLDER",
+        type=Path,
+        help="make a plugin in this folder, instead of adding to quantir's checkout",
+    )
+
+
+def execute(arguments: argparse.Namespace) -> int:
+    scaffold = Scaffold.of(arguments.operator, arguments.domain)
+    notes = []
+    if not scaffold.has_schema:
+        notes.append(
+            "No schema is known, so the signature is a generic one."
+            " ONNX Runtime's schemas are read if onnxruntime is installed."
+        )
+    if arguments.out is None:
+        root = _checkout()
+        source = root / "op_converters" / f"{scaffold.name}.py"
+        test = root / "tests" / "op_converters" / f"test_{scaffold.name}.py"
+        texts = {source: scaffold.converter(), test: scaffold.test(None)}
+    else:
+        module = f"quantir_{scaffold.name}"
+        source, test = arguments.out / f"{module}.py", arguments.out / f"test_{module}.py"
+        texts = {source: scaffold.converter(), test: scaffold.test(module)}
+        project = arguments.out / "pyproject.toml"
+        if os.path.lexists(project):
+            notes.append(f"{project} is unchanged: add {module} to its modules and entry points.")
+        else:
+            texts[project] = plugin_project(module)
+        notes.append(f"Use it with --plugin {quote(str(source))}, or install the folder with pip.")
+    _create(texts)
+    print(*(f"wrote {path}" for path in texts), sep="\n")
+    print(f"Fill in the converter until this passes: pytest {quote(str(test))}", *notes, sep="\n")
+    return 0
+
+
+def _checkout() -> Path:
+    root = Path(op_converters.__file__).resolve().parent.parent
+    if not ((root / "setup.cfg").is_file() and (root / "tests").is_dir()):
+        raise InputError("this quantir is not a checkout: pass --out FOLDER to make a plugin")
+    return root
+
+
+def _create(texts: dict[Path, str]) -> None:
+    """Write every file or none, and replace nothing."""
+    for path in texts:
+        if os.path.lexists(path):
+            raise InputError(f"'{path}' exists already, so nothing was written")
+    written = []
+    try:
+        for path, text in texts.items():
+            try:
+                path.parent.mkdir(parents=True, exist_ok=True)
+            except OSError as error:
+                raise InputError(f"cannot create '{path.parent}': {error.strerror}") from error
+            with atomic_write(path) as file:
+                file.write(text.encode())
+            written.append(path)
+    except BaseException:
+        for path in written:
+            path.unlink()
+        raise

@@ -1,0 +1,110 @@
+"""Whether a model can be imported, and in what arithmetic its nodes then compute."""
+
+import shlex
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from quantir.importer import blockers as found
+from quantir.importer.conversion import convert
+from quantir.importer.loading import Source, read_model
+from quantir.importer.passes.dead_code import remove_dead_code
+from quantir.importer.pipeline import optimize
+from quantir.runtime import primitives as p
+from quantir.runtime.ir.dtypes import is_float
+from quantir.runtime.ir.graph import Op, Origin
+from quantir.runtime.limits import Limits, enforcing
+
+_MOVES = {
+    p.BROADCAST, p.CHECK, p.CONCAT, p.GATHER, p.GATHER_ELEMENTS, p.GATHER_ND, p.IF, p.LOOP, p.PAD,
+    p.RESHAPE, p.SHAPE, p.SLICE, p.SQUEEZE, p.TILE, p.TRANSPOSE, p.UNSQUEEZE,
+}  # fmt: skip
+_CONVERSIONS = {
+    p.BITCAST, p.CAST, p.DEQUANTIZE, p.DYNAMIC_QUANTIZE, p.QUANTIZE, p.REQUANTIZE, p.UNPACK,
+}  # fmt: skip
+_INTEGER_PRODUCTS = {p.CONV_INTEGER, p.MATMUL_INTEGER}
+_FLOAT_PRODUCTS = {p.ATTENTION, p.CONV, p.MATMUL}
+
+
+@dataclass(frozen=True)
+class Blocker:
+    """One reason why a model cannot be imported."""
+
+    node: str | None
+    """Its name, or else its first output's. None if an input, a tensor or the graph is at fault."""
+    operator: str | None
+    cause: str
+    """One of "no converter", "unsupported" and "invalid"."""
+    reason: str
+    command: str | None
+    """The command that starts the converter, if one is missing."""
+
+    def __str__(self) -> str:
+        return f"node '{self.node}' ({self.operator}): {self.reason}" if self.operator else self.reason
+
+
+@dataclass(frozen=True)
+class NodeReport:
+    """How one node runs."""
+
+    node: str
+    operator: str
+    arithmetic: str
+    """One of "integer", "float", "mixed" (products of both kinds), "conversion" and "movement"."""
+    unfused: str | None
+    """Why its QDQ group was not fused, or not wholly."""
+
+
+@dataclass(frozen=True)
+class Report:
+    blockers: list[Blocker]
+    nodes: list[NodeReport]
+    """If there are no blockers: the nodes that are left after folding and fusing."""
+
+    @property
+    def ok(self) -> bool:
+        return not self.blockers
+
+
+def check(source: Source, *, fuse_qdq: bool = True, limits: Limits | None = None) -> Report:
+    """Try the real import, subgraphs included, and report every blocker at once.
+
+    A file that is no model at all, or that exceeds `limits`, raises as it does in `load`.
+    """
+    with enforcing(limits):
+        graph, blockers = convert(read_model(source))
+        if graph is None:
+            return Report([_described(blocker) for blocker in blockers], [])
+        imported = optimize(graph, fuse_qdq=fuse_qdq)
+    ops: dict[Origin, list[Op]] = {}
+    for op in remove_dead_code(imported.graph).walk():
+        if op.origin is not None:
+            ops.setdefault(op.origin, []).append(op)
+    nodes = [
+        NodeReport(o.name or o.output, o.operator, _arithmetic(ops[o]), imported.unfused.get(o))
+        for o in ops
+    ]
+    return Report([], nodes)
+
+
+def _described(blocker: found.Blocker) -> Blocker:
+    origin, cause = blocker.origin, blocker.cause
+    if origin is None:
+        return Blocker(None, None, cause.value, blocker.reason, None)
+    words = ["quantir", "new-converter", origin.op_type]
+    words += ["--domain", origin.domain] if origin.domain else []
+    command = shlex.join(words) if cause is found.Cause.NO_CONVERTER else None
+    node = origin.name or origin.output
+    return Blocker(node, origin.operator, cause.value, blocker.reason, command)
+
+
+def _arithmetic(ops: Sequence[Op]) -> str:
+    """A node goes by its weightiest work: the floats that rescale an integer product don't count."""
+    primitives = {op.primitive for op in ops}
+    if primitives & _INTEGER_PRODUCTS:
+        return "mixed" if primitives & _FLOAT_PRODUCTS else "integer"
+    work = [op for op in ops if op.primitive not in _MOVES and op.primitive not in _CONVERSIONS]
+    if any(is_float(value.dtype) for op in work for value in (*op.inputs[:1], *op.outputs)):
+        return "float"
+    if work and not any(is_float(op.output.dtype) for op in ops if op.primitive in _CONVERSIONS):
+        return "integer"
+    return "conversion" if primitives & _CONVERSIONS else "movement"
