@@ -4,10 +4,10 @@ from typing import NamedTuple
 
 import ml_dtypes
 
+from quantir.op_converters.checks import checked
 from quantir.op_converters.heads import (
     at_most,
     attend,
-    checked,
     mask_bias,
     merge_heads,
     rotation_tables,

@@ -2,23 +2,19 @@
 
 from collections.abc import Callable, Sequence
 
-from quantir.op_converters.heads import checked, rows_of
+from quantir.op_converters.checks import checked
+from quantir.op_converters.heads import rows_of
+from quantir.op_converters.norms import widen
 from quantir.op_converters.parameters import per_tensor
 from quantir.op_converters.registry import MICROSOFT, Node, Results, converter
 from quantir.runtime import primitives as p
 from quantir.runtime.errors import ModelError, check_choice
 from quantir.runtime.ir import dtypes
 from quantir.runtime.ir.builder import Builder
-from quantir.runtime.ir.dtypes import FLOAT32, FLOAT64, FLOAT_TYPES, INT32
+from quantir.runtime.ir.dtypes import INT32
 from quantir.runtime.ir.graph import Value
-from quantir.runtime.ir.primitive import check_dtype, check_rank
+from quantir.runtime.ir.primitive import check_rank
 from quantir.runtime.ir.types import Ints, check_broadcasts_to, normalize_axis
-
-
-def _wide(b: Builder, x: Value) -> Value:
-    """Half-precision operands are computed in float32, and the result is rounded once."""
-    check_dtype(x, FLOAT_TYPES, x.label)
-    return x if x.dtype == FLOAT64 else b.cast(x, FLOAT32)
 
 
 def _normalized(
@@ -41,7 +37,7 @@ def simplified_layer_normalization(
     stash_type: int = 1,
 ) -> Results:  # fmt: skip
     axes = (-1,) if axis == -1 else tuple(range(normalize_axis(axis, x.rank), x.rank))
-    wide = _wide(b, x)
+    wide = widen(b, x)
     y = _normalized(b, wide, scale, None, epsilon, center=False, axes=axes)
     inverse = _inverse_deviation(b, wide, axes, epsilon)
     return b.cast(y, scale.dtype), b.cast(inverse, dtypes.from_onnx(stash_type))
@@ -52,7 +48,7 @@ def _skip_normalization(
     node: Node, epsilon: float, *, center: bool,
 ) -> Results:  # fmt: skip
     check_broadcasts_to(skip.shape, x.shape, "the skip input")
-    total = b.add(b.add(_wide(b, x), _wide(b, skip)), bias and _wide(b, bias))
+    total = b.add(b.add(widen(b, x), widen(b, skip)), bias and widen(b, bias))
     y = _normalized(b, total, gamma, beta, epsilon, center=center)
     mean = inverse = None
     if node.wants(1) or node.wants(2):
@@ -124,7 +120,7 @@ def embed_layer_normalization(
     check_choice("mask_index_type", mask_index_type, [0, 1])  # only a hint for shape inference
     tables = (word_embedding, position_embedding, segment_embedding)
     total = _embedding_sum(
-        b, input_ids, position_ids, segment_ids, tables, lambda _, rows: _wide(b, rows)
+        b, input_ids, position_ids, segment_ids, tables, lambda _, rows: widen(b, rows)
     )
     y = _normalized(b, total, gamma, beta, epsilon)
     dtype = word_embedding.dtype

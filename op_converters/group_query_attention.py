@@ -3,11 +3,11 @@
 import math
 from typing import NamedTuple
 
+from quantir.op_converters.checks import checked, within
 from quantir.op_converters.heads import (
     at_most,
     attend,
     both,
-    checked,
     mask_bias,
     merge_heads,
     rotation_tables,
@@ -50,7 +50,7 @@ def _layout(b: Builder, query: Value, past: Value | None, seqlens: Value, total:
     # A step that makes up the whole sequence is a prompt, which may be padded on the right.
     starts = b.mul(b.sub(ends, length), b.cast(b.less(length, total), INT64))
     within_total = both(b, b.less(0, ends), at_most(b, b.clamp(ends, length), total))
-    within_past = both(b, at_most(b, 0, starts), at_most(b, starts, stored))
+    within_past = within(b, starts, 0, stored)
     message = "seqlens_k and total_sequence_length do not fit the lengths of the query and the past"
     starts = checked(b, starts, both(b, within_total, within_past), message)
     return _Layout(length, stored, total, b.clamp(total, stored), starts, ends)

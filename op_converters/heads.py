@@ -4,17 +4,13 @@ Masks and tables are built from sizes and from operands that all layers have in 
 they are computed once for the whole model.
 """
 
+from quantir.op_converters.checks import checked
 from quantir.runtime import primitives as p
 from quantir.runtime.errors import ModelError, UnsupportedError
 from quantir.runtime.ir.builder import Builder, Operand
 from quantir.runtime.ir.dtypes import FLOAT32, INDEX_TYPES, INT64, DType
 from quantir.runtime.ir.graph import Value
 from quantir.runtime.ir.primitive import check_dtype, check_rank
-
-
-def checked(b: Builder, x: Value, condition: Value, message: str) -> Value:
-    """`x`, in a graph that stops with `message` unless `condition` holds everywhere."""
-    return b.emit(p.CHECK, x, condition, message=message)
 
 
 def at_most(b: Builder, left: Operand, right: Operand) -> Value:

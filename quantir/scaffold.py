@@ -121,7 +121,9 @@ class Scaffold:
             "converter.py",
             op_type=self.op_type,
             imports="\n".join(imports),
-            note=f"# Left out, since their signatures differ: versions {others}.\n" if others else "",
+            note=f"# Left out, since their signatures differ: versions {others}.\n"
+            if others
+            else "",
             registration=", ".join(registration),
             function=self.name,
             parameters="\n".join(f"    {parameter}," for parameter in parameters),
@@ -132,7 +134,7 @@ class Scaffold:
     def _input_parameters(self) -> list[str]:
         ports = [port for port in self.schema.inputs if not port.variadic]
         taken = _RESERVED | {attribute.name for attribute in self._attributes}
-        parameters = []
+        parameters: list[str] = []
         for index, port in enumerate(self.schema.inputs):
             name = _snake_case(port.name)
             while name in taken or keyword.iskeyword(name):
@@ -159,7 +161,9 @@ class Scaffold:
             for a in self._attributes
             if a.required
         ]
-        arrays = [f"{_literal(p.name)}: {_sample(p)}" for p in _up_to_last_needed(self.schema.inputs)]
+        arrays = [
+            f"{_literal(p.name)}: {_sample(p)}" for p in _up_to_last_needed(self.schema.inputs)
+        ]
         outputs = _up_to_last_needed(self.schema.outputs) or self.schema.outputs[:1]
         generator = "    rng = np.random.default_rng(0)\n" if arrays else ""
         return _filled(

@@ -86,7 +86,12 @@ def _grouped(schemas: Iterable[Any], *, standard: bool) -> dict[tuple[str, str],
 def _read(schema: Any, standard: bool) -> Schema:
     def ports(parameters: Iterable[Any]) -> tuple[Port, ...]:
         return tuple(
-            Port(p.name, p.option.name == "Optional", p.option.name == "Variadic", (*sorted(p.types),))
+            Port(
+                p.name,
+                p.option.name == "Optional",
+                p.option.name == "Variadic",
+                (*sorted(p.types),),
+            )
             for p in parameters
         )
 
@@ -98,5 +103,6 @@ def _read(schema: Any, standard: bool) -> Schema:
 
 def _attribute(attribute: Any) -> Attribute:
     proto = onnx.AttributeProto.FromString(attribute._default_value)
-    kind = onnx.AttributeProto.AttributeType.Value(attribute.type.name)
-    return Attribute(attribute.name, kind, attribute.required, plain_value(proto) if proto.name else None)
+    return Attribute(
+        attribute.name, int(attribute.type), attribute.required, plain_value(proto) if proto.name else None
+    )

@@ -39,7 +39,9 @@ class Blocker:
     """The command that starts the converter, if one is missing."""
 
     def __str__(self) -> str:
-        return f"node '{self.node}' ({self.operator}): {self.reason}" if self.operator else self.reason
+        return (
+            f"node '{self.node}' ({self.operator}): {self.reason}" if self.operator else self.reason
+        )
 
 
 @dataclass(frozen=True)
@@ -98,7 +100,7 @@ def _described(blocker: found.Blocker) -> Blocker:
 
 
 def _arithmetic(ops: Sequence[Op]) -> str:
-    """A node goes by its weightiest work: the floats that rescale an integer product don't count."""
+    """A node goes by its main work: floats that rescale an integer product do not count."""
     primitives = {op.primitive for op in ops}
     if primitives & _INTEGER_PRODUCTS:
         return "mixed" if primitives & _FLOAT_PRODUCTS else "integer"

@@ -1,0 +1,87 @@
+import json
+import re
+from pathlib import Path
+
+import onnxruntime.quantization
+import pytest
+from onnxruntime.quantization.registry import QLinearOpsRegistry
+
+from quantir.cli.main import main
+from quantir.coverage import table
+from quantir.schemas import all_schemas
+from tests.support.coverage_rows import QUANTIZED_GROUPS, Outcome, make_rows
+from tests.support.plugins import ROOT, python
+
+MARKED_TESTS = """
+import pytest
+
+@pytest.mark.covers("Relu", "com.microsoft.QGemm", oracle="numpy")
+def test_passes(): ...
+
+@pytest.mark.covers("Relu", oracle="onnx node tests")
+def test_is_refused():
+    pytest.xfail("no strings")
+"""
+
+
+def test_the_table_has_all_that_onnxruntimes_quantizers_can_write():
+    sources = Path(onnxruntime.quantization.__file__).parent.rglob("*.py")
+    text = "\n".join(path.read_text("utf-8") for path in sources)
+    known = {op_type for _, op_type in all_schemas()}
+    written = set(re.findall(r'make_node\(\s*(?:op_type=)?"(\w+)",', text))
+    written |= set(re.findall(r'QUANT_OP_NAME = "(\w+)"', text))
+    written |= {f"QLinear{op_type}" for op_type in QLinearOpsRegistry} & known
+    assert {"QGemm", "QLinearAdd", "MatMulNBits", "DequantizeLinear"} <= written  # the scan works
+    rows = [row for row in table.shipped_rows() if row.status != "missing"]
+    assert written - {row.operator for row in rows} == set()
+    first = {row.operator for row in rows if row.group in QUANTIZED_GROUPS}
+    assert {name for name in written if re.search("^Q|Quant|Integer|Bits", name)} <= first
+
+
+def test_status_comes_from_outcomes_and_limits_from_schemas():
+    outcomes = [Outcome("Relu", "numpy", None), Outcome("Abs", "numpy", "no reason")]
+    rows = {(row.domain, row.operator): row for row in make_rows(outcomes)}
+    statuses = [rows["", name].status for name in ("Relu", "Abs", "Conv")]
+    assert statuses == ["verified", "missing", "untested"]
+    assert rows["com.microsoft", "CDist"].status == "missing"
+    limits = rows["com.microsoft", "Attention"].limits
+    assert {"no input past_sequence_length", "only do_rotary=0"} <= set(limits)
+    assert "attribute activation_gamma" in rows["com.microsoft", "FusedGemm"].limits[0]
+    assert tuple(table.grouped(list(rows.values())))[:4] == QUANTIZED_GROUPS
+
+
+def test_a_misspelt_marker_is_an_error():
+    with pytest.raises(ValueError, match="QGemm"):
+        make_rows([Outcome("QGemm", "numpy", None)])
+
+
+def test_the_command_shows_the_shipped_table(capsys):
+    rows = table.shipped_rows()
+    assert (ROOT / "coverage_table.md").read_text("utf-8") == table.as_markdown(rows)
+    assert main(["coverage", "--json"]) == 0
+    assert [table.Row(**row) for row in json.loads(capsys.readouterr().out)["rows"]] == rows
+    assert main(["coverage"]) == 0
+    assert {row.operator for row in rows} <= set(capsys.readouterr().out.split())
+
+
+def test_the_plugin_writes_and_checks(tmp_path):
+    def run(source, *arguments):
+        (tmp_path / "test_marked.py").write_text(source)
+        plugin = ["-p", "tests.support.coverage_plugin"]
+        return python("-m", "pytest", *plugin, *arguments, cwd=tmp_path)
+
+    (tmp_path / "quantir" / "coverage").mkdir(parents=True)
+    (tmp_path / "pytest.ini").write_text("[pytest]\nmarkers = covers")
+    assert run(MARKED_TESTS, "--coverage-table=write")[0] == 0
+    written = (tmp_path / "coverage_table.md").read_text("utf-8")
+    assert "| partial | numpy, onnx node tests | 1/2 | no strings |" in written
+    assert "| QGemm | no (com.microsoft) | 1 | verified | numpy | 1/1 |" in written
+    assert run(MARKED_TESTS, "--coverage-table=check", "-p", "xdist.plugin", "-n1")[0] == 0
+
+    status, output = run(MARKED_TESTS.replace("strings", "maps"), "--coverage-table=check")
+    assert status == 1
+    assert "coverage_table.md is stale" in output
+    status, output = run(MARKED_TESTS.replace("xfail", "skip"), "--coverage-table=write")
+    assert status == 1
+    assert "must not be marked" in output
+    assert (tmp_path / "coverage_table.md").read_text("utf-8") == written
