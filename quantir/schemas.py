@@ -104,5 +104,8 @@ def _read(schema: Any, standard: bool) -> Schema:
 def _attribute(attribute: Any) -> Attribute:
     proto = onnx.AttributeProto.FromString(attribute._default_value)
     return Attribute(
-        attribute.name, int(attribute.type), attribute.required, plain_value(proto) if proto.name else None
+        attribute.name,
+        int(attribute.type),
+        attribute.required,
+        plain_value(proto) if proto.name else None,
     )
