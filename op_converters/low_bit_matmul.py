@@ -49,7 +49,7 @@ def matmul_nbits(
     _check_sizes(x, K, N, block_size)
     if block_size * bits % 8:
         raise ModelError(f"a block of {block_size} codes of {bits} bits is not whole bytes")
-    check_broadcasts_to(bias and bias.shape, (N,), "the bias")
+    check_broadcasts_to(bias.shape if bias else None, (N,), "the bias")
     if element_count(data.shape) == 0:  # the schema's way of leaving a projection out
         equal_dim(x.dim(-1), K, "the input's width and K")
         fill = b.like(0, x) if bias is None else b.cast(bias, x.dtype)

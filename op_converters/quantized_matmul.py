@@ -34,8 +34,10 @@ def real_product(b: Builder, sums: Value, left_scale: Value, right_scale: Value)
 
 
 def _with_bias(b: Builder, y: Value, bias: Value | None) -> Value:
-    check_broadcasts_to(bias and bias.shape, y.shape, "the bias")
-    return b.add(y, bias and b.cast(bias, FLOAT32))
+    if bias is None:
+        return y
+    check_broadcasts_to(bias.shape, y.shape, "the bias")
+    return b.add(y, b.cast(bias, FLOAT32))
 
 
 def _is_vector(x: Value) -> bool:

@@ -84,7 +84,9 @@ class Product:
         if codes.shape != (columns,) or x_scale.size != 1 or scale.size not in (1, columns):
             raise NotFusedError("the bias is not one value per channel, so it is added in floats")
         expected = x_scale.ravel() * w_scale.ravel()
-        if zero_point.any() or not np.allclose(scale, expected, rtol=_SCALE_TOLERANCE, atol=0):
+        if zero_point.any():
+            raise NotFusedError("the bias has a zero point, so it is added in floats")
+        if not np.allclose(scale, expected, rtol=_SCALE_TOLERANCE, atol=0):
             raise NotFusedError(
                 "the bias's scale is not input scale times weight scale, so it is added in floats"
             )
