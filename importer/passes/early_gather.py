@@ -9,6 +9,7 @@ from quantir.importer.passes.rewriting import Rewriter, rewrite
 from quantir.runtime import primitives as p
 from quantir.runtime.ir.gathering import gather_and_dequantize
 from quantir.runtime.ir.graph import Graph, Op, Value
+from quantir.runtime.ir.types import static_shape
 
 _EXPANSIONS = (p.UNPACK, p.DEQUANTIZE, p.CAST)
 _MAX_STEPS = 4  # unpack, reshape, dequantize, cast
@@ -22,9 +23,8 @@ def _rule(b: Rewriter, op: Op) -> list[Value] | None:
     if op.primitive is not p.GATHER or op.inputs[1].shape is None:
         return None
     table, indices = op.inputs
-    if _expansion(b, table) is None:
-        return None
-    return [_gather(b, table, indices, op.attributes["axis"])]
+    axis = op.attributes["axis"]
+    return [_gather(b, table, indices, axis)] if _expansion(b, table) else None
 
 
 def _expansion(b: Rewriter, table: Value) -> Op | None:
@@ -33,14 +33,14 @@ def _expansion(b: Rewriter, table: Value) -> Op | None:
     for _ in range(_MAX_STEPS):
         if op := b.made_by(source, *_EXPANSIONS, p.RESHAPE):
             source = op.inputs[0]
-    if source.constant is None or table.shape is None:
+    if source.constant is None:
         return None
     return b.made_by(table, *_EXPANSIONS)
 
 
 def _gather(b: Rewriter, table: Value, indices: Value, axis: int) -> Value:
     op = _expansion(b, table)
-    if op is None or any(operand.shape is None for operand in op.inputs):
+    if op is None or any(static_shape(operand.shape) is None for operand in op.inputs):
         return b.gather(table, indices, axis)
     if op.primitive is p.DEQUANTIZE:
         blocks = op.attributes["blocks"]

@@ -164,7 +164,8 @@ def _on_codes(b: Rewriter, op: Op, target: Layout) -> Value | None:
 
 def _same_layout(source: Layout, target: Layout) -> bool:
     parameters = (source.scale, source.zero_point), (target.scale, target.zero_point)
-    return source.axis == target.axis and keeps_codes(*parameters)
+    aligned = source.axis == target.axis or None in (source.axis, target.axis)
+    return aligned and keeps_codes(*parameters)
 
 
 def _add(b: Rewriter, addends: list[Quantized], target: Layout) -> Value:

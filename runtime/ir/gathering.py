@@ -32,8 +32,8 @@ def gather_and_dequantize(
         layout += [(axis + offset, 1) for offset in range(indices.rank)]
         for which, parameter in enumerate(parameters):
             if parameter.rank:
-                size = b.dim(table, axis)
-                length = block or b.clamp(b.div(size, b.dim(parameter, position)), 1)
+                size, count = table.size(axis), parameter.size(position)
+                length = block or max(size // max(count, 1), 1)
                 entries = indices if block == 1 else _block_indices(b, indices, size, length)
                 parameters[which] = gather(parameter, entries, position)
     scale, zero_point = parameters
@@ -41,6 +41,6 @@ def gather_and_dequantize(
     return b.dequantize(codes, scale, zero_point, () if per_tensor else tuple(layout))
 
 
-def _block_indices(b: Builder, indices: Value, size: Value, length: Value | int) -> Value:
+def _block_indices(b: Builder, indices: Value, size: int, length: int) -> Value:
     indices = b.cast(indices, INT64)
     return b.div(b.where(b.less(indices, 0), b.add(indices, size), indices), length)

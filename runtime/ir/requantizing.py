@@ -20,14 +20,16 @@ def keeps_codes(source: tuple[Value, Value], target: tuple[Value, Value]) -> boo
     return (
         is_ordinary_scale(source[0])
         and is_integer(source[1].dtype)
-        and all(
-            first.constant is not None
-            and second.constant is not None
-            and first.type == second.type
-            and np.array_equal(first.constant, second.constant)
-            for first, second in zip(source, target, strict=True)
-        )
+        and all(map(_same_numbers, source, target))
     )
+
+
+def _same_numbers(first: Value, second: Value) -> bool:
+    """A scalar counts as a vector that repeats it."""
+    if first.constant is None or second.constant is None or first.dtype != second.dtype:
+        return False
+    comparable = first.shape == second.shape or () in (first.shape, second.shape)
+    return comparable and bool(np.all(first.constant == second.constant))
 
 
 def requantized(

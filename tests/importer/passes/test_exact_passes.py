@@ -154,3 +154,12 @@ def test_gathering_early_still_checks_the_indices():
     g.node("Gather", table, g.feed(np.int64([7])))  # in the last block, but past the last row
     with pytest.raises(quantir.QuantirError, match="index 7 is out of range"):
         quantir.load(g.model()).run(g.inputs)
+
+
+def test_a_scale_of_unknown_size_may_turn_out_to_be_per_tensor():
+    g = Sketch(Sampler(0))
+    scale = g.feed(np.float32([2]))
+    table = g.node("DequantizeLinear", np.int8([[1], [2], [3]]), scale, axis=0)
+    g.node("Gather", table, g.feed(np.int64([2])))
+    results = quantir.load(g.model(shapes={scale: [None]})).run(g.inputs)
+    assert_identical(results.values(), [np.float32([[6]])])

@@ -118,10 +118,10 @@ def test_moving_codes_changes_nothing(op_type, operands, attributes, primitive, 
 @given(samplers)
 def test_concat_and_max_pool_keep_per_channel_codes(s):
     g = Sketch(s)
-    scale, zero_point = g.parameters(5)
+    (scale, zero_point), size = g.parameters(5), s.between(1, 4)
     parts = [
         g.dequantized((2, len(scale[part]), 4), (scale[part], zero_point[part]))
-        for part in (slice(size := s.between(1, 4)), slice(size, 5))
+        for part in (slice(size), slice(size, 5))
     ]
     codes = g.quantize(g.node("Concat", *parts, axis=s.pick(1, -2)), (scale, zero_point))
     y = g.node("MaxPool", g.node("DequantizeLinear", codes, scale, zero_point), kernel_shape=[2])
