@@ -132,10 +132,8 @@ def _read_npy(file: IO[bytes]) -> Array:
         if "allow_pickle" in str(error):  # numpy's own message advises loading it
             raise InputError("it holds pickled objects, and pickles are never loaded") from error
         raise
-    fields = array.dtype.names or ()
-    if len(fields) == 1 and fields[0] in _NARROW_TYPES:
-        return array.view(_NARROW_TYPES[fields[0]])
-    return array
+    narrow = _NARROW_TYPES.get(",".join(array.dtype.names or ()))
+    return array.view(narrow) if narrow and narrow.itemsize == array.itemsize else array
 
 
 def _read_npz(file: IO[bytes]) -> dict[str, Any]:

@@ -86,9 +86,9 @@ def _sizes(graph: Graph, dims: Mapping[str, int], given: Mapping[str, Array]) ->
         raise InputError(f"the inputs have no dimension '{name}'; they have {listed}")
     for op in graph.ops:
         for pair in _sizes_that_agree(op):
-            for name, size in (pair, pair[::-1]):
-                if isinstance(name, str) and name in usual and isinstance(size, int):
-                    chosen.setdefault(name, size)
+            for symbol, size in (pair, pair[::-1]):
+                if isinstance(symbol, str) and symbol in usual and isinstance(size, int):
+                    chosen.setdefault(symbol, size)
     chosen.update(dims)
     return _with_total_length({**usual, **chosen}, chosen)
 

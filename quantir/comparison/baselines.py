@@ -24,6 +24,8 @@ class NoBaselineError(Exception):
 
 class Baseline(Protocol):
     name: str
+    takes_inputs: bool
+    """Whether it computes from the inputs that it is given, even those that it lacks itself."""
 
     def results(self, cut: Callable[[], Case], ours: Mapping[str, Array]) -> dict[str, Array]:
         """Its versions of the tensors in `ours`, which the node that `cut` gives has made."""
@@ -33,6 +35,8 @@ class Baseline(Protocol):
 
 
 class ExactRuntime:
+    takes_inputs = True
+
     def __init__(self, graph: Graph) -> None:
         self.name = f"onnxruntime {import_onnxruntime().__version__} (exact)"
         nested = {v.name: v.dtype for op in graph.walk() for v in (*op.inputs, *op.outputs)}
@@ -79,6 +83,7 @@ def _name_omitted_zero_point(node: onnx.NodeProto) -> None:
 
 class Dump:
     name = "the dumped tensors"
+    takes_inputs = False
 
     def __init__(self, arrays: Mapping[str, ArrayLike]) -> None:
         self._arrays = {name: as_type(x, None, f"dumped '{name}'") for name, x in arrays.items()}

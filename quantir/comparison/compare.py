@@ -58,7 +58,8 @@ def compare(
         if float_model is not None:
             original = load(float_model, kernels=kernels, threads=threads, limits=limits)
             errors = quantization_errors(written, model, original, arrays)
-        cutter, notes = CaseCutter(file), []
+        cutter = CaseCutter(file)
+        notes: list[str] = []
         if against is None:
             checker = _runtime_checker(cutter, written, model, arrays)
         else:

@@ -105,14 +105,15 @@ class NodeChecker:
         inputs = [self._read(name) if name else None for name in node.input]
         data = NodeData(node, inputs, ours[outputs[0]])
         bound, doubt = bound_of(data), self.baseline.doubt(data) or self._doubts.get(outputs[0])
-        own_inputs = sorted(self._own.intersection(names_read(node)))
-        if self._fused is None and self._group(node, main):
+        unshared = () if self.baseline.takes_inputs else names_read(node)
+        own_inputs = [name for name in unshared if name in self._own]
+        if self._group(node, main):
             bound = FUSED_GROUP
-        elif self._fused is None and own_inputs and node.op_type in _QUANTIZERS:
+        elif own_inputs and node.op_type in _QUANTIZERS:
             bound = ROUNDED_FLOATS
         finding = worst(judge(name, ours[name], x, bound, doubt) for name, x in theirs.items())
         if finding.status is Status.MISMATCH and own_inputs:
-            note = f"the baseline lacks its input '{own_inputs[0]}', so the cause may lie earlier"
+            note = f"the dump lacks its input '{own_inputs[0]}', so the cause may lie earlier"
             finding = replace(finding, note=note)
         elif finding.status is not Status.MISMATCH:
             finding = worst([finding, *self._fused_findings(node, theirs, bound, doubt)])
@@ -137,7 +138,7 @@ class NodeChecker:
             yield finding
 
     def _group(self, node: onnx.NodeProto, stepper: Stepper) -> str | None:
-        """The node that a QuantizeLinear has been fused with."""
+        """The node that a QuantizeLinear has been fused with, if any."""
         value = stepper.graph.tensors.get(node.output[0])
         step = stepper.maker(value) if value and node.op_type == "QuantizeLinear" else None
         origin = step.ops[-1].origin if step else None

@@ -1,0 +1,91 @@
+import json
+import sys
+from html.parser import HTMLParser
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+
+from quantir.array_files import read_arrays, write_arrays
+from quantir.cli.main import main
+from tests.support import digits
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    np.savez("x.npz", **digits.samples())
+
+
+class Page(HTMLParser):
+    def __init__(self, path):
+        super().__init__()
+        self.tags, self.links, self.text = [], [], ""
+        self.feed(Path(path).read_text("utf-8"))
+
+    def handle_starttag(self, tag, attrs):
+        self.tags.append(tag)
+        self.links += [value for key, value in attrs if key in ("href", "src")]
+
+    def handle_data(self, data):
+        self.text += data
+
+
+def spoiled_dump(model):
+    """A dump in which one code of the second convolution is off by three."""
+    assert main(["run", model, "x.npz", "--dump", "dump.npz"]) == 0
+    dump = read_arrays("dump.npz")
+    node = [node for node in onnx.load(model).graph.node if node.op_type == "QLinearConv"][1]
+    dump[node.output[0]].flat[dump[node.output[0]].argmin()] += 3
+    write_arrays("dump.npz", dump)
+    return node.name
+
+
+def test_a_correct_model_exits_0_despite_the_saturation_warning(capsys):
+    assert main(["compare", digits.MODEL, "x.npz", "--float", digits.FLOAT_MODEL]) == 0
+    printed = " ".join(capsys.readouterr().out.split())
+    for part in ("No node differs", "reduce_range", "error from saturation", "the float model"):
+        assert part in printed
+
+
+def test_a_mismatch_exits_1_and_is_saved_as_a_case(capsys):
+    name = spoiled_dump(digits.MODEL)
+    capsys.readouterr()
+    command = ["compare", digits.MODEL, "--against", "dump.npz", "--save-case", "case", "--json"]
+    assert main(command) == 1
+    report = json.loads(capsys.readouterr().out, parse_constant=pytest.fail)
+    assert (report["version"], report["ok"], report["first_mismatch"]) == (1, False, name)
+    node = next(node for node in report["nodes"] if node["name"] == name)
+    assert (node["difference"]["steps"], node["difference"]["differing"]) == (3, 1)
+
+    onnx.checker.check_model("case/model.onnx", full_check=True)
+    data = "case/test_data_set_0"
+    assert main(["compare", "case/model.onnx", data]) == 0
+    assert main(["compare", "case/model.onnx", data, "--against", data]) == 1
+    assert main(command) == 2
+    assert "the folder is not empty" in capsys.readouterr().err
+
+
+def test_names_stay_text_in_the_page_and_the_terminal(capsys):
+    model = onnx.load(digits.MODEL)
+    for node in model.graph.node:
+        node.name += '<img src="x">&amp;$rows[/b]\x1b[2J'
+    onnx.save(model, "<b>.onnx")
+    name = spoiled_dump("<b>.onnx").replace("\x1b", r"\x1b")
+    assert main(["compare", "<b>.onnx", "--against", "dump.npz", "--html", "p.html", "--all"]) == 1
+    printed, page = capsys.readouterr().out, Page("p.html")
+    assert name in printed
+    assert "\x1b" not in printed + page.text
+    assert f"The first node that differs is '{name}'" in page.text
+    assert not {"img", "b"} & set(page.tags)
+    assert page.tags.count("circle") >= len(model.graph.node)
+    assert all(link.startswith("#") for link in page.links)
+
+
+def test_only_a_dump_can_do_without_onnxruntime(monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "onnxruntime", None)
+    assert main(["run", digits.MODEL, "x.npz", "--dump", "dump.npz"]) == 0
+    assert main(["compare", digits.MODEL, "--against", "dump.npz"]) == 0
+    assert main(["compare", digits.MODEL, "--random"]) == 2
+    assert "'compare' extra" in capsys.readouterr().err
