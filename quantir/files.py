@@ -13,6 +13,8 @@ from quantir.runtime.errors import InputError
 @contextmanager
 def atomic_write(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
     """A file that takes the place of `path` only if the block finishes."""
+    if "\0" in os.fspath(path):
+        raise InputError(f"cannot write {os.fspath(path)!r}: it is not a valid path")
     target = Path(os.path.realpath(path))
     partial = target.parent / f".quantir-{secrets.token_hex(8)}.partial"
     try:
