@@ -18,10 +18,11 @@ from quantir.importer.passes.quantized_views import (
 )
 from quantir.importer.passes.rewriting import Rewriter, rewrite
 from quantir.runtime import primitives as p
-from quantir.runtime.ir.dtypes import INT16, INT32, integer_range
+from quantir.runtime.ir.dtypes import integer_range
 from quantir.runtime.ir.graph import Graph, Op, Origin, Value
 from quantir.runtime.ir.requantizing import is_ordinary_scale, keeps_codes, requantized
 from quantir.runtime.ir.types import normalize_axes
+from quantir.runtime.primitives.quantization import round_and_saturate
 
 _MOVES = (p.RESHAPE, p.TRANSPOSE, p.SQUEEZE, p.UNSQUEEZE, p.SLICE, p.GATHER, p.BROADCAST, p.TILE)
 _MAX_SCALE_RATIO = 2.0**10  # the integer sum's rounding error grows with it, to 1/32 of a step
@@ -105,8 +106,11 @@ class _Fusion:
         if not (form or reads_codes or producer.primitive is p.DEQUANTIZE):
             return None
         target = Layout.of(op, "the output")
-        if clamps and not is_ordinary_scale(target.scale):
-            raise NotFusedError("an activation follows, and the output's scale is not a constant")
+        if clamps and (not is_ordinary_scale(target.scale) or target.zero_point.constant is None):
+            raise NotFusedError(
+                "an activation follows, which needs a positive constant as the output's scale"
+                " and a constant zero point"
+            )
         b.origin = producer.origin
         codes = (
             b.emit(p.REQUANTIZE, form.sums, *form.product.scales, *target.broadcastable(b))
@@ -134,16 +138,14 @@ def _before_clamps(b: Rewriter, value: Value) -> tuple[Op | None, list[Op]]:
 
 
 def _clamp_codes(b: Rewriter, codes: Value, clamp: Op, target: Layout) -> Value:
-    scale, zero_point = target.broadcastable(b)
-    one = b.constant(1, scale.dtype)
-    bound = b.quantize(b.div(clamp.inputs[1], scale), one, b.constant(0, INT16))
-    shifted = b.add(b.cast(bound, INT32), b.cast(zero_point, INT32))
+    constants = (np.asarray(v.constant) for v in (clamp.inputs[1], *target.broadcastable(b)))
+    with np.errstate(over="ignore"):
+        bound, scale, zero_point = np.broadcast_arrays(*constants)
+        limit = round_and_saturate(bound / scale, zero_point, codes.dtype)
     low, high = integer_range(codes.dtype)
-    limit = b.cast(b.clamp(shifted, low, high), codes.dtype)
-    idle = low if clamp.primitive is p.MAX else high
-    if limit.constant is not None and np.all(limit.constant == idle):
+    if np.all(limit == (low if clamp.primitive is p.MAX else high)):
         return codes
-    return b.emit(clamp.primitive, codes, limit)
+    return b.emit(clamp.primitive, codes, b.constant(limit))
 
 
 def _on_codes(b: Rewriter, op: Op, target: Layout) -> Value | None:
@@ -200,7 +202,7 @@ def _concat_channels(b: Rewriter, op: Op, parts: list[Quantized], target: Layout
         expected = target
         if target.axis == axis and isinstance(size := part.codes.dim(axis), int):
             scale, zero_point = (
-                v if v.shape == () else b.slice(v, 0, start, start + size)
+                v if v.constant is None or not v.shape else b.constant(v.constant[start:][:size])
                 for v in (target.scale, target.zero_point)
             )
             expected, start = Layout(scale, zero_point, axis), start + size

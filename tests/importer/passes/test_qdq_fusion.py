@@ -243,7 +243,7 @@ def test_a_failed_precondition_is_reported_and_the_result_stays_right(reason, bu
 def test_an_activation_needs_a_constant_output_scale():
     g = Sketch(Sampler(5))
     g.quantize(g.node("Relu", matmul(g)), (g.feed(-ONE), np.int8(1)))  # which reverses the order
-    assert "not a constant" in fusion_outcome(g.model())[1]["MatMul"]
+    assert "positive constant" in fusion_outcome(g.model())[1]["MatMul"]
     assert_within_one_step(*fused_and_unfused(g.model(), g.inputs))
 
 
@@ -265,3 +265,12 @@ def test_scales_fed_at_run_time_still_fuse():
     y = matmul(g, x=(g.feed(ONE / 20), np.uint8(101)))
     g.quantize(y, (g.feed(ONE / 3), g.feed(np.int8(3))))
     assert_fuses(g, "requantize")
+
+
+def test_thousands_of_channels_fuse_as_a_few_do():
+    g = Sketch(Sampler(5))
+    scale, zero_point = g.s.scales(4000), np.zeros(4000, np.uint8)
+    parts = [g.dequantized((1, 2000), (half, zero_point[:2000])) for half in np.split(scale, 2)]
+    g.quantize(g.node("Relu", g.node("Concat", *parts, axis=1)), (scale, zero_point))
+    assert fusion_outcome(g.model()) == (["concat"], {})
+    assert_fuses(g, "concat", exactly=True)
