@@ -1,7 +1,7 @@
 """Generate text greedily, token by token, from one loaded decoder model with a key-value cache.
 
 The folder holds model.onnx, tokenizer.json and genai_config.json, as ONNX Runtime GenAI's model
-builder writes them. This needs the `tokenizers` package.
+builder writes them. This needs the `tokenizers` package, version 1 or later.
 
     python examples/generate_text.py FOLDER "The capital of France is"
 """
@@ -38,7 +38,6 @@ def generate(model: quantir.Model, prompt: Sequence[int], head_size: int) -> Ite
 
 def main() -> None:
     from tokenizers import Tokenizer  # noqa: PLC0415 (`generate` works without it)
-    from tokenizers.decoders import DecodeStream  # noqa: PLC0415
 
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("folder", type=Path)
@@ -50,7 +49,7 @@ def main() -> None:
             parser.error(f"'{arguments.folder}' has no {name}")
 
     config = json.loads((arguments.folder / "genai_config.json").read_bytes())["model"]
-    tokenizer = Tokenizer.from_file(str(arguments.folder / "tokenizer.json"))
+    tokenizer = Tokenizer.from_file(str(arguments.folder / "tokenizer.json")).compile()
     prompt = tokenizer.encode(arguments.prompt).ids
     if not prompt or arguments.tokens < 0:
         parser.error("the prompt cannot be empty, nor --tokens negative")
@@ -58,10 +57,10 @@ def main() -> None:
 
     stops = np.ravel(config["eos_token_id"])
     tokens = islice(generate(model, prompt, config["decoder"]["head_size"]), arguments.tokens)
-    stream = DecodeStream(skip_special_tokens=True)  # a character can span several tokens
+    stream = tokenizer.decode_stream(prompt)  # a character can span several tokens
     print(arguments.prompt, end="", flush=True)
     for token in takewhile(lambda token: token not in stops, tokens):
-        print(stream.step(tokenizer, token) or "", end="", flush=True)
+        print(stream.step(token) or "", end="", flush=True)
     print()
 
 

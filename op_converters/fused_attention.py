@@ -131,15 +131,26 @@ def _has_rank(x: Value, rank: int) -> bool:
     return x.shape is not None and x.rank == rank
 
 
+def _unpacked(b: Builder, packed: Value, count: int) -> list[Value]:
+    """[batch, length, heads, count, size] as that many [batch, length, heads * size]."""
+    check_rank(packed, 5, f"the packed tensor {packed.label}")
+    equal_dim(packed.size(3), count, "the packed and the expected number of tensors")
+    return [merge_heads(b, b.move_axis(b.gather(packed, i, 3), 2, 1)) for i in range(count)]
+
+
 def _projections(
     b: Builder, query: Value, key: Value | None, value: Value | None, bias: Value | None, heads: int
 ) -> list[Value]:
     """MultiHeadAttention's query, key and value with their biases, split into heads."""
-    if key is None or value is None:
-        raise UnsupportedError("packed query, key and value are not supported")
+    if value is None:
+        query, key, value = (query, *_unpacked(b, key, 2)) if key else _unpacked(b, query, 3)
+    if key is None:
+        raise ModelError("a value needs its key")
     operands = [query, key, value]
     # A key and value that come in heads are an earlier step's, and have had their biases added.
     in_heads = operands[1:] if _has_rank(key, 4) else []
+    for x in in_heads:
+        equal_dim(x.dim(1), heads, f"num_heads and the heads of {x.label}")
     start = b.constant(0, INT64)
     results = []
     if bias is not None:

@@ -1,8 +1,8 @@
 """Products and activations that ONNX Runtime's optimizers fuse into one node."""
 
-from collections.abc import Sequence
+from collections.abc import Callable
 
-from quantir.op_converters.activations import gelu, leaky_relu
+from quantir.op_converters import activations
 from quantir.op_converters.linear import conv, gemm, scaled
 from quantir.op_converters.registry import MICROSOFT, Floats, converter
 from quantir.runtime import primitives as p
@@ -14,17 +14,17 @@ from quantir.runtime.ir.types import Ints, check_broadcasts_to
 
 @converter("Gelu", versions=(1,), domain=MICROSOFT)
 def exact_gelu(b: Builder, x: Value, /) -> Value:
-    return gelu(b, x)
+    return activations.gelu(b, x)
 
 
 @converter("BiasGelu", versions=(1,), domain=MICROSOFT)
 def bias_gelu(b: Builder, x: Value, bias: Value, /) -> Value:
-    return gelu(b, b.add(x, bias))
+    return activations.gelu(b, b.add(x, bias))
 
 
 @converter("FastGelu", versions=(1,), domain=MICROSOFT)
 def fast_gelu(b: Builder, x: Value, bias: Value | None = None, /) -> Value:
-    return gelu(b, b.add(x, bias), approximate="tanh")
+    return activations.gelu(b, b.add(x, bias), approximate="tanh")
 
 
 @converter("QuickGelu", versions=(1,), domain=MICROSOFT)
@@ -32,29 +32,35 @@ def quick_gelu(b: Builder, x: Value, /, *, alpha: float = 1.702) -> Value:
     return b.mul(x, b.emit(p.SIGMOID, scaled(b, x, alpha)))
 
 
-_PARAMETER_COUNTS = {
-    "": 0, "Relu": 0, "Sigmoid": 0, "Tanh": 0, "LeakyRelu": 1, "Clip": 2, "HardSigmoid": 2,
-}  # fmt: skip
+# Each activation, with the names of its parameters in the order of FusedConv's activation_params.
+_ACTIVATIONS: dict[str, tuple[Callable[..., Value], tuple[str, ...]]] = {
+    "": (lambda b, x: x, ()),
+    "Clip": (Builder.clamp, ("low", "high")),
+    "Elu": (activations.elu, ("alpha",)),
+    "HardSigmoid": (activations.hard_sigmoid, ("alpha", "beta")),
+    "HardSwish": (activations.hard_swish, ()),
+    "LeakyRelu": (activations.leaky_relu, ("alpha",)),
+    "Relu": (activations.relu, ()),
+    "Selu": (activations.selu, ("alpha", "gamma")),
+    "Sigmoid": (lambda b, x: b.emit(p.SIGMOID, x), ()),
+    "Softplus": (activations.softplus, ()),
+    "Softsign": (activations.softsign, ()),
+    "Tanh": (lambda b, x: b.emit(p.TANH, x), ()),
+    "ThresholdedRelu": (activations.thresholded_relu, ("alpha",)),
+}
 
 
-def _activated(b: Builder, x: Value, activation: str, parameters: Sequence[float]) -> Value:
-    check_choice("activation", activation, list(_PARAMETER_COUNTS))
-    if len(parameters) < (count := _PARAMETER_COUNTS[activation]):
-        raise ModelError(f"activation='{activation}' needs {count} parameters")
-    match activation:
-        case "Relu":
-            return b.clamp(x, 0)
-        case "Sigmoid":
-            return b.emit(p.SIGMOID, x)
-        case "Tanh":
-            return b.emit(p.TANH, x)
-        case "LeakyRelu":
-            return leaky_relu(b, x, alpha=parameters[0])
-        case "Clip":
-            return b.clamp(x, parameters[0], parameters[1])
-        case "HardSigmoid":
-            return b.clamp(b.add(b.mul(x, parameters[0]), parameters[1]), 0, 1)
-    return x
+def _activated(
+    b: Builder, x: Value, activation: str, parameters: Floats | dict[str, float | None]
+) -> Value:
+    check_choice("activation", activation, list(_ACTIVATIONS))
+    function, names = _ACTIVATIONS[activation]
+    given = (
+        parameters if isinstance(parameters, dict) else dict(zip(names, parameters, strict=False))
+    )
+    if any(given.get(name) is None for name in names):
+        raise ModelError(f"activation='{activation}' needs its {' and '.join(names)}")
+    return function(b, x, **{name: given[name] for name in names})
 
 
 @converter("FusedConv", versions=(1,), domain=MICROSOFT)
@@ -77,11 +83,12 @@ def fused_conv(
 def fused_gemm(
     b: Builder, left: Value, right: Value, bias: Value | None = None, /, *, activation: str = "",
     activation_alpha: float | None = None, activation_beta: float | None = None,
-    alpha: float = 1.0, beta: float = 1.0, transA: int = 0, transB: int = 0,
+    activation_gamma: float | None = None, alpha: float = 1.0, beta: float = 1.0, transA: int = 0,
+    transB: int = 0,
 ) -> Value:  # fmt: skip
     y = gemm(b, left, right, bias, alpha=alpha, beta=beta, transA=transA, transB=transB)
-    given = [] if activation_alpha is None else [activation_alpha, activation_beta]
-    return _activated(b, y, activation, [number for number in given if number is not None])
+    parameters = {"alpha": activation_alpha, "beta": activation_beta, "gamma": activation_gamma}
+    return _activated(b, y, activation, parameters)
 
 
 def _arranged(b: Builder, x: Value, transposed: int, batch_transposed: int) -> Value:

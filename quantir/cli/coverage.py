@@ -19,6 +19,7 @@ from quantir.runtime.ir.printer import printable
 _REPORT_VERSION = 1
 _LISTED_NODES = 5
 _PIPED_WIDTH = 200
+_UNBROKEN = ("Operator", "Status", "Cases")
 _COLOURS = {"verified": "green", "partial": "yellow", "untested": "magenta", "missing": "red"}
 _HEADINGS = {
     "integer": "In integers",
@@ -57,7 +58,7 @@ def _print_table(rows: Sequence[table.Row]) -> None:
         console.width = _PIPED_WIDTH
     for group, members in table.grouped(rows).items():
         shown = Table(
-            *(Column(name, overflow="fold") for name in table.COLUMNS),
+            *(Column(name, overflow="fold", no_wrap=name in _UNBROKEN) for name in table.COLUMNS),
             title=f"{group}: {table.tally(members)}",
             title_justify="left",
             title_style="bold",

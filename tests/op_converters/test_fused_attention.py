@@ -3,8 +3,17 @@ import pytest
 from hypothesis import given, settings
 
 import quantir
-from tests.support.fused import assert_agrees, codes, covers, floats, generators, maybe, pick
-from tests.support.models import Case, assert_identical
+from tests.support.fused import (
+    TOLERANCE,
+    assert_agrees,
+    codes,
+    covers,
+    floats,
+    generators,
+    maybe,
+    pick,
+)
+from tests.support.models import Case, assert_close, assert_identical
 
 MASKS = ["none", "ends", "ends and starts", "per key", "per pair"]
 few = settings(max_examples=12)
@@ -137,6 +146,18 @@ def test_multi_head_attention(rng, form, kind):
         **attributes,
     )
     assert_agrees(case)
+
+
+@covers("MultiHeadAttention")
+@pytest.mark.parametrize("count", [2, 3])
+def test_multi_head_attention_with_packed_operands(rng, count):
+    """ONNX Runtime has no such kernel for CPUs, so it gets the operands one by one."""
+    packed, bias = floats(rng, 2, 5, 2, 3, 4), floats(rng, 24)
+    q, k, v = (packed[:, :, :, i].reshape(2, 5, 8) for i in range(3))
+    operands = (packed, None) if count == 3 else (q, packed[:, :, :, 1:])
+    ours = Case("com.microsoft.MultiHeadAttention", *operands, None, bias, num_heads=2)
+    theirs = Case("com.microsoft.MultiHeadAttention", q, k, v, bias, num_heads=2)
+    assert_close(ours.quantir(), theirs.onnxruntime(), **TOLERANCE)
 
 
 def test_a_causal_mask_between_different_sequences_is_an_error(rng):

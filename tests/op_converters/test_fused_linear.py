@@ -7,6 +7,13 @@ from tests.support.fused import assert_agrees, covers, floats
 from tests.support.models import Case, assert_close
 
 ACTIVATIONS = {"Relu": [], "Sigmoid": [], "Tanh": [], "LeakyRelu": [0.3], "HardSigmoid": [0.3, 0.4]}
+GEMM_ONLY = {
+    "Elu": [0.7],
+    "Selu": [1.2, 0.8],
+    "Softplus": [],
+    "Softsign": [],
+    "ThresholdedRelu": [0.5],
+}
 
 
 @pytest.mark.parametrize(
@@ -31,7 +38,8 @@ def test_gelu_family(rng, op_type, biased, attributes):
 @covers("FusedConv")
 @pytest.mark.parametrize("residual", [False, True])
 @pytest.mark.parametrize(
-    ("activation", "parameters"), [*ACTIVATIONS.items(), ("Clip", [-1.0, 2.0]), (None, [])]
+    ("activation", "parameters"),
+    [*ACTIVATIONS.items(), ("Clip", [-1.0, 2.0]), ("HardSwish", []), (None, [])],
 )
 def test_fused_conv(rng, activation, parameters, residual):
     operands = [floats(rng, 2, 4, 7, 6), floats(rng, 6, 2, 3, 2), floats(rng, 6)]
@@ -50,9 +58,10 @@ def test_fused_conv(rng, activation, parameters, residual):
 
 
 @covers("FusedGemm")
-@pytest.mark.parametrize(("activation", "parameters"), ACTIVATIONS.items())
+@pytest.mark.parametrize(("activation", "parameters"), [*ACTIVATIONS.items(), *GEMM_ONLY.items()])
 def test_fused_gemm(rng, activation, parameters):
-    attributes = dict(zip(["activation_alpha", "activation_beta"], parameters, strict=False))
+    second = "activation_gamma" if activation == "Selu" else "activation_beta"
+    attributes = dict(zip(["activation_alpha", second], parameters, strict=False))
     attributes |= {"activation": activation, "alpha": 0.5, "beta": 2.0, "transA": 1, "transB": 1}
     operands = floats(rng, 5, 3), floats(rng, 4, 5), floats(rng, 4)
     assert_agrees(Case("com.microsoft.FusedGemm", *operands, **attributes))

@@ -70,6 +70,15 @@ def test_group_query_attention(rng, step, attributes):
     assert_close(ours, theirs, **TOLERANCE)
 
 
+@covers("GroupQueryAttention")
+def test_float16(rng):
+    packed, past = floats(rng, 2, 1, 4 * SIZE), floats(rng, 2, 2, 1, 3, SIZE)
+    halves = (x.astype(np.float16) for x in past)
+    operands = packed.astype(np.float16), None, None, *halves, np.int32([3, 1]), np.int32(4)
+    case = Case(OPERATOR, *operands, fed=range(7), outputs=3, num_heads=2, kv_num_heads=1)
+    assert_close(case.quantir(), case.onnxruntime(), rtol=1e-3, atol=1e-3)  # one float16 step
+
+
 def decoder(rng, layers):
     nodes, inputs, shapes, outputs = [], {}, {}, []
     for n in range(layers):
