@@ -5,6 +5,7 @@ pytest -p tests.support.coverage_plugin --coverage-table=write    # regenerate i
 """
 
 import difflib
+import re
 
 import pytest
 
@@ -40,6 +41,13 @@ def pytest_collection_modifyitems(items):
                 item.user_properties.append(("covers", (operator, marker.kwargs["oracle"])))
 
 
+def plain_reason(text):
+    """An expected failure's reason. Of an importer's error: the first blocker, without names."""
+    lines = [line.strip() for line in text.removeprefix("reason: ").splitlines()]
+    first = next((line for line in lines if not line.endswith("blockers:")), "a case is refused")
+    return re.sub(r"^(the node that makes|node|input|tensor) '.*?: | \(likewise .*", "", first)
+
+
 class _Recorder:
     def __init__(self, root, mode):
         self.root, self.mode = root, mode
@@ -50,7 +58,7 @@ class _Recorder:
         if not covered:
             return
         if report.skipped and hasattr(report, "wasxfail"):
-            refusal = report.wasxfail.removeprefix("reason: ") or "a case is refused"
+            refusal = plain_reason(report.wasxfail)
             self.outcomes += [Outcome(*pair, refusal) for pair in covered]
         elif report.skipped:
             self.faults.append(f"{report.nodeid} skipped, so it must not be marked `covers`")

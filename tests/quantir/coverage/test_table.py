@@ -9,6 +9,7 @@ from onnxruntime.quantization.registry import QLinearOpsRegistry
 from quantir.cli.main import main
 from quantir.coverage import table
 from quantir.schemas import all_schemas
+from tests.support.coverage_plugin import plain_reason
 from tests.support.coverage_rows import QUANTIZED_GROUPS, Outcome, make_rows
 from tests.support.plugins import ROOT, python
 
@@ -48,6 +49,18 @@ def test_status_comes_from_outcomes_and_limits_from_schemas():
     assert {"no input past_sequence_length", "only do_rotary=0"} <= set(limits)
     assert "kv_cache_bit_width" in rows["com.microsoft", "GroupQueryAttention"].limits[1]
     assert tuple(table.grouped(list(rows.values())))[:4] == QUANTIZED_GROUPS
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "reason: no maps: none",
+        "node 'a' (If-13): no maps: none (likewise 'b')",
+        "the model has 2 blockers:\n  input 'x': no maps: none\n  other",
+    ],
+)
+def test_refusals_lose_the_names_of_their_cases(text):
+    assert plain_reason(text) == "no maps: none"
 
 
 def test_a_misspelt_marker_is_an_error():
