@@ -14,6 +14,9 @@ from quantir.runtime.ir.types import element_count
 
 _INT32_MAX = 2**31 - 1
 _SCALE_TOLERANCE = 2.0**-22  # a quantizer may have multiplied the two scales in another precision
+_MAX_CUT = 1 / 32  # of an output step
+
+BIAS_OVERFLOW = "the bias might overflow int32, so it is added in floats"
 
 
 @dataclass(frozen=True)
@@ -49,24 +52,43 @@ class Product:
             raise NotFusedError("the length of the sums is unknown, so they might overflow int32")
         operands = (x.codes, x_zero, w.codes, w.layout.zero_point)
         product = Product(primitive, operands, dict(op.attributes), (x_scale, w_scale), terms)
-        if product.may_overflow(np.zeros(())):
+        if product.may_overflow():
             raise NotFusedError("the sums might overflow int32")
         return product
 
-    def may_overflow(self, bias: Array) -> bool:
-        magnitude = np.abs(bias.astype(FLOAT64))
+    def may_overflow(self, bias: Value | None = None) -> bool:
+        magnitude = np.abs(np.asarray(bias.constant if bias else 0, INT64))
         if np.all(self.terms * 255 * 255 + magnitude <= _INT32_MAX):
             return False
+        return bool(np.any(magnitude > self._headroom()))
+
+    def _headroom(self) -> Array:
+        """What the largest possible sum of each channel leaves of int32."""
         weights, zero_point = (value.constant for value in self.operands[2:])
         if weights is None or zero_point is None:
-            return True
+            return np.asarray(_INT32_MAX - self.terms * 255 * 255)
         if self.primitive is p.CONV_INTEGER:
             weights = weights.reshape(len(weights), self.terms).T
-        totals = np.abs(weights.astype(np.int16) - zero_point).sum(-2, INT64, keepdims=True)
-        return bool(np.any(totals * 255 + magnitude > _INT32_MAX))
+        totals = np.abs(weights.astype(np.int16) - zero_point).sum(-2, INT64)
+        return np.asarray(_INT32_MAX - 255 * totals.max(tuple(range(totals.ndim - 1)), initial=0))
+
+    def fitted_bias(self, b: Rewriter, bias: Value, output_scale: Value) -> Value:
+        """A bias cut back until no sum can overflow, if the output's steps are too wide to tell.
+
+        Quantizers push the bias of a channel with almost no weight to the very end of int32.
+        """
+        codes, room = np.asarray(bias.constant, INT64), self._headroom()
+        fitted = np.clip(codes, -room, room)
+        spatial = self.operands[2].rank - 2 if self.primitive is p.CONV_INTEGER else 0
+        cut = (codes - fitted).reshape(-1, *[1] * spatial)
+        x_scale, w_scale = (np.asarray(scale.constant, FLOAT64) for scale in self.scales)
+        step = output_scale.constant
+        if step is None or not np.all(np.abs(cut * x_scale * w_scale) <= _MAX_CUT * np.abs(step)):
+            raise NotFusedError(BIAS_OVERFLOW)
+        return b.constant(fitted, INT32)
 
     def integer_bias(self, b: Rewriter, bias: Value) -> Value:
-        """The codes of a bias, if they can join the sums as they are."""
+        """The codes of a bias, if they are in the units of the sums."""
         op = b.made_by(bias, p.DEQUANTIZE)
         if op is None or op.inputs[0].dtype != INT32:
             raise NotFusedError("the bias is not quantized to int32, so it is added in floats")
@@ -90,8 +112,6 @@ class Product:
             raise NotFusedError(
                 "the bias's scale is not input scale times weight scale, so it is added in floats"
             )
-        if self.may_overflow(codes):
-            raise NotFusedError("the bias might overflow int32, so it is added in floats")
         return op.inputs[0]
 
     def sums(self, b: Rewriter, bias: Value | None) -> Value:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from quantir.importer.passes.integer_products import Product
+from quantir.importer.passes.integer_products import BIAS_OVERFLOW, Product
 from quantir.importer.passes.quantized_views import (
     Layout,
     NotFusedError,
@@ -41,8 +41,9 @@ class _Sums:
     """The integer form of a float value, kept until a quantize or a bias turns up."""
 
     product: Product
-    sums: Value
-    biased: bool
+    sums: Value | None
+    """None if they might overflow with the bias as it is."""
+    bias: Value | None = None
 
 
 class _Fusion:
@@ -70,32 +71,51 @@ class _Fusion:
         if op.origin is not None:
             self.unfused.setdefault(op.origin, str(refusal))
 
-    def _real(self, b: Rewriter, product: Product, bias: Value | None) -> Value:
-        sums = product.sums(b, bias)
-        real = product.real(b, sums)
-        self.integer_forms[real] = _Sums(product, sums, bias is not None)
-        return real
-
     def _product(self, b: Rewriter, op: Op) -> Value | None:
         if not any(dequantize_behind(b, value, op) for value in op.inputs[:2]):
             return None
         product = Product.of(b, op)
+        sums = product.sums(b, None)
+        real = product.real(b, sums)
+        self.integer_forms[real] = _Sums(product, sums)
         if len(op.inputs) == 2:
-            return self._real(b, product, None)
-        try:
-            return self._real(b, product, product.integer_bias(b, op.inputs[2]))
-        except NotFusedError as refusal:
-            self._note(op, refusal)
-            bias = b.unsqueeze(op.inputs[2], range(1, op.output.rank - 1))
-            return b.add(self._real(b, product, None), bias)
+            return real
+        bias = op.inputs[2]
+        in_floats = b.add(real, b.unsqueeze(bias, range(1, op.output.rank - 1)))
+        return self._biased(b, op, product, bias, in_floats)
 
     def _bias(self, b: Rewriter, op: Op) -> Value | None:
         """The bias of a Gemm or MatMul is a separate addition."""
         for real, bias in (op.inputs, op.inputs[::-1]):
             form = self.integer_forms.get(real)
-            if form and not form.biased and form.product.primitive is p.MATMUL_INTEGER:
-                return self._real(b, form.product, form.product.integer_bias(b, bias))
+            if form and form.bias is None and form.product.primitive is p.MATMUL_INTEGER:
+                return self._biased(b, op, form.product, bias, b.add(*op.inputs))
         return None
+
+    def _biased(
+        self, b: Rewriter, op: Op, product: Product, bias: Value, in_floats: Value
+    ) -> Value:
+        try:
+            codes = product.integer_bias(b, bias)
+        except NotFusedError as refusal:
+            self._note(op, refusal)
+            return in_floats
+        if product.may_overflow(codes):
+            self._note(op, NotFusedError(BIAS_OVERFLOW))
+            self.integer_forms[in_floats] = _Sums(product, None, codes)
+            return in_floats
+        sums = product.sums(b, codes)
+        real = product.real(b, sums)
+        self.integer_forms[real] = _Sums(product, sums, codes)
+        return real
+
+    def _requantize(self, b: Rewriter, form: _Sums, target: Layout) -> Value:
+        product, sums, (scale, zero_point) = form.product, form.sums, target.broadcastable(b)
+        if sums is None:
+            sums = product.sums(b, form.bias and product.fitted_bias(b, form.bias, scale))
+            if b.origin is not None:
+                self.unfused.pop(b.origin, None)
+        return b.emit(p.REQUANTIZE, sums, *product.scales, scale, zero_point)
 
     def _quantize(self, b: Rewriter, op: Op) -> Value | None:
         producer, clamps = _before_clamps(b, op.inputs[0])
@@ -112,11 +132,7 @@ class _Fusion:
                 " and a constant zero point"
             )
         b.origin = producer.origin
-        codes = (
-            b.emit(p.REQUANTIZE, form.sums, *form.product.scales, *target.broadcastable(b))
-            if form
-            else _on_codes(b, producer, target)
-        )
+        codes = self._requantize(b, form, target) if form else _on_codes(b, producer, target)
         if codes is None:
             return None
         for clamp in clamps:  # quantizing keeps order, so it commutes with min and max

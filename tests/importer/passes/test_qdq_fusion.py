@@ -274,3 +274,17 @@ def test_thousands_of_channels_fuse_as_a_few_do():
     g.quantize(g.node("Relu", g.node("Concat", *parts, axis=1)), (scale, zero_point))
     assert fusion_outcome(g.model()) == (["concat"], {})
     assert_fuses(g, "concat", exactly=True)
+
+
+@pytest.mark.parametrize("op_type", ["Conv", "Gemm"])
+@pytest.mark.parametrize("count", [(), 3])
+def test_a_bias_at_the_end_of_int32_is_cut_back_and_never_wraps(op_type, count):
+    g, ones = Sketch(Sampler(5)), [1, 1] if op_type == "Conv" else []
+    scales = np.float32([2e-7, 1e-7, 1e-3])
+    x = g.node("DequantizeLinear", g.feed(np.full((2, 8, *ones), 255, np.uint8)), ONE / 100)
+    weights = np.int8([[127] * 8, [-127] * 8, [5] * 8]).reshape(3, 8, *ones)
+    w = g.node("DequantizeLinear", weights, scales, axis=0)
+    bias = g.node("DequantizeLinear", np.int32([2**31 - 1, -(2**31), 7]), scales / 100, axis=0)
+    y = g.node(op_type, x, w, bias, **({} if ones else {"transB": 1}))
+    g.quantize(y, (np.full(count, 0.05, np.float32), np.zeros(count, np.int8)))
+    assert_fuses(g, "requantize", exactly=True)
