@@ -117,8 +117,7 @@ def _read(path: Path) -> dict[str, Any] | tuple[str, Any]:
             if path.suffix.lower() == ".pb":
                 return _read_tensor(file.read())
             if path.suffix.lower() == ".json" or start.lstrip().startswith((b"{", b"[")):
-                content = json.loads(file.read(), object_pairs_hook=_without_repeats)
-                return content if isinstance(content, dict) else ("", content)
+                return _read_json(file.read())
             raise InputError("it is not an .npz, .npy, .pb or .json file")
     except (QuantirError, OSError, *_DAMAGE) as error:
         kind = LimitError if isinstance(error, LimitError) else InputError
@@ -152,6 +151,14 @@ def _read_tensor(data: bytes) -> tuple[str, Array]:
     tensor = onnx.TensorProto.FromString(data)
     TensorReader(None).stored_bytes(tensor)  # checks the type, the shape and the length
     return str(tensor.name), onnx.numpy_helper.to_array(tensor)
+
+
+def _read_json(data: bytes) -> dict[str, Any] | tuple[str, Any]:
+    try:
+        content = json.loads(data, object_pairs_hook=_without_repeats)  # detects the encoding
+    except (json.JSONDecodeError, UnicodeError) as error:
+        raise InputError(f"it is not valid JSON: {error}") from error
+    return content if isinstance(content, dict) else ("", content)
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Checks the arrays that a caller passes against a graph's inputs."""
 
+import reprlib
 from collections.abc import Mapping
 
 import numpy as np
@@ -60,7 +61,9 @@ def as_type(given: ArrayLike, dtype: DType | None, what: str) -> Array:
         raise InputError(f"{what} is not an array: {error}") from error
     typed = hasattr(given, "dtype")
     if not typed and array.dtype.kind in "OSU":
-        raise InputError(f"{what} must hold only numbers, of at most 64 bits")
+        odd = (x for x in np.asarray(given, object).flat if not isinstance(x, int | float))
+        found = next(map(reprlib.repr, odd), "an integer of more than 64 bits")
+        raise InputError(f"{what} must hold only numbers, but has {found}")
     dtype = array.dtype if dtype is None else dtype
     if array.dtype.newbyteorder("=") != dtype and (typed or array.size):
         _check_convertible(array, dtype, typed, what)

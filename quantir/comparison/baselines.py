@@ -86,17 +86,19 @@ class Dump:
     takes_inputs = False
 
     def __init__(self, arrays: Mapping[str, ArrayLike]) -> None:
-        self._arrays = {name: as_type(x, None, f"dumped '{name}'") for name, x in arrays.items()}
+        if not isinstance(arrays, Mapping):
+            raise InputError(f"a dump must be a dict of arrays, not {type(arrays).__name__}")
+        self.arrays = {name: as_type(x, None, f"dumped '{name}'") for name, x in arrays.items()}
 
     def results(self, cut: Callable[[], Case], ours: Mapping[str, Array]) -> dict[str, Array]:
-        found = {name: self.like(name, x) for name, x in ours.items() if name in self._arrays}
+        found = {name: self.like(name, x) for name, x in ours.items() if name in self.arrays}
         if not found:
             raise NoBaselineError("it is not in the dump")
         return found
 
     def like(self, name: str, ours: Array) -> Array:
         """Hardware often dumps a flat buffer, or a wider type. Neither changes a value."""
-        array = self._arrays[name]
+        array = self.arrays[name]
         if array.ndim == 1 and array.size == ours.size:
             array = array.reshape(ours.shape)
         if is_float(array.dtype) and is_float(ours.dtype):

@@ -4,7 +4,7 @@ The facts behind these rules are in docs/arithmetic.md.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +13,7 @@ import numpy as np
 import onnx
 
 from quantir.comparison.differences import Difference
+from quantir.runtime import primitives as p
 from quantir.runtime.ir.dtypes import (
     BFLOAT16,
     FLOAT16,
@@ -25,7 +26,10 @@ from quantir.runtime.ir.dtypes import (
     is_float,
     is_integer,
 )
+from quantir.runtime.ir.graph import Graph
 
+ROUNDING = (p.QUANTIZE, p.DYNAMIC_QUANTIZE, p.ROUND_BLOCKS)
+"""The primitives that can turn a difference in a float's last bit into a whole step."""
 _FLOAT_ERROR = 1e-4  # far above another order of summing in float32, and below any real fault
 _SUMS = ("GlobalAveragePool", "ReduceMean", "ReduceSum")
 
@@ -89,6 +93,19 @@ def bound_of(data: NodeData) -> Bound:
         absolute = 4 * float(np.finfo(FLOAT32).eps) * typical if math.isfinite(typical) else 0
         return Bound(absolute=absolute, reason="a sum that cancels keeps its terms' rounding error")
     return Bound()
+
+
+def doubts_from_graph(graph: Graph) -> Iterator[tuple[str, Bound]]:
+    """The nodes, by first output, whose results two correct runtimes need not share."""
+    for op in graph.ops:
+        if op.origin is None:
+            continue
+        nested = {inner.primitive for body in op.subgraphs().values() for inner in body.walk()}
+        if not all(primitive.deterministic for primitive in (op.primitive, *nested)):
+            yield op.origin.output, any_difference("its result is random")
+        elif op.origin.op_type in ("If", "Loop", "Scan") and not nested.isdisjoint(ROUNDING):
+            reason = "it quantizes inside a subgraph, where one flipped code spreads"
+            yield op.origin.output, any_difference(reason)
 
 
 def doubt_about_onnxruntime(data: NodeData) -> Bound | None:

@@ -3,51 +3,53 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from quantir.comparison.bounds import ROUNDED_FLOATS, Bound
+from quantir.comparison.bounds import ROUNDED_FLOATS, ROUNDING, Bound
 from quantir.comparison.differences import Difference, measure
-from quantir.comparison.node_checks import ROUNDING, Finding, judge
+from quantir.comparison.findings import Finding, judge
 from quantir.comparison.results import Status
 from quantir.comparison.stepping import Stepper, run_definition, run_step
 from quantir.runtime import primitives as p
+from quantir.runtime.errors import InputError
 from quantir.runtime.interpreter import Interpreter
 from quantir.runtime.ir.dtypes import Array, is_float
-from quantir.runtime.ir.graph import Value
 from quantir.runtime.plan.steps import Step
 
 
 class FreeRun:
-    def __init__(self, plan: Interpreter, baseline: Mapping[str, Array]) -> None:
-        self.drift: dict[str, Difference] = {}
-        """By tensor name."""
-        self.kernel_faults: dict[str, Finding] = {}
-        """By the first output of the last node that the kernel covers."""
-        self._plan, self._baseline = plan, baseline
-        self._names: dict[Value, list[str]] = {}
-        for name, value in plan.graph.tensors.items():
-            if name in baseline:
-                self._names.setdefault(value, []).append(name)
+    """Advances with the node checks, but always on its own results."""
 
-    def run(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
-        graph = self._plan.graph
-        stepper = Stepper(graph, self._plan.steps, graph.outputs, inputs, self._step)
-        return {n: stepper[v] for n, v in zip(graph.output_names, graph.outputs, strict=True)}
+    def __init__(self, plan: Interpreter, inputs: Mapping[str, Array]) -> None:
+        graph = plan.graph
+        arrays = {value: inputs[value.name] for value in graph.inputs}
+        self.stepper = Stepper(plan.steps, graph.tensors, arrays, self._step)
+        self.error: InputError | None = None
+        """What stopped the run. A wrong result can do that, for example as an index."""
+        self._faults: list[Finding] = []
+
+    def follow(
+        self, outputs: Sequence[str], baseline: Mapping[str, Array]
+    ) -> tuple[list[Difference], list[Finding]]:
+        """Run as far as a node's outputs. Gives their drift, and the kernels that were wrong."""
+        self._faults, arrays = [], {}
+        try:
+            if self.error is None:
+                arrays = {n: self.stepper[n] for n in outputs if n in self.stepper.tensors}
+        except InputError as error:
+            self.error = error
+        return [
+            measure(n, x, baseline[n]) for n, x in arrays.items() if n in baseline
+        ], self._faults
 
     def _step(self, step: Step, operands: Sequence[Array]) -> list[Array]:
         results = run_step(step, operands)
-        for value, array in zip(step.outputs, results, strict=True):
-            for name in self._names.get(value, ()):
-                self.drift[name] = measure(name, array, self._baseline[name])
         if _has_own_kernel(step):
-            self._check_kernel(step, results, run_definition(step, operands))
+            defined = run_definition(step, operands)
+            for value, ours, theirs in zip(step.outputs, results, defined, strict=True):
+                finding = judge(value.name, ours, theirs, _kernel_bound(step), None)
+                if finding.status is Status.MISMATCH:
+                    note = f"quantir's kernel '{step.kernel}' departs from its definition"
+                    self._faults.append(replace(finding, note=note))
         return results
-
-    def _check_kernel(self, step: Step, results: list[Array], defined: list[Array]) -> None:
-        origin = next((op.origin for op in reversed(step.ops) if op.origin), None)
-        for value, ours, theirs in zip(step.outputs, results, defined, strict=True):
-            finding = judge(value.name, ours, theirs, _kernel_bound(step), None)
-            if finding.status is Status.MISMATCH and origin is not None:
-                note = f"quantir's kernel '{step.kernel}' departs from its definition"
-                self.kernel_faults.setdefault(origin.output, replace(finding, note=note))
 
 
 def _has_own_kernel(step: Step) -> bool:

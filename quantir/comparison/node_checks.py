@@ -1,171 +1,156 @@
 """Compares each node with the baseline, on the baseline's own inputs.
 
-Two forms of the graph advance side by side: as written, which tests each converter alone, and as
-the passes left it, which tests the fused QDQ groups. After each node both take over the baseline's
-results, so that no difference is handed on.
+Three runs advance side by side. The graph as written tests each converter alone, and the graph as
+the passes left it tests the fused QDQ groups. After each node both take over the baseline's
+results, so that no difference is handed on. The third is the real plan, left to itself.
 """
 
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 
 import onnx
 
-from quantir.accumulators import accumulators
+from quantir.accumulators import accumulators, every_tensor
 from quantir.comparison.baselines import Baseline, NoBaselineError
 from quantir.comparison.bounds import (
     FUSED_GROUP,
     ROUNDED_FLOATS,
     Bound,
     NodeData,
-    any_difference,
     bound_of,
+    doubts_from_graph,
 )
-from quantir.comparison.cases import Case, CaseCutter
-from quantir.comparison.differences import Difference, measure
+from quantir.comparison.cases import Case, CaseCutter, is_constant
+from quantir.comparison.differences import Difference
+from quantir.comparison.findings import Finding, judge, worst
+from quantir.comparison.free_run import FreeRun
 from quantir.comparison.results import NodeComparison, Status
 from quantir.comparison.stepping import Stepper
-from quantir.importer.ordering import names_read
-from quantir.runtime import primitives as p
+from quantir.importer.loading import ModelFile
+from quantir.importer.ordering import names_read, sorted_nodes
+from quantir.model import Model
 from quantir.runtime.ir.dtypes import Array
-from quantir.runtime.ir.graph import Graph
+from quantir.runtime.ir.graph import Graph, Origin
 
-ROUNDING = (p.QUANTIZE, p.DYNAMIC_QUANTIZE, p.ROUND_BLOCKS)
-"""The primitives that can turn a difference in a float's last bit into a whole step."""
 _QUANTIZERS = ("QuantizeLinear", "DynamicQuantizeLinear")
 
 
-@dataclass(frozen=True)
-class Finding:
-    status: Status
-    difference: Difference | None = None
-    note: str = ""
-
-
-def worst(findings: Iterable[Finding]) -> Finding:
-    return max(
-        findings,
-        key=lambda f: (list(Status).index(f.status), f.difference.relative if f.difference else 0),
-    )
-
-
-def judge(name: str, ours: Array, theirs: Array, bound: Bound, doubt: Bound | None) -> Finding:
-    difference = measure(name, ours, theirs)
-    if not (difference.differing or difference.conflict):
-        return Finding(Status.IDENTICAL, difference)
-    if bound.admits(difference, ours.dtype):
-        needed = not Bound().admits(difference, ours.dtype)
-        return Finding(Status.CLOSE, difference, bound.reason if needed else "")
-    if doubt is not None and doubt.admits(difference, ours.dtype):
-        return Finding(Status.UNCHECKED, difference, doubt.reason)
-    return Finding(Status.MISMATCH, difference)
-
-
 class NodeChecker:
-    """`check` must be given the nodes in order. `main` has every tensor, `fused` the live ones."""
-
     def __init__(
-        self, baseline: Baseline, cutter: CaseCutter, main: Stepper, fused: Stepper | None
+        self,
+        file: ModelFile,
+        written: Graph,
+        model: Model,
+        inputs: Mapping[str, Array],
+        baseline: Baseline,
     ) -> None:
-        self.tensors: dict[str, Array] = {}
-        """The baseline's results so far."""
-        self.baseline, self._cutter, self._main, self._fused = baseline, cutter, main, fused
-        self._accumulators = accumulators(main.graph)
-        self._doubts = dict(_doubts_from_graph(main.graph))
-        self._own: set[str] = set()  # tensors that the baseline lacks
+        self.free_run = FreeRun(model._interpreter, inputs)
+        self.drift: dict[str, Difference] = {}
+        """By tensor name."""
+        self._proto, self._cutter, self._baseline = file.proto.graph, CaseCutter(file), baseline
+        # A dump is held against the fused graph alone, which is the one that has accumulators.
+        graph = written if baseline.takes_inputs else model._whole_graph
+        self._main = Stepper.by_definition(graph, every_tensor(graph), inputs, model._engine)
+        live = model.graph.tensors if baseline.takes_inputs else {}
+        self._fused = Stepper.by_definition(model.graph, live, inputs, model._engine)
+        self._accumulators = accumulators(graph)
+        self._doubts = dict(doubts_from_graph(graph))
+        self._unshared: set[str] = set()  # tensors that a dump lacks
 
-    def check(self, node: onnx.NodeProto) -> NodeComparison:
+    def check_all(self, save_case: str | os.PathLike[str] | None) -> Iterator[NodeComparison]:
+        graph = self._proto
+        given = {value.name for value in graph.input} | {value.name for value in graph.initializer}
+        nodes = [n for n in sorted_nodes(graph.node, given) if any(n.output) and not is_constant(n)]
+        touched = [{*names_read(node), *self._made_by(node)} for node in nodes]
+        last_use = {name: index for index, names in enumerate(touched) for name in names}
+        for index, node in enumerate(nodes):
+            result, expected = self._check(node)
+            if save_case is not None and result.status is Status.MISMATCH:
+                self._case(node).save(save_case, expected)
+                save_case = None
+            for name in (name for name in touched[index] if last_use[name] == index):
+                for stepper in (self._main, self._fused, self.free_run.stepper):
+                    stepper.release(name)
+            yield result
+
+    def _made_by(self, node: onnx.NodeProto) -> list[str]:
+        outputs = list(filter(None, node.output))
+        return [*self._accumulators.get(outputs[0], ()), *outputs]
+
+    def _check(self, node: onnx.NodeProto) -> tuple[NodeComparison, dict[str, Array]]:
+        """The verdict on a node, and the outputs that later nodes go on with."""
         outputs = tuple(filter(None, node.output))
-        operator = self._cutter.operator(node)
-        label = f"{operator.domain}.{node.op_type}" if operator.domain else node.op_type
-        finding = self._finding(node, outputs)
-        name = str(node.name or outputs[0])
-        return NodeComparison(
-            name, label, outputs, finding.status, finding.difference, finding.note
-        )
-
-    def save_case(self, node: onnx.NodeProto, folder: str | os.PathLike[str]) -> None:
-        """Write a node that has been checked, with the baseline's results as the expected ones."""
-        names = filter(None, node.output)
-        self._case(node).save(folder, {n: self.tensors.get(n, self._read(n)) for n in names})
-
-    def _finding(self, node: onnx.NodeProto, outputs: Sequence[str]) -> Finding:
-        main = self._main
-        values = {name: main.graph.tensors[name] for name in outputs}
-        values = {**self._accumulators.get(outputs[0], {}), **values}
-        ours = {name: main[value] for name, value in values.items()}
+        ours = {name: self._main[name] for name in self._made_by(node)}
         try:
-            theirs = self.baseline.results(lambda: self._case(node), ours)
+            theirs = self._baseline.results(lambda: self._case(node), ours)
+            finding = self._judge(node, outputs[0], ours, theirs)
         except NoBaselineError as reason:
-            self._own.update(outputs)
-            for name in outputs:
-                self._hand_on(name, ours[name])
-            return Finding(Status.UNCHECKED, None, str(reason))
-        self._own.update(set(outputs) - theirs.keys())
-        inputs = [self._read(name) if name else None for name in node.input]
-        data = NodeData(node, inputs, ours[outputs[0]])
-        bound, doubt = bound_of(data), self.baseline.doubt(data) or self._doubts.get(outputs[0])
-        unshared = () if self.baseline.takes_inputs else names_read(node)
-        own_inputs = [name for name in unshared if name in self._own]
-        if self._group(node, main):
+            theirs, finding = {}, Finding(Status.UNCHECKED, None, str(reason))
+        drift, faults = self.free_run.follow(outputs, theirs)
+        self.drift.update((difference.tensor, difference) for difference in drift)
+        if faults and finding.status is not Status.MISMATCH:
+            finding = faults[0]
+        expected = {name: theirs.get(name, ours[name]) for name in outputs}
+        for name, array in expected.items():
+            self._main.take_over(name, array)
+            self._fused.take_over(name, array)
+        if not self._baseline.takes_inputs:
+            self._unshared.update(expected.keys() - theirs.keys())
+        domain = self._cutter.operator(node).domain
+        result = NodeComparison(
+            name=str(node.name or outputs[0]),
+            operator=f"{domain}.{node.op_type}" if domain else node.op_type,
+            outputs=outputs,
+            status=finding.status,
+            difference=finding.difference,
+            note=finding.note,
+            drift=next(iter(drift), None),
+        )
+        return result, expected
+
+    def _judge(
+        self,
+        node: onnx.NodeProto,
+        first: str,
+        ours: Mapping[str, Array],
+        theirs: Mapping[str, Array],
+    ) -> Finding:
+        data = NodeData(node, [self._main[n] if n else None for n in node.input], ours[first])
+        bound, doubt = bound_of(data), self._baseline.doubt(data) or self._doubts.get(first)
+        unshared = [name for name in names_read(node) if name in self._unshared]
+        if _fused_with(node, self._main):
             bound = FUSED_GROUP
-        elif own_inputs and node.op_type in _QUANTIZERS:
+        elif unshared and node.op_type in _QUANTIZERS:
             bound = ROUNDED_FLOATS
         finding = worst(judge(name, ours[name], x, bound, doubt) for name, x in theirs.items())
-        if finding.status is Status.MISMATCH and own_inputs:
-            note = f"the dump lacks its input '{own_inputs[0]}', so the cause may lie earlier"
-            finding = replace(finding, note=note)
-        elif finding.status is not Status.MISMATCH:
-            finding = worst([finding, *self._fused_findings(node, theirs, bound, doubt)])
-        self.tensors.update(theirs)
-        for name in outputs:
-            fits = name in theirs and theirs[name].shape == ours[name].shape
-            self._hand_on(name, theirs[name] if fits else ours[name])
+        if finding.status is not Status.MISMATCH:
+            return worst([finding, *self._judge_fused(node, theirs, bound, doubt)])
+        if unshared:
+            note = f"the dump lacks its input '{unshared[0]}', so the cause may lie earlier"
+            return replace(finding, note=note)
         return finding
 
-    def _fused_findings(
+    def _judge_fused(
         self, node: onnx.NodeProto, theirs: Mapping[str, Array], bound: Bound, doubt: Bound | None
     ) -> Iterator[Finding]:
-        if (fused := self._fused) is None:
-            return
-        group = self._group(node, fused)
-        for name in theirs.keys() & fused.graph.tensors.keys():
-            ours = fused[fused.graph.tensors[name]]
+        group = _fused_with(node, self._fused)
+        for name in filter(self._fused.tensors.__contains__, theirs):
+            ours = self._fused[name]
             finding = judge(name, ours, theirs[name], FUSED_GROUP if group else bound, doubt)
             if finding.status is Status.MISMATCH:
                 cause = f"when fused with {group}" if group else "after the graph is optimised"
                 finding = replace(finding, note=f"it differs only {cause}")
             yield finding
 
-    def _group(self, node: onnx.NodeProto, stepper: Stepper) -> str | None:
-        """The node that a QuantizeLinear has been fused with, if any."""
-        value = stepper.graph.tensors.get(node.output[0])
-        step = stepper.maker(value) if value and node.op_type == "QuantizeLinear" else None
-        origin = step.ops[-1].origin if step else None
-        return str(origin) if origin and origin.output != node.output[0] else None
-
-    def _read(self, name: str) -> Array:
-        return self._main[self._main.graph.tensors[name]]
-
-    def _hand_on(self, name: str, array: Array) -> None:
-        for stepper in filter(None, (self._main, self._fused)):
-            if (value := stepper.graph.tensors.get(name)) is not None:
-                stepper[value] = array
-
     def _case(self, node: onnx.NodeProto) -> Case:
-        arrays = {name: self._read(name) for name in names_read(node)}
-        fixed = {name for name in arrays if self._main.graph.tensors[name].constant is not None}
+        arrays = {name: self._main[name] for name in names_read(node)}
+        fixed = {name for name in arrays if self._main.tensors[name].constant is not None}
         return self._cutter.cut(node, arrays, fixed)
 
 
-def _doubts_from_graph(graph: Graph) -> Iterator[tuple[str, Bound]]:
-    """The nodes, by first output, whose results two correct runtimes need not share."""
-    for op in graph.ops:
-        if op.origin is None:
-            continue
-        nested = {inner.primitive for body in op.subgraphs().values() for inner in body.walk()}
-        if not all(primitive.deterministic for primitive in (op.primitive, *nested)):
-            yield op.origin.output, any_difference("its result is random")
-        elif op.origin.op_type in ("If", "Loop", "Scan") and not nested.isdisjoint(ROUNDING):
-            reason = "it quantizes inside a subgraph, where one flipped code spreads"
-            yield op.origin.output, any_difference(reason)
+def _fused_with(node: onnx.NodeProto, stepper: Stepper) -> Origin | None:
+    """The other node that makes a QuantizeLinear's codes, if it has been fused with one."""
+    value = stepper.tensors.get(node.output[0]) if node.op_type == "QuantizeLinear" else None
+    origin = stepper.makers[value].ops[-1].origin if value in stepper.makers else None
+    return origin if origin and origin.output != node.output[0] else None

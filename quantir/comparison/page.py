@@ -79,7 +79,7 @@ def _outputs(title: str, outputs: Sequence[Difference]) -> str:
 
 def _saturation(saturation: Saturation) -> str:
     if not saturation.layers:
-        return f"<p>{saturation}</p>"
+        return f"<p>{_text(saturation)}</p>"
     layers = _table(
         ("node", "operator", "wrong sums", "largest error"),
         (
@@ -88,7 +88,7 @@ def _saturation(saturation: Saturation) -> str:
         ),
     )
     return (
-        f"<p>{saturation} {_text(REMEDY)}</p>"
+        f"<p>{_text(saturation)} {_text(REMEDY)}</p>"
         f"{_outputs('error from saturation', saturation.outputs)}"
         f"<p></p><details><summary>The layers</summary>{layers}</details>"
     )

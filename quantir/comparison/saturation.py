@@ -13,6 +13,7 @@ import numpy as np
 
 from quantir.comparison.differences import Difference, measure
 from quantir.runtime import primitives as p
+from quantir.runtime.errors import InputError
 from quantir.runtime.interpreter import Interpreter
 from quantir.runtime.ir.dtypes import INT8, INT32, UINT8, Array
 from quantir.runtime.ir.graph import Graph, Op, Origin
@@ -49,6 +50,8 @@ class Saturation:
     layers: tuple[SaturatingLayer, ...] = ()
     outputs: tuple[Difference, ...] = ()
     """The outputs with saturation, against the exact ones. Empty if nothing overflows."""
+    failure: str = ""
+    """The error with which saturation stopped the model, if it did."""
 
     @property
     def overflowing(self) -> list[SaturatingLayer]:
@@ -61,33 +64,37 @@ class Saturation:
             "In onnxruntime on x86 processors with AVX2 but no VNNI, 16-bit sums can overflow in"
             f" {len(self.layers)} layer{'s' * (len(self.layers) > 1)}, and do so in"
             f" {len(self.overflowing) or 'none'} on these inputs."
+            + (f" The model then fails: {self.failure}." if self.failure else "")
         )
 
 
 def diagnose(graph: Graph, inputs: Mapping[str, Array]) -> Saturation:
     """`graph` must have its QDQ groups fused, as onnxruntime's has by default."""
-    layers, exact, saturated = emulate(graph, inputs)
+    saturating, layers = emulator(graph)
+    if not layers:
+        return Saturation()
+    arrays = [inputs[value.name] for value in graph.inputs]
+    try:
+        saturated = saturating(arrays)
+    except InputError as error:  # as when a wrong sum becomes an index
+        return Saturation(layers, failure=str(error))
     if not any(layer.wrong_sums for layer in layers):
         return Saturation(layers)
+    exact = Interpreter(graph, NUMPY_RULES)(arrays)
     return Saturation(layers, tuple(map(measure, graph.output_names, saturated, exact)))
 
 
-def emulate(
-    graph: Graph, inputs: Mapping[str, Array]
-) -> tuple[tuple[SaturatingLayer, ...], list[Array], list[Array]]:
-    """The layers at risk, then the exact outputs and the saturated ones if there are any such."""
-    layers: dict[Origin | None, SaturatingLayer] = {}
-    at_risk = [op for op in graph.walk() if _can_overflow(op)]
-    if not at_risk:
-        return (), [], []
-    for origin in (op.origin or Origin(op.primitive.name) for op in at_risk):
-        layers[origin] = SaturatingLayer(origin.name or origin.output, origin.operator)
-    chosen = set(at_risk)
+def emulator(graph: Graph) -> tuple[Interpreter, tuple[SaturatingLayer, ...]]:
+    """An interpreter whose products saturate, and the layers in which it counts the wrong sums."""
+    at_risk = {
+        op: op.origin or Origin(op.primitive.name) for op in filter(_can_overflow, graph.walk())
+    }
+    layers = {o: SaturatingLayer(o.name or o.output, o.operator) for o in at_risk.values()}
 
     def saturating(op: Op, uses: Uses) -> Step | None:
-        if op not in chosen:
+        if op not in at_risk:
             return None
-        layer = layers[op.origin or Origin(op.primitive.name)]
+        layer = layers[at_risk[op]]
 
         def product(*operands: Array) -> Array:
             losses = _losses(op, *operands[:3])
@@ -98,9 +105,8 @@ def emulate(
 
         return Step("saturating_product", (op,), op.inputs, product)
 
-    arrays = [inputs[value.name] for value in graph.inputs]
-    saturated = Interpreter(graph, (saturating, *NUMPY_RULES))(arrays)
-    return tuple(layers.values()), Interpreter(graph, NUMPY_RULES)(arrays), saturated
+    rules = (saturating, *NUMPY_RULES) if layers else ()
+    return Interpreter(graph, rules), tuple(layers.values())
 
 
 def _op_type(op: Op) -> str:

@@ -1,6 +1,7 @@
 """Runs a graph one step at a time, so that results can be looked at and replaced on the way."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -39,54 +40,68 @@ def _as_arrays(result: object) -> list[Array]:
 
 
 class Stepper:
-    """Gives the `wanted` values on demand, running no further than it has to."""
+    """Gives a graph's named tensors on demand, running no further than it has to.
+
+    A tensor is kept until it has been released and no step has yet to read it.
+    """
 
     def __init__(
         self,
-        graph: Graph,
         steps: Sequence[Step],
-        wanted: Iterable[Value],
-        inputs: Mapping[str, Array],
+        tensors: Mapping[str, Value],
+        inputs: Mapping[Value, Array],
         run: Callable[[Step, Sequence[Array]], list[Array]] = run_step,
     ) -> None:
-        self.graph = graph
-        self._wanted = set(wanted)
-        self._known = {value: inputs[value.name] for value in graph.inputs}
-        self._settled = set(graph.inputs)
-        self._makers = {value: step for step in steps for value in step.outputs}
-        self._last_readers = {value: step for step in steps for value in step.inputs}
+        self.makers = {value: step for step in steps for value in step.outputs}
+        self.tensors = {
+            name: value
+            for name, value in tensors.items()
+            if value in self.makers or value in inputs or value.constant is not None
+        }
+        """Those of `tensors` that the steps make, and do not fuse away."""
+        self._known = dict(inputs)
+        self._settled = set(inputs)
+        self._claims = Counter([*self.tensors.values(), *(v for s in steps for v in s.inputs)])
         self._pending = iter(steps)
         self._run = run
 
     @staticmethod
     def by_definition(
-        graph: Graph, wanted: Iterable[Value], inputs: Mapping[str, Array], engine: Engine
+        graph: Graph, tensors: Mapping[str, Value], inputs: Mapping[str, Array], engine: Engine
     ) -> "Stepper":
         """One step for each operation. Only nested graphs run on the engine's kernels."""
-        outputs = tuple(wanted)
-        steps = choose_steps(replace(graph, outputs=outputs), (), engine.compile)
-        return Stepper(graph, steps, outputs, inputs)
+        steps = choose_steps(replace(graph, outputs=tuple(tensors.values())), (), engine.compile)
+        return Stepper(steps, tensors, {value: inputs[value.name] for value in graph.inputs})
 
-    def maker(self, value: Value) -> Step | None:
-        return self._makers.get(value)
+    def __getitem__(self, name: str) -> Array:
+        return self._array(self.tensors[name])
 
-    def __getitem__(self, value: Value) -> Array:
-        if value.constant is not None:
-            return value.constant
-        while value not in self._known:
-            self._advance(next(self._pending))
-        return self._known[value]
-
-    def __setitem__(self, value: Value, array: Array) -> None:
+    def take_over(self, name: str, array: Array) -> None:
         """Let later steps read `array`. Of several tensors that share a value, the first counts."""
-        fits = self[value].dtype == array.dtype  # also runs its step, which must not come later
-        if fits and value.constant is None and value not in self._settled:
+        value = self.tensors.get(name)
+        if value is None or value.constant is not None or value in self._settled:
+            return
+        own = self._array(value)
+        if (own.dtype, own.shape) == (array.dtype, array.shape):
             self._known[value] = array
             self._settled.add(value)
 
-    def _advance(self, step: Step) -> None:
-        results = self._run(step, [self[value] for value in step.inputs])
-        self._known.update(zip(step.outputs, results, strict=True))
-        for value in step.inputs:
-            if self._last_readers[value] is step and value not in self._wanted:
-                self._known.pop(value, None)
+    def release(self, name: str) -> None:
+        if name in self.tensors:
+            self._drop_claim(self.tensors[name])
+
+    def _array(self, value: Value) -> Array:
+        if value.constant is not None:
+            return value.constant
+        while value not in self._known:
+            step = next(self._pending)
+            results = self._run(step, [self._array(operand) for operand in step.inputs])
+            self._known.update(zip(step.outputs, results, strict=True))
+            for operand in step.inputs:
+                self._drop_claim(operand)
+        return self._known[value]
+
+    def _drop_claim(self, value: Value) -> None:
+        self._claims[value] -= 1
+        if not self._claims[value]:
+            self._known.pop(value, None)

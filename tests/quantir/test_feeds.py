@@ -70,8 +70,9 @@ def test_values_that_fit_are_converted(given, expected):
         ([2], bool, "holds 2, which does not fit bool"),
         (np.zeros(1), np.float32, r"has type float64; expected float32"),
         (np.zeros(1, np.float32), np.int64, "has type float32; expected int64"),
-        (["1"], np.int64, "must hold only numbers"),
-        ([None], np.float32, "must hold only numbers"),
+        ([1, "2"], np.int64, "must hold only numbers, but has '2'"),
+        ([None], np.float32, "but has None"),
+        ([2**64], np.int64, "more than 64 bits"),
         ([[1], [1, 2]], np.int64, "is not an array"),
     ],
 )

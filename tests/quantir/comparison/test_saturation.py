@@ -4,7 +4,7 @@ import pytest
 from onnx import helper
 
 import quantir
-from quantir.comparison.saturation import diagnose, emulate
+from quantir.comparison.saturation import diagnose, emulator
 from tests.support import digits
 from tests.support.models import Case, assert_identical, make_model
 
@@ -16,7 +16,8 @@ def codes(rng, shape, dtype):
 
 
 def saturated(model, inputs):
-    return emulate(quantir.from_onnx(model), inputs)[2]
+    interpreter, _ = emulator(quantir.from_onnx(model))
+    return interpreter(list(inputs.values()))
 
 
 def default_onnxruntime(model, inputs):
