@@ -89,7 +89,7 @@ def group_normalization(
 ) -> Value:  # fmt: skip
     if num_groups < 1:
         raise ModelError(f"num_groups={num_groups} must be positive")
-    shape = [b.dim(x, 0), num_groups, b.div(b.dim(x, 1), num_groups), b.shape(x, 2)]
+    shape = b.sizes([b.dim(x, 0), num_groups, b.div(b.dim(x, 1), num_groups), b.shape(x, 2)])
     groups = b.reshape(_stashed(b, x, stash_type), shape)
     y = _normalized(b, groups, spatial_axes(groups), epsilon, True)
     if node.version >= 21:  # before, the scale and bias were per group

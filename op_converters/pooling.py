@@ -34,6 +34,10 @@ def average_pool(
     strides: Ints | None = None,
 ) -> Value:  # fmt: skip
     window = window_of(kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
+    if ceil_mode and count_include_pad and pads is None:
+        # The standard's test data counts what `ceil_mode` adds as padding here. Given `pads`, as
+        # PyTorch always writes them, it is silent, and PyTorch and ONNX Runtime leave that out.
+        return _means_of_whole_windows(b, x, window)
     return b.emit(p.AVERAGE_POOL, x, window=window, count_pads=bool(count_include_pad))
 
 
@@ -52,13 +56,13 @@ def global_lp_pool(b: Builder, x: Value, /, *, p: int = 2) -> Value:
     return lp_norm(b, x, p, lambda v: b.reduce(v, Reduction.SUM, spatial_axes(x), keepdims=True))
 
 
-def _window_sums(b: Builder, x: Value, window: p.Window) -> Value:
-    """An average leaves out what `ceil_mode` adds, so that becomes ordinary padding here."""
+def _means_of_whole_windows(b: Builder, x: Value, window: p.Window) -> Value:
+    """Zeros stand for all that lies outside, even past the padding, where `ceil_mode` reaches."""
     rank = window.rank
     overhangs = window.ceil_mode and window.auto_pad is p.AutoPad.NOTSET
     ends = (window.pads[rank + a] + overhangs * (window.strides[a] - 1) for a in range(rank))
     padded = replace(window, pads=(*window.pads[:rank], *ends), ceil_mode=False)
-    y = b.mul(b.emit(p.AVERAGE_POOL, x, window=padded, count_pads=True), math.prod(window.kernel))
+    y = b.emit(p.AVERAGE_POOL, x, window=padded, count_pads=True)
     for axis, stride in enumerate(window.strides if overhangs else ()):
         reach = b.add(b.dim(x, 2 + axis), window.pads[axis] + stride - 1)
         y = b.slice(y, 2 + axis, 0, b.div(reach, stride))  # no window starts in the end's padding
@@ -72,7 +76,8 @@ def lp_pool(
     strides: Ints | None = None,
 ) -> Value:  # fmt: skip
     window = window_of(kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
-    return lp_norm(b, x, p, lambda powers: _window_sums(b, powers, window))
+    count = math.prod(window.kernel)
+    return lp_norm(b, x, p, lambda v: b.mul(_means_of_whole_windows(b, v, window), count))
 
 
 @converter("MaxUnpool", versions=(9, 11, 22))

@@ -32,8 +32,9 @@ def grid_sample(
 def _deformed_grid(b: Builder, x: Value, offset: Value, window: p.Window, groups: int) -> Value:
     """Where each kernel position reads: [batch * groups, positions, outputs..., coordinates]."""
     rank, outputs = window.rank, b.shape(offset, 2)
-    layout = [b.mul(b.dim(x, 0), groups), math.prod(window.kernel), rank, outputs]
-    shifts = b.reshape(offset, layout)
+    shifts = b.reshape(
+        offset, [b.mul(b.dim(x, 0), groups), math.prod(window.kernel), rank, outputs]
+    )
     coordinates = []
     for axis, size in enumerate(window.kernel):
         later = math.prod(window.kernel[axis + 1 :])

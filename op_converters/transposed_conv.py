@@ -96,7 +96,8 @@ def col2im(
     dilations: Ints | None = None, pads: Ints | None = None, strides: Ints | None = None,
 ) -> Value:  # fmt: skip
     kernel = block_shape.ints()
-    window = window_of(kernel or (1,) * block_shape.size(0), strides, dilations, pads, "NOTSET")
+    rank = (image_shape if isinstance(image_shape.dim(0), int) else block_shape).size(0)
+    window = window_of(kernel or (1,) * rank, strides, dilations, pads, "NOTSET")
     if kernel is None:
         return _scattered_blocks(b, columns, image_shape, block_shape, window)
     return b.emit(p.COL2IM, columns, image_shape, window=window)

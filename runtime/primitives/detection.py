@@ -32,7 +32,7 @@ def _roi_align_type(
 class _Neighbour(NamedTuple):
     """One of the two pixels beside each sample along an axis: [regions, bins, samples]."""
 
-    index: Array
+    pixel: Array
     weight: Array
 
 
@@ -58,9 +58,9 @@ def _pool_regions(
     indices, weights = [], []
     by_row, by_column = np.s_[:, :, None, :, None], np.s_[:, None, :, None, :]
     for row in rows:
-        offsets = (images[:, None, None] * height + row.index) * width
+        offsets = (images[:, None, None] * height + row.pixel) * width
         for column in columns:
-            indices.append(offsets[by_row] + column.index[by_column])
+            indices.append(offsets[by_row] + column.pixel[by_column])
             weights.append(row.weight[by_row] * column.weight[by_column])
     shape = (*indices[0].shape[:3], -1)
     values = pixels.reshape(count * height * width, channels).take(

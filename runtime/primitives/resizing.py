@@ -1,6 +1,7 @@
 """Resampling along axes, one axis at a time. Coordinates are float32, as in ONNX Runtime."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, fields
 from typing import NamedTuple
 
@@ -23,7 +24,7 @@ from quantir.runtime.ir.types import Ints, TensorType, equal_dim, normalize_axes
 from quantir.runtime.limits import reserve
 from quantir.runtime.primitives.shaping import as_shape
 
-_ROUNDINGS = {
+_ROUNDINGS: dict[str, Callable[[Array], Array]] = {
     "round_prefer_floor": lambda x: np.ceil(x - 0.5),
     "round_prefer_ceil": lambda x: np.floor(x + 0.5),
     "floor": np.floor,
@@ -209,7 +210,7 @@ def _resize(
     # Shrinking axes go first, so that no intermediate is larger than both input and result.
     for index in sorted(axes, key=lambda a: (plan[a].scale, -a)):
         axis = plan[index]
-        unmoved = axis.scale == 1 and axis.outputs == axis.size and (axis.start, axis.end) == (0, 1)
+        unmoved = axis.scale == 1 and axis.outputs == axis.size and not how.crops
         if not unmoved:
             reserve([axis.outputs], FLOAT64)
             y = _resample(y, index, axis, how)
