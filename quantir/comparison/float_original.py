@@ -13,7 +13,7 @@ from quantir.runtime.ir.uses import Uses
 from quantir.runtime.primitives.quantization import dequantize
 
 _QUANTIZER_SUFFIX = re.compile(
-    r"(_(De)?[Qq]uantizeLinear(_Input|_Output)?|[_/.](de)?quantized|[_/.]codes)(_\d+)?$"
+    r"(_(De)?[Qq]uantizeLinear(_Input|_Output)?|_(de)?quantized|_codes|_read)(_\d+)?$"
 )
 _MAKES_CODES = (
     p.QUANTIZED_ADD,
