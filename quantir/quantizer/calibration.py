@@ -1,0 +1,88 @@
+"""Finds the range of each float tensor of a model by running it on sample data."""
+
+from collections.abc import Iterable, Mapping
+from concurrent.futures import Executor
+
+from quantir.importer.loading import Source
+from quantir.model import load
+from quantir.quantizer.channels import find_channels
+from quantir.quantizer.data import Batches, Data
+from quantir.quantizer.network import Network, operator
+from quantir.quantizer.observation import Observer
+from quantir.quantizer.ranges import Ranges
+from quantir.quantizer.statistics import Method, Probe
+from quantir.runtime.errors import InputError
+from quantir.runtime.limits import Limits, enforcing
+
+
+def calibrate(
+    source: Source,
+    batches: Data,
+    *,
+    method: str = "minmax",
+    per_channel: bool = False,
+    symmetric: bool = False,
+    percentile: float = 99.999,
+    op_types: Iterable[str] | None = None,
+    channel_axis: int | Mapping[str, int] | None = None,
+    executor: Executor | None = None,
+    progress: bool = True,
+    limits: Limits | None = None,
+) -> Ranges:
+    """The range of every float tensor that is not a constant, by name.
+
+    `method` is "minmax", "percentile", "entropy" or "mse". `op_types` keeps only the inputs and
+    outputs of those operators. The channel axis follows the consumer, unless `channel_axis` sets
+    it for every tensor that has such an axis, or for some by name.
+    """
+    chosen = Method(method, symmetric, percentile)
+    with enforcing(limits):
+        network = Network(source)
+        axes = _axes(network, channel_axis)
+        probes = {
+            name: Probe(axes.get(name), per_channel and name in axes)
+            for name in _observed(network, op_types)
+        }
+        observer = Observer(load(network.graph, fuse_qdq=False, limits=limits), probes, chosen)
+        data = Batches(batches, network.graph)
+        return observer.ranges(data, data.count, executor, progress)
+
+
+def _observed(network: Network, op_types: Iterable[str] | None) -> list[str]:
+    names = list(filter(network.is_activation, network.tensors))
+    if op_types is None:
+        if not names:
+            raise InputError("the model has no float tensors to calibrate")
+        return names
+    wanted = [op_types] if isinstance(op_types, str) else list(op_types)
+    nodes = [node for node in network.nodes if node.op_type in wanted or operator(node) in wanted]
+    touched = {name for node in nodes for name in (*node.input, *node.output)}
+    if touched.isdisjoint(names):
+        present = ", ".join(sorted(set(map(operator, network.nodes))))
+        raise InputError(f"op_types={wanted} selects no float tensor; the model has {present}")
+    return [name for name in names if name in touched]
+
+
+def _axes(network: Network, chosen: int | Mapping[str, int] | None) -> dict[str, int]:
+    if isinstance(chosen, int):
+        axes = {name: _from_end(network, name, chosen) for name in network.tensors}
+        return {name: axis for name, axis in axes.items() if axis is not None}
+    if not isinstance(chosen, Mapping | None):
+        raise InputError(f"channel_axis must be an integer or a dict of them, not {chosen!r}")
+    found = {name: channels.axis for name, channels in find_channels(network).items()}
+    for name, given in (chosen or {}).items():
+        if not network.is_activation(name):
+            raise InputError(
+                f"channel_axis names {name!r}, which is not a float tensor that varies"
+            )
+        if not isinstance(given, int) or (axis := _from_end(network, name, given)) is None:
+            raise InputError(f"'{name}' ({network.tensors[name].type}) has no axis {given!r}")
+        found[name] = axis
+    return found
+
+
+def _from_end(network: Network, name: str, axis: int) -> int | None:
+    shape = network.tensors[name].shape
+    if shape is None:
+        return axis if axis < 0 else None
+    return axis % len(shape) - len(shape) if -len(shape) <= axis < len(shape) else None

@@ -1,0 +1,77 @@
+"""From ranges to scales and a zero point."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from quantir.runtime.ir.dtypes import FLOAT32, FLOAT64, Array, DType, integer_range
+
+SMALLEST_SCALE = 2.0**-40  # products and quotients of three scales stay ordinary float32 numbers
+POWER = 0.5
+FLOOR = 1 / 32
+
+
+@dataclass(frozen=True)
+class Parameters:
+    scale: Array
+    """A float32 scalar, or one for each channel."""
+    zero_point: Array
+    """Always a scalar: only then can a layer sum over channels in integers."""
+    axis: int | None = None
+
+    @property
+    def widest(self) -> Array:
+        return np.asarray(self.scale.max())
+
+    @property
+    def relative(self) -> Array:
+        """What is left of each channel's scale if the codes are read with the widest one."""
+        return np.asarray(self.scale.astype(FLOAT64) / self.widest)
+
+    def per_tensor(self) -> "Parameters":
+        return Parameters(self.widest, self.zero_point)
+
+
+@dataclass(frozen=True)
+class Scheme:
+    """How activations are quantized."""
+
+    dtype: DType
+    symmetric: bool
+
+    def solve(self, low: Array, high: Array) -> tuple[Array, Array]:
+        """A scale for each range, and the one zero point that suits them all best."""
+        least, most = integer_range(self.dtype)
+        below, above = np.maximum(-low, 0).astype(FLOAT64), np.maximum(high, 0).astype(FLOAT64)
+        if self.symmetric:
+            offset, scales = 128, np.maximum(below, above) / 127
+        else:
+            offset = _best_offset(below, above, most - least)
+            scales = _scales(below, above, np.asarray(offset), most - least)
+        return _tempered(scales).astype(FLOAT32), np.array(least + offset, self.dtype)
+
+
+def _scales(below: Array, above: Array, offset: Array, steps: int) -> Array:
+    """The smallest scales that hold the ranges, with `offset` codes below zero.
+
+    A side without codes still has the half step that rounds to zero.
+    """
+    scales: Array = np.maximum(
+        below / np.maximum(offset, 0.5), above / np.maximum(steps - offset, 0.5)
+    )
+    return scales
+
+
+def _best_offset(below: Array, above: Array, steps: int) -> int:
+    below, above = np.unique([below, above], axis=1)  # so that order and repeats do not count
+    noise = np.square(_scales(below, above, np.arange(steps + 1)[:, None], steps)).sum(1)
+    return int(noise.argmin())
+
+
+def _tempered(scales: Array) -> Array:
+    widest = scales.max()
+    if widest == 0:  # nothing but zeros was seen, which any scale holds
+        return np.full_like(scales, 1 / 255)
+    relative = np.maximum((scales / widest) ** POWER, FLOOR)
+    tempered: Array = np.maximum(widest * relative, SMALLEST_SCALE)
+    return tempered
