@@ -67,11 +67,11 @@ def crops(rng):
 
 def passages(rng):
     """128 tokens each of Python's language reference, which comes with the interpreter."""
-    tokenizer = Tokenizer.from_file(hf_hub_download("Xenova/all-MiniLM-L6-v2", "tokenizer.json"))
-    tokenizer.enable_truncation(128)
+    settings = hf_hub_download("Xenova/all-MiniLM-L6-v2", "tokenizer.json")  # they cut at 128
+    tokenizer = Tokenizer.from_file(settings).compile()
     words = " ".join(dict.fromkeys(pydoc_data.topics.topics.values())).split()
     for start in rng.choice(len(words) // 128, 2 * SAMPLES, replace=False) * 128:
-        ids = np.array([tokenizer.encode(" ".join(words[start : start + 128])).ids])
+        ids = np.array([tokenizer.encode(" ".join(words[start : start + 128])).ids], np.int64)
         ones = np.ones_like(ids)
         yield {"input_ids": ids, "attention_mask": ones, "token_type_ids": 0 * ones}
 

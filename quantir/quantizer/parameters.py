@@ -7,8 +7,8 @@ import numpy as np
 from quantir.runtime.ir.dtypes import FLOAT32, FLOAT64, Array, DType, integer_range
 
 SMALLEST_SCALE = 2.0**-40  # products and quotients of three scales stay ordinary float32 numbers
-POWER = 0.5
-FLOOR = 1 / 32
+_POWER = 0.7
+_FLOOR = 1 / 8
 
 
 @dataclass(frozen=True)
@@ -69,9 +69,14 @@ def _best_offset(below: Array, above: Array, steps: int) -> int:
 
 
 def _tempered(scales: Array) -> Array:
+    """Move each channel's scale part of the way to the widest, which also rescues dead ones.
+
+    A channel that was narrow in the calibration data clips on new data. And once its scale is
+    folded into the next layer, its weights become small beside the others and round badly.
+    """
     widest = scales.max()
     if widest == 0:  # nothing but zeros was seen, which any scale holds
         return np.full_like(scales, 1 / 255)
-    relative = np.maximum((scales / widest) ** POWER, FLOOR)
+    relative = np.maximum((scales / widest) ** _POWER, _FLOOR)
     tempered: Array = np.maximum(widest * relative, SMALLEST_SCALE)
     return tempered
