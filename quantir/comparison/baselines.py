@@ -17,6 +17,8 @@ from quantir.runtime.errors import InputError
 from quantir.runtime.ir.dtypes import Array, DType, is_float
 from quantir.runtime.ir.graph import Graph
 
+_NOISE = re.compile(r"^\[ONNXRuntimeError\] : \d+ : |\S+\.(cc|h):\d+ .*?\) ")  # its C++ source
+
 
 class NoBaselineError(Exception):
     """The baseline has no results for a node, which therefore stays unchecked."""
@@ -60,7 +62,7 @@ class ExactRuntime:
         try:
             arrays = exact_session(case.model, self._dtypes).run(None, feeds)
         except Exception as error:  # onnxruntime's errors share no other base
-            reason = re.sub(r"^\[ONNXRuntimeError\] : \d+ : ", "", " ".join(str(error).split()))
+            reason = _NOISE.sub("", " ".join(str(error).split()))
             raise NoBaselineError(f"onnxruntime cannot run it: {reason[:300]}") from error
         return {
             name: array.astype(narrow.get(name, array.dtype), copy=False)

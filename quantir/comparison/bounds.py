@@ -5,7 +5,7 @@ The facts behind these rules are in docs/arithmetic.md.
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import ml_dtypes
@@ -41,10 +41,14 @@ class Bound:
     absolute: float = 0
     """Floats that are this close pass whatever their relative error."""
     reason: str = ""
+    only: str | None = None
+    """The one output that the bound applies to, if not all."""
 
     def admits(self, difference: Difference, dtype: DType) -> bool:
-        if difference.conflict:
+        if self.only not in (None, difference.tensor):
             return False
+        if difference.conflict:
+            return math.isinf(self.steps)
         if difference.steps is not None:
             return difference.steps <= self.steps
         relative = self.relative
@@ -86,6 +90,9 @@ def bound_of(data: NodeData) -> Bound:
         return Bound(
             relative=1e-2, reason="a last bit of the state can flip a code, which persists"
         )
+    if op_type == "SoftmaxCrossEntropyLoss" and data.output.dtype in (FLOAT32, FLOAT64):
+        absolute = float(np.finfo(data.output.dtype).eps) * data.real(1).size
+        return Bound(absolute=absolute, reason="a probability next to 1 may round to 1")
     if op_type in _SUMS and data.output.dtype == FLOAT32 and data.output.size:
         terms = np.abs(data.real(0))
         count = terms.size / data.output.size if op_type == "ReduceSum" else 1
@@ -154,6 +161,19 @@ def _quantize(data: NodeData) -> Bound | None:
     )
 
 
+def _attention(data: NodeData) -> Bound | None:
+    reason = "onnxruntime masks these scores with a finite number, and ONNX with minus infinity"
+    scores = "".join(data.node.output[3:4])
+    return replace(any_difference(reason), only=scores) if scores else None
+
+
+def _pool(data: NodeData) -> Bound | None:
+    dilated = max(data.attribute("dilations", None) or [1]) > 1
+    overhangs = data.attribute("ceil_mode", 0) and data.attribute("count_include_pad", 0)
+    same = data.attribute("auto_pad", b"").startswith(b"SAME")
+    return _wrong_if(dilated and (overhangs or same), "for dilated windows with this padding")
+
+
 def _cast(data: NodeData) -> Bound | None:
     source = data.input(0)
     if source is not None and is_float(source.dtype) and is_integer(data.output.dtype):
@@ -164,7 +184,10 @@ def _cast(data: NodeData) -> Bound | None:
 
 
 _DOUBTS: dict[str, Callable[[NodeData], Bound | None]] = {
+    "Attention": _attention,
+    "AveragePool": _pool,
     "Cast": _cast,
+    "CastLike": _cast,
     "MatMulBnb4": lambda data: _wrong_if(not data.attribute("transB", 1), "for transB=0"),
     "MatMulInteger": lambda data: _wrong_if(not data.real(0).size, "for an empty inner axis"),
     "MatMulIntegerToFloat": lambda data: _wrong_if(

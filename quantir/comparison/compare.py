@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import onnx.inliner
 from numpy.typing import ArrayLike
+from threadpoolctl import threadpool_limits
 
 from quantir.accumulators import every_tensor
 from quantir.comparison.baselines import Dump, ExactRuntime
@@ -45,7 +46,7 @@ def compare(
     differs, as a model with test data. The other options are those of `load`.
     """
     engine = Engine(kernels, threads, limits)
-    with enforcing(engine.limits):
+    with enforcing(engine.limits), threadpool_limits(threads, "blas"):
         file, written = _imported(source)
         names = [value.name for value in written.inputs]
         arrays = dict(zip(names, checked_inputs(written, inputs), strict=True))

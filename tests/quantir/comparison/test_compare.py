@@ -154,6 +154,29 @@ def test_onnxruntimes_own_bug_is_not_blamed_on_the_model():
     assert "onnxruntime is known to be wrong" in entry.note
 
 
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case(
+            "AveragePool",
+            f32([[range(5)]]),
+            kernel_shape=[2],
+            dilations=[2],
+            strides=[2],
+            auto_pad="SAME_UPPER",
+        ),
+        Case("Cast", f32([-9, 9]), to=onnx.TensorProto.UINT4),
+        Case("SoftmaxCrossEntropyLoss", f32([[0, -18]]), np.array([0])),
+        Case("ReduceSum", np.tile(f32([0.1, 0.7, 1e3, -0.8, -1e3]), 99)),
+    ],
+    ids=lambda case: case.model.graph.node[0].op_type,
+)
+def test_correct_results_that_differ_are_explained(case):
+    result = quantir.compare(case.model, case.inputs)
+    assert result.ok
+    assert result.nodes[0].note or not result.nodes[0].difference.differing
+
+
 @pytest.mark.parametrize(("steps", "status"), [(1, "unchecked"), (2, "mismatch")])
 def test_processor_dependent_rounding_excuses_one_step(spoil, steps, status):
     spoil("QLinearAdd", lambda b, y: b.add(y, steps), MICROSOFT)
