@@ -8,9 +8,9 @@ from quantir.op_converters.registry import Node, converter
 from quantir.runtime import primitives as p
 from quantir.runtime.errors import check_choice
 from quantir.runtime.ir.builder import Builder
-from quantir.runtime.ir.dtypes import FLOAT32, INT64
+from quantir.runtime.ir.dtypes import FLOAT32, FLOAT_TYPES, INT64
 from quantir.runtime.ir.graph import Value
-from quantir.runtime.ir.primitive import check_rank
+from quantir.runtime.ir.primitive import check_dtype, check_rank
 from quantir.runtime.ir.types import Ints
 
 
@@ -63,6 +63,7 @@ def _pool_bins(b: Builder, x: Value, axis: int, first: Value, last: Value, bins:
 def max_roi_pool(
     b: Builder, x: Value, rois: Value, /, *, pooled_shape: Ints, spatial_scale: float = 1.0
 ) -> Value:
+    check_dtype(x, FLOAT_TYPES, "the input")
     check_rank(x, 4, "the input")
     check_rank(rois, 2, "rois")
     height, width = pooled_shape

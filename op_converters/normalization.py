@@ -121,6 +121,15 @@ def batch_normalization(
     return [b.cast(_affine(b, wide, factor, b.sub(bias, b.mul(mean, factor))), x.dtype), *running]
 
 
+@converter("MeanVarianceNormalization", versions=(9, 13, 29))
+def mean_variance_normalization(
+    b: Builder, x: Value, /, *, axes: Ints = (0, 2, 3), epsilon: float = 1e-9
+) -> Value:
+    wide = widen(b, x)
+    mean, variance = _moments(b, wide, axes or tuple(range(x.rank)), keepdims=True)
+    return b.cast(b.div(b.sub(wide, mean), b.add(b.emit(p.SQRT, variance), epsilon)), x.dtype)
+
+
 @converter("LpNormalization", versions=(1, 22))
 def lp_normalization(b: Builder, x: Value, /, *, axis: int = -1, p: int = 2) -> Value:
     check_choice("p", p, (1, 2))

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, fields
+from itertools import product
 from typing import NamedTuple
 
 import numpy as np
@@ -143,7 +144,8 @@ def _coordinates(axis: _Axis, transformation: str) -> Array:
         case "tf_crop_and_resize":
             x = start * (size - 1) + x * (end - start) * (size - 1) / (outputs - 1)
         case "half_pixel_symmetric":
-            x = size / 2 * (1 - outputs / (scale * size)) + (x + 0.5) / scale - 0.5
+            offset = size / 2 * (1 - outputs / (scale * size))
+            x = (offset + (x.astype(FLOAT64) + 0.5) / scale - 0.5).astype(FLOAT32)
         case "pytorch_half_pixel" if outputs == 1:
             pass
         case _:
@@ -189,6 +191,37 @@ def _resample(x: Array, index: int, axis: _Axis, how: Resampling) -> Array:
     return result
 
 
+def _blend_integers(x: Array, plan: dict[int, _Axis], how: Resampling) -> Array:
+    """Linear interpolation as one float32 sum over the corners, to be truncated.
+
+    The standard gives no rounding, and quantized models resize their codes. This is ONNX Runtime's
+    formula for channels-first data, down to the order of the terms.
+    """
+    spatial = range(max(x.ndim - 2 - x.ndim % 2, 0), x.ndim)
+    sides = []
+    for index in sorted({*spatial, *(a for a, axis in plan.items() if _moves(axis, how))}):
+        size = x.shape[index]
+        axis = plan.get(index, _Axis(size, size, np.float32(1), np.float32(0), np.float32(1)))
+        position = np.clip(_coordinates(axis, how.coordinate_transformation_mode), 0, size - 1)
+        low = np.floor(position)
+        high = np.minimum(low + 1, size - 1)
+        pairs = ((low, high - position), (high, position - low))
+        sides.append([(index, i.astype(INT64), np.where(low == high, 0.5, w)) for i, w in pairs])
+    check_choice("the number of axes along which integers are resized", len(sides), range(1, 7))
+    total = np.zeros((), FLOAT32)
+    for corner in product(*sides):
+        values, weight = x, np.ones((), FLOAT32)
+        for index, indices, weights in reversed(corner):
+            reserve([*values.shape[:index], len(indices), *values.shape[index + 1 :]], FLOAT32)
+            values, weight = values.take(indices, index), weight * _along(weights, index, x.ndim)
+        total = total + weight * values.astype(FLOAT32 if x.itemsize <= 4 else FLOAT64)
+    return np.trunc(total)
+
+
+def _moves(axis: _Axis, how: Resampling) -> bool:
+    return bool(axis.scale != 1 or axis.outputs != axis.size or how.crops)
+
+
 def _along(vector: Array, axis: int, rank: int) -> Array:
     return vector.reshape(-1, *[1] * (rank - axis - 1))
 
@@ -196,7 +229,7 @@ def _along(vector: Array, axis: int, rank: int) -> Array:
 def _resize(
     x: Array, target: Array, roi: Array | None = None, *, axes: Ints, how: Resampling
 ) -> Array:
-    """Interpolated integers round to nearest even and saturate."""
+    """Integers round to nearest even and saturate, except in plain linear interpolation."""
     axes = normalize_axes(axes, x.ndim)
     plan = dict(zip(axes, _plan(tuple(x.shape[a] for a in axes), target, roi, how), strict=True))
     shape = [plan[a].outputs if a in plan else size for a, size in enumerate(x.shape)]
@@ -206,20 +239,22 @@ def _resize(
     if x.size == 0:
         raise InputError(f"cannot resize an empty tensor to {shape}")
     rounds = how.mode != "nearest" and is_integer(x.dtype)
-    y = x if how.mode == "nearest" else x.astype(FLOAT64) if rounds else widened(x)
-    # Shrinking axes go first, so that no intermediate is larger than both input and result.
-    for index in sorted(axes, key=lambda a: (plan[a].scale, -a)):
-        axis = plan[index]
-        unmoved = axis.scale == 1 and axis.outputs == axis.size and not how.crops
-        if not unmoved:
-            reserve([axis.outputs], FLOAT64)
-            y = _resample(y, index, axis, how)
+    for axis in plan.values():
+        reserve([axis.outputs], FLOAT64)
+    if rounds and how.mode == "linear" and not how.antialias:
+        y = _blend_integers(x, plan, how)
+    else:
+        y = x if how.mode == "nearest" else x.astype(FLOAT64) if rounds else widened(x)
+        # Shrinking axes go first, so that no intermediate is larger than both input and result.
+        for index in sorted(axes, key=lambda a: (plan[a].scale, -a)):
+            if _moves(plan[index], how):
+                y = _resample(y, index, plan[index], how)
     for index, axis in plan.items() if how.crops else ():
         coordinates = _along(_coordinates(axis, "tf_crop_and_resize"), index, x.ndim)
         outside = (coordinates < 0) | (coordinates > axis.size - 1)
         y = np.where(outside, np.asarray(how.extrapolation_value).astype(y.dtype), y)
     if rounds:
-        y = np.clip(np.rint(y), *integer_range(x.dtype))
+        y = np.clip(np.rint(y, dtype=FLOAT64), *integer_range(x.dtype))
     return y.astype(x.dtype, copy=False)
 
 

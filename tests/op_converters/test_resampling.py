@@ -69,8 +69,26 @@ def test_upsample(mode):
     assert_like_onnxruntime("Upsample", x, floats(*scales), mode=mode, opset=9)
 
 
+@pytest.mark.covers("Resize", oracle="onnxruntime")
+@settings(max_examples=150)
+@given(
+    shape=st.sampled_from([(5, 7), (2, 3, 6, 5), (1, 2, 3, 4, 5)]),
+    scales=pairs(st.sampled_from([0.5, 0.7, 1, 1.5, 2, 2.6, 3])),
+    dtype=st.sampled_from([np.uint8, np.int8, np.int32]),
+    transform=st.sampled_from(TRANSFORMS),
+    levels=st.sampled_from([2, 256]),
+)
+def test_linear_resize_of_codes_is_bit_exact(shape, scales, dtype, transform, levels):
+    """With few levels many sums are a rounding error away from a whole number."""
+    x = (255 - np.random.default_rng(0).integers(0, levels, shape)).astype(dtype)
+    assert_like_onnxruntime(
+        "Resize", x, None, floats(*[1] * (x.ndim - 2), *scales), mode="linear",
+        coordinate_transformation_mode=transform,
+    )  # fmt: skip
+
+
 @pytest.mark.covers("Resize", oracle="onnx.reference")
-@pytest.mark.parametrize("mode", ["nearest", "linear", "cubic"])
+@pytest.mark.parametrize("mode", ["nearest", "cubic"])
 def test_interpolated_integers_round_and_saturate(mode):
     case = Case("Resize", ints([0, 255, 0, 7, 90], dtype=np.uint8), None, floats(1, 3), mode=mode)
     assert_identical(case.quantir(), case.reference())

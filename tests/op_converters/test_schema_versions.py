@@ -1,5 +1,6 @@
 """Each standard operator in its older versions, which ONNX's node tests leave out."""
 
+import math
 import pickle
 
 import ml_dtypes
@@ -102,6 +103,7 @@ USES = [
     use("LayerNormalization", X, X[0], X[1], axis=1, outputs=3),
     use("RMSNormalization", X, normal(4)),
     use("MeanVarianceNormalization", IMAGE),
+    use("MeanVarianceNormalization", X, axes=[0, 2]),
     *(use("LpNormalization", X * (Y > 0), p=order) for order in (1, 2)),
     use("LRN", IMAGE, size=3, alpha=0.5),
     use("DFT", normal(2, 5, 3, 1), np.int64(8), onesided=1),
@@ -154,6 +156,16 @@ def test_cast_to_powers_of_two(round_mode, expected, saturate):
 def test_cast_of_an_array_that_went_through_a_pickle(dtype):
     x = pickle.loads(pickle.dumps(ints(3, 200, 70000).astype(dtype)))
     assert_identical(Case("Cast", x, to=onnx.TensorProto.FLOAT).quantir(), [x.astype(np.float32)])
+
+
+@pytest.mark.covers("Erf", oracle="numpy")
+def test_erf_is_accurate_in_its_tails_too():
+    x = np.append(np.linspace(-6, 6, 20001), [-np.inf, -1e30, 1e-20, 1e5, np.inf]).astype(
+        np.float32
+    )
+    expected = np.array([math.erf(value) for value in x])
+    # Two float32 steps: one for the polynomial and its sums, one for numpy's tanh.
+    np.testing.assert_allclose(Case("Erf", x).quantir()[0], expected, rtol=2**-22)
 
 
 @pytest.mark.covers("GroupNormalization", oracle="numpy")
