@@ -63,6 +63,11 @@ def test_refusals_lose_the_names_of_their_cases(text):
     assert plain_reason(text) == "no maps: none"
 
 
+def test_a_refusal_inside_a_subgraph_names_the_operator():
+    text = "node 'a' (Optional-15): there is no converter for this operator"
+    assert plain_reason(text) == "no Optional in a subgraph"
+
+
 def test_a_misspelt_marker_is_an_error():
     with pytest.raises(ValueError, match="QGemm"):
         make_rows([Outcome("QGemm", "numpy", None)])
