@@ -141,8 +141,12 @@ def compare_accuracy(path, calibration, held_out, op_types, match):
             row(title, quantir.quantize(path, calibration, **options), outputs_in_quantir)
     for name, (method, tuned) in THEIRS.items():
         if match in (title := f"onnxruntime, {name}"):
-            model = quantized_by_onnxruntime(path, calibration, method, tuned, op_types)
-            row(title, model, outputs_in_onnxruntime)
+            try:
+                model = quantized_by_onnxruntime(path, calibration, method, tuned, op_types)
+            except ValueError as error:  # its histograms cannot take some tensors
+                print(f"  {title:36}failed: {error}", flush=True)
+            else:
+                row(title, model, outputs_in_onnxruntime)
 
 
 def compare_time(path, batch, threads):

@@ -154,9 +154,7 @@ class Groups:
             places = {
                 name: [
                     numbers.setdefault(slots.root((name, index)), len(numbers))
-                    for index in range(
-                        self._channels[name].size if name in self.per_channel else 1
-                    )
+                    for index in range(self._channels[name].size if name in self.per_channel else 1)
                 ]
                 for name in members
             }

@@ -158,7 +158,7 @@ class QdqWriter:
         for clamp, bound, end in zip(("Max", "Min"), step.bounds, ends, strict=True):
             limit = np.clip(np.rint(bound / parameters.scale) + parameters.zero_point, *ends)
             if np.any(limit != end):
-                shaped = np.reshape(limit, (-1, *[1] * (-1 - (parameters.axis or -1))))
+                shaped = np.expand_dims(limit, tuple(range(1, -(parameters.axis or -1))))
                 stored = out.store(f"{name}_limit", shaped.astype(dtype))
                 codes = out.add(clamp, [codes, stored], out.fresh(f"{name}_codes"))
         self._codes[name] = codes

@@ -31,7 +31,7 @@ class Summary:
     """How many nodes of each operator were quantized."""
     floats: Sequence[FloatNode]
     decibels: Mapping[str, float]
-    """Each float output's signal-to-noise ratio. NaN if its shape is not the float model's."""
+    """Each float output's signal-to-noise ratio. NaN if its shape changed or it is not finite."""
     batches: int
     """How many batches that was measured on."""
     ranges: Ranges
@@ -49,7 +49,7 @@ class Summary:
             batches = "1 batch" if self.batches == 1 else f"{self.batches} batches"
             lines.append(f"Signal-to-noise ratio on {batches} of the calibration data:")
         for name, ratio in self.decibels.items():
-            text = "unknown, since its shape changed" if math.isnan(ratio) else f"{ratio:.1f} dB"
+            text = "unknown" if math.isnan(ratio) else f"{ratio:.1f} dB"
             lines.append(f"  {name}: {text}")
         return "\n".join(lines)
 
@@ -68,6 +68,7 @@ def summarize(
     return Summary(*sizes, dict(quantized), floats, decibels, batches, ranges)
 
 
+@np.errstate(all="ignore")
 def signal_to_noise(original: Model, changed: Model, batches: Iterable[Batch]) -> dict[str, float]:
     signal: dict[str, float] = defaultdict(float)
     noise: dict[str, float] = defaultdict(float)
@@ -79,11 +80,10 @@ def signal_to_noise(original: Model, changed: Model, batches: Iterable[Batch]) -
                 comparable = actual[name].shape == wide.shape
                 signal[name] += np.square(wide).sum()
                 noise[name] += np.square(actual[name] - wide).sum() if comparable else math.nan
-    with np.errstate(divide="ignore"):
-        return {
-            name: float(10 * np.log10(signal[name] / noise[name])) if noise[name] else math.inf
-            for name in signal
-        }
+    return {
+        name: float(10 * np.log10(signal[name] / noise[name])) if noise[name] else math.inf
+        for name in signal
+    }
 
 
 def _bytes_with_external_data(network: Network) -> int:

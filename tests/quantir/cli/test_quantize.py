@@ -1,0 +1,83 @@
+import shutil
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+from PIL import Image
+
+import quantir
+from quantir.cli.main import main
+from quantir.quantizer import DataFolder
+
+DIGITS = Path(__file__).parents[3] / "examples" / "digits"
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copy(DIGITS / "float.onnx", tmp_path)
+    Path("data").mkdir()
+    for index, part in enumerate(np.split(np.load(DIGITS / "inputs.npz")["pixels"], 3)):
+        np.savez(f"data/{index}.npz", pixels=part)
+
+
+def quantize(arguments):
+    return main(["quantize", "float.onnx", "-o", "out.onnx", *arguments.split()])
+
+
+def test_it_writes_the_model_and_a_summary(capsys):
+    assert quantize("--data data") == 0
+    assert onnx.load("out.onnx") == quantir.quantize("float.onnx", "data")
+    text = capsys.readouterr().out
+    for part in ("Size: 15.9 kB ->", "2 Conv", "Stayed in float: nothing", "3 batches", " dB"):
+        assert part in text
+
+
+def test_every_option_reaches_the_quantizer():
+    flags = (
+        "--data data --method percentile --percentile 99 --per-channel-activations --symmetric"
+        " --activations int8 --format qoperator --align output --align MaxPool=none --equalize"
+        " --no-bias-correction --reduce-range --exclude classify"
+    )
+    assert quantize(flags) == 0
+    assert onnx.load("out.onnx") == quantir.quantize(
+        "float.onnx", "data", method="percentile", percentile=99, per_channel_activations=True,
+        symmetric=True, activations="int8", format="qoperator", align={"MaxPool": "none"},
+        equalize=True, bias_correction=False, reduce_range=True, exclude=["classify"],
+    )  # fmt: skip
+
+
+def test_saved_ranges_replace_the_data():
+    assert quantize("--data data --save-ranges ranges.json") == 0
+    expected = Path("out.onnx").read_bytes()
+    Path("out.onnx").unlink()
+    assert quantize("--ranges ranges.json") == 0
+    assert Path("out.onnx").read_bytes() == expected
+
+
+def test_images(rng):
+    Path("scans").mkdir()
+    Image.fromarray(rng.integers(256, size=(20, 30), dtype=np.uint8)).save("scans/a.png")
+    assert quantize("--data scans --image-size 8x8 --image-mean 0.5 --image-deviation 2") == 0
+    images = DataFolder("scans", mean=0.5, deviation=2)
+    assert onnx.load("out.onnx") == quantir.quantize("float.onnx", images)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("", "give --data"),
+        ("--data nowhere", "'nowhere' does not exist"),
+        ("--data data --align Concat=best", "not 'best'"),
+        ("--data data -o float.onnx", "a file of their own"),
+        ("--data data --equalize --save-ranges ranges.json", "cannot be saved"),
+        ("--ranges float.onnx", "cannot read ranges"),
+    ],
+)
+def test_a_failure_leaves_the_old_files(arguments, message, capsys):
+    Path("out.onnx").write_text("old")
+    assert quantize(arguments) == 2
+    assert message in capsys.readouterr().err
+    assert Path("out.onnx").read_text() == "old"
+    assert Path("float.onnx").read_bytes() == (DIGITS / "float.onnx").read_bytes()
