@@ -83,10 +83,7 @@ def _print_paragraph(text: str) -> None:
 
 def _print_report(result: Comparison, everything: bool) -> None:
     if nodes := result.nodes if everything else _notable(result):
-        _print_nodes(nodes)
-        if left_out := len(result.nodes) - len(nodes):
-            print(f"({left_out} more with --all)")
-        print()
+        _print_nodes(nodes, len(result.nodes) - len(nodes))
     if layers := [node for node in result.nodes if node.quantization_error]:
         rows = ((str(node.quantization_error), node.operator, node.name) for node in layers)
         print_columns(("against the float model", "operator", "node"), rows)
@@ -110,18 +107,33 @@ def _notable(result: Comparison) -> list[NodeComparison]:
     return [node for node in result.nodes if id(node) in chosen]
 
 
-def _print_nodes(nodes: Sequence[NodeComparison]) -> None:
+def _print_nodes(nodes: Sequence[NodeComparison], left_out: int) -> None:
+    notes = dict.fromkeys(node.note for node in nodes if node.note)
+    marks = {note: f"[{number}]" for number, note in enumerate(notes, 1)}
     rows = (
-        (n.status, str(n.difference or ""), str(n.drift or ""), n.operator, n.name, n.note)
-        for n in nodes
+        (
+            f"{node.status} {marks.get(node.note, '')}",
+            str(node.difference or ""),
+            str(node.drift or ""),
+            node.operator,
+            node.name,
+        )
+        for node in nodes
     )
-    print_columns(("status", "on the same inputs", "drift", "operator", "node", "note"), rows)
+    print_columns(("status", "on the same inputs", "drift", "operator", "node"), rows)
+    for note, mark in marks.items():
+        _print_paragraph(f"{mark} {note}")
+    _end_table(left_out)
+
+
+def _end_table(left_out: int) -> None:
+    print(f"({left_out} more with --all)\n" if left_out else "")
 
 
 def _print_outputs(title: str, outputs: Sequence[Difference], everything: bool) -> None:
     listed = outputs if everything else outputs[:_LISTED]
     print_columns(("output", title), ((output.tensor, str(output)) for output in listed))
-    print(f"({len(outputs) - len(listed)} more with --all)\n" if len(listed) < len(outputs) else "")
+    _end_table(len(outputs) - len(listed))
 
 
 def _print_saturation(saturation: Saturation, everything: bool) -> None:
@@ -135,7 +147,6 @@ def _print_saturation(saturation: Saturation, everything: bool) -> None:
         for x in (saturation.layers if everything else ranked[:_LISTED])
     )
     print_columns(("wrong sums", "largest error", "operator", "node"), rows, numeric=(0, 1))
-    left_out = 0 if everything else len(ranked[_LISTED:])
-    print(f"({left_out} more with --all)\n" if left_out else "")
+    _end_table(0 if everything else len(ranked[_LISTED:]))
     if saturation.outputs:
         _print_outputs("error from saturation", saturation.outputs, everything)

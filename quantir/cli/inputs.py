@@ -13,12 +13,12 @@ from quantir.runtime.ir.graph import Graph
 
 
 def add_input_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
+    inputs = parser.add_argument(
         "inputs",
-        metavar="INPUTS",
-        nargs="?",
+        metavar="[INPUTS]",
         help="an .npz, .npy, .pb or .json file, or a test_data_set_N folder",
     )
+    inputs.required = False  # with nargs="?", Python 3.11 rejects INPUTS that come after a flag
     parser.add_argument(
         "--input",
         metavar="NAME=FILE",

@@ -161,6 +161,11 @@ def _quantize(data: NodeData) -> Bound | None:
     )
 
 
+def _dynamic_range(data: NodeData) -> Bound | None:
+    reason = "the input holds NaN, and onnxruntime's range depends on where it sits"
+    return any_difference(reason) if np.isnan(data.real(0)).any() else None
+
+
 def _attention(data: NodeData) -> Bound | None:
     reason = "onnxruntime masks these scores with a finite number, and ONNX with minus infinity"
     scores = "".join(data.node.output[3:4])
@@ -188,6 +193,8 @@ _DOUBTS: dict[str, Callable[[NodeData], Bound | None]] = {
     "AveragePool": _pool,
     "Cast": _cast,
     "CastLike": _cast,
+    "DynamicQuantizeLinear": _dynamic_range,
+    "DynamicQuantizeMatMul": _dynamic_range,
     "MatMulBnb4": lambda data: _wrong_if(not data.attribute("transB", 1), "for transB=0"),
     "MatMulInteger": lambda data: _wrong_if(not data.real(0).size, "for an empty inner axis"),
     "MatMulIntegerToFloat": lambda data: _wrong_if(

@@ -28,7 +28,7 @@ def folder(tmp_path, monkeypatch):
     "inputs",
     [
         "x.npz --kernels numpy --threads 1 --no-fuse-qdq",
-        "x.json",
+        "--threads 1 x.json",
         "a=b.npy",
         "test_data_set_0",
         "test_data_set_0/input_0.pb",
