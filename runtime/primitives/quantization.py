@@ -4,7 +4,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from quantir.runtime.errors import InputError, ModelError
+from quantir.runtime.errors import ModelError
 from quantir.runtime.ir.dtypes import (
     EIGHT_BIT,
     FLOAT8_E8M0,
@@ -162,9 +162,7 @@ def _dynamic_quantize_type(x: Value) -> tuple[TensorType, ...]:
 
 def dynamic_quantize(x: Array) -> tuple[Array, Array, Array]:
     """uint8 codes, with the scale and zero point that cover the range of `x` and zero."""
-    low, high = x.min(initial=0), x.max(initial=0)
-    if np.isnan(low):
-        raise InputError("the tensor holds NaN, so it has no range to quantize over")
+    low, high = (extreme.reduce(x, None, initial=0) for extreme in (np.fmin, np.fmax))  # skips NaN
     scale = np.asarray(1 if high == low else (high - low) / np.float32(255), FLOAT32)
     zero_point = round_and_saturate(-(low / scale), 0, UINT8)
     return quantize(x, scale, zero_point), scale, zero_point

@@ -199,9 +199,9 @@ def test_dynamic_quantize_takes_ties_to_even_in_codes_and_zero_point():
     assert_identical(Case("DynamicQuantizeLinear", x, outputs=3).quantir(), expected)
 
 
-def test_dynamic_quantize_refuses_nan():
-    with pytest.raises(quantir.QuantirError, match="NaN"):
-        Case("DynamicQuantizeLinear", np.float32([1, np.nan]), outputs=3).quantir()
+def test_dynamic_quantize_leaves_nan_out_of_the_range():
+    case = Case("DynamicQuantizeLinear", np.float32([np.nan, 200, -55, np.nan]), outputs=3)
+    assert_identical(case.quantir(), [np.uint8([0, 255, 0, 0]), np.float32(1), np.uint8(55)])
 
 
 @pytest.mark.covers("quantir.QuantizeLinear", "quantir.DequantizeLinear", oracle="numpy")
