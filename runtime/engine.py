@@ -14,6 +14,8 @@ from quantir.runtime.interpreter import Interpreter, Timer
 from quantir.runtime.ir.dtypes import Array
 from quantir.runtime.ir.graph import Graph
 from quantir.runtime.limits import Limits, enforcing
+from quantir.runtime.native.library import INSTRUCTION_SETS, open_library
+from quantir.runtime.native.rules import native_rules
 from quantir.runtime.plan.prepared import NUMPY_RULES
 
 KERNEL_CHOICES = ("auto", "numpy", "native")
@@ -31,52 +33,68 @@ class Engine:
             raise InputError(f"kernels must be one of {', '.join(KERNEL_CHOICES)}, not {kernels!r}")
         if threads is not None and (not isinstance(threads, int) or threads < 1):
             raise InputError(f"threads must be a positive integer or None, not {threads!r}")
-        if kernels == "native":
-            raise InputError("the native kernels are not built")
-        self.kernels = "numpy"
-        self.threads = threads
+        if kernels == "native" and not INSTRUCTION_SETS:
+            raise InputError(
+                "the native kernels were not built: reinstall quantir where there is a C compiler"
+            )
+        self._choice = (kernels, threads, limits)
+        self.threads = min(threads or usable_cores(), usable_cores())
         self.limits = limits or Limits()
+        native = kernels != "numpy" and bool(INSTRUCTION_SETS)
+        self.kernels = f"native ({INSTRUCTION_SETS[0]})" if native else "numpy"
+        self.library = open_library(INSTRUCTION_SETS[0], self.threads) if native else None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Engine, self._choice  # the machine that unpickles it makes the choices again
 
     def compile(self, graph: Graph) -> Interpreter:
+        rules = native_rules(self.library) if self.library else []
         with enforcing(self.limits):
-            return Interpreter(graph, NUMPY_RULES)
+            return Interpreter(graph, (*rules, *NUMPY_RULES))
 
     def run(
         self, interpreter: Interpreter, inputs: Sequence[Array], timer: Timer | None = None
     ) -> list[Array]:
-        with enforcing(self.limits), _blas.limited(self.threads):
+        # Idle BLAS threads spin, and would take the cores from the native kernels' pool.
+        shares_cores = self.library is not None and not interpreter.relies_on_blas
+        with enforcing(self.limits), _blas.limited(1 if shares_cores else self.threads):
             return interpreter(inputs, timer)
 
 
 @cache
-def _blas_controller() -> Any:
-    return ThreadpoolController().select(user_api="blas")
+def _blas_libraries() -> list[Any]:
+    return list(ThreadpoolController().select(user_api="blas").lib_controllers)
 
 
 class _BlasThreads:
-    """BLAS has one thread count per process: the first run sets it and the last restores it."""
+    """BLAS has one thread count per process: the first run lowers it and the last restores it."""
 
     def __init__(self) -> None:
+        self.reset()
+        self.lowered: list[tuple[Any, int]] = []
+
+    def reset(self) -> None:
         self.lock = threading.Lock()
         self.runs = 0
-        self.limiter: Any = None
 
     @contextmanager
-    def limited(self, threads: int | None) -> Iterator[None]:
-        if threads is None:
-            yield
-            return
+    def limited(self, threads: int) -> Iterator[None]:
         with self.lock:
             if self.runs == 0:
-                self.limiter = _blas_controller().limit(limits=min(threads, usable_cores()))
+                counts = ((library, library.get_num_threads()) for library in _blas_libraries())
+                self.lowered = [(library, n) for library, n in counts if n and n > threads]
+                for library, _ in self.lowered:
+                    library.set_num_threads(threads)
             self.runs += 1
         try:
             yield
         finally:
             with self.lock:
                 self.runs -= 1
-                if self.runs == 0:
-                    self.limiter.restore_original_limits()
+                for library, count in self.lowered if self.runs == 0 else ():
+                    library.set_num_threads(count)
 
 
 _blas = _BlasThreads()
+if hasattr(os, "register_at_fork"):  # another thread may hold the lock when this one forks
+    os.register_at_fork(after_in_child=_blas.reset)

@@ -19,6 +19,7 @@ Timer: TypeAlias = Callable[[Step, float], None]
 """Is told the seconds that each step took."""
 
 _PRECOMPUTED_BYTES = 64 << 10  # dequantized biases and gains, but no weights
+_BLAS_KERNELS = ("attention", "conv", "conv_integer", "matmul", "matmul_integer")
 
 
 @dataclass(slots=True)
@@ -40,6 +41,7 @@ class Interpreter:
         self.graph = graph = replace(graph, ops=needed_ops(graph.ops, graph.outputs))
         with np.errstate(all="ignore"):
             self.steps = choose_steps(graph, rules, lambda nested: Interpreter(nested, rules))
+        self.relies_on_blas = any(step.kernel in _BLAS_KERNELS for step in self.steps)
         self._slots = {value: slot for slot, value in enumerate(graph.inputs)}
         self._initial: list[Any] = [None] * len(graph.inputs)
         self._instructions: list[_Instruction] = []

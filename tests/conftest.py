@@ -2,7 +2,7 @@ import os
 
 import numpy as np
 import pytest
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
@@ -13,6 +13,7 @@ settings.register_profile(
     deadline=None,
     max_examples=50,
     suppress_health_check=list(HealthCheck),
+    phases=[Phase.explicit, Phase.generate],  # most draws are seeds, which do not shrink
 )
 settings.load_profile("seeded")
 

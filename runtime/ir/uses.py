@@ -10,6 +10,7 @@ from quantir.runtime.ir.primitive import Primitive
 class Uses:
     def __init__(self, graph: Graph) -> None:
         self.producers = {value: op for op in graph.ops for value in op.outputs}
+        self.positions = {op: position for position, op in enumerate(graph.ops)}
         self.consumers: defaultdict[Value, list[Op]] = defaultdict(list)
         self.outputs = set(graph.outputs)
         for op in graph.ops:

@@ -86,21 +86,27 @@ def _function_of_codes(op: Op, uses: Uses) -> tuple[list[Op], Value] | None:
     return (list(ordered), sources.pop()) if visit(op, 0) and len(sources) == 1 else None
 
 
-def table_of_function(op: Op, uses: Uses) -> Step | None:
-    """Dequantize, any elementwise function, quantize: 256 cases, whatever the function costs."""
+def function_table(op: Op, uses: Uses) -> tuple[tuple[Op, ...], Value, Array] | None:
+    """Dequantize, any elementwise function, quantize: 256 cases, whatever the function costs.
+
+    Gives the operations, the codes that they read, and the result for each byte.
+    """
     if op.primitive is not p.QUANTIZE or not all(map(_is_constant_scalar, op.inputs[1:])):
         return None
     found = _function_of_codes(op, uses)
     if found is None or found[1].dtype not in EIGHT_BIT:
         return None
     ops, codes = found
-    if any(
-        inner.primitive in (p.DIV, p.MOD, p.FMOD) and is_integer(inner.output.dtype)
-        for inner in ops
-    ):
+    if any(o.primitive in (p.DIV, p.MOD, p.FMOD) and is_integer(o.output.dtype) for o in ops):
         return None  # a code that never occurs could divide by zero
-    table = run_ops(ops, {codes: all_codes(codes.dtype)})
-    return Step("table_of_function", tuple(ops), (codes,), lambda x: look_up(table, x.view(UINT8)))
+    return tuple(ops), codes, run_ops(ops, {codes: all_codes(codes.dtype)})
+
+
+def table_of_function(op: Op, uses: Uses) -> Step | None:
+    if (found := function_table(op, uses)) is None:
+        return None
+    ops, codes, table = found
+    return Step("table_of_function", ops, (codes,), lambda x: look_up(table, x.view(UINT8)))
 
 
 NUMPY_RULES: tuple[Rule, ...] = (prepared_weights, table_of_sums, table_of_function)

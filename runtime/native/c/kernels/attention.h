@@ -1,0 +1,214 @@
+/* Softmax, attention without the whole matrix of scores, and rotary position embedding. */
+
+/* Writes exp(x - max x), which may be in place, and returns their sum. */
+static float shifted_powers(float *to, const float *x, int64_t length) {
+    Floats peaks = splat(-INFINITY);
+    for (int64_t i = 0; i < length; i += LANES)
+        peaks = at_least(load_some(x + i, length - i, -INFINITY), peaks);
+    float peak = largest_lane(peaks);
+    double total = 0;
+    for (int64_t start = 0; start < length; start += SUMMED_IN_FLOATS * LANES) {
+        Floats sums = {0};
+        for (int64_t i = start, end = smaller(start + SUMMED_IN_FLOATS * LANES, length); i < end;
+             i += LANES) {
+            Floats powers = exponential(load_some(x + i, length - i, -INFINITY) - peak);
+            store_some(to + i, length - i, powers);
+            sums += powers;
+        }
+        total += sum_of_lanes(sums);
+    }
+    return (float)total;
+}
+
+/* Softmax: (x [rows, length], output). */
+
+static void softmax_task(const void *job, int64_t task, Worker *worker) {
+    const Tensor *operands = job;
+    int64_t length = operands[0].shape[1], rows = rows_per_task(length);
+    for (int64_t row = task * rows; row < smaller((task + 1) * rows, operands[0].shape[0]); row++) {
+        float *to = (float *)operands[1].data + row * length;
+        float total = shifted_powers(to, (const float *)operands[0].data + row * length, length);
+        for (int64_t i = 0; i < length; i += LANES)
+            store_some(to + i, length - i, load_some(to + i, length - i, 0) / total);
+    }
+}
+
+static Status softmax(const Tensor *operands, int threads) {
+    int64_t size = element_count(&operands[0]);
+    REQUIRE(element_count(&operands[1]) == size);
+    int64_t tasks = divide_up(operands[0].shape[0], rows_per_task(operands[0].shape[1]));
+    return run_tasks(softmax_task, operands, tasks, 2 * (double)size, 0, threads);
+}
+
+static const Kernel softmax_kernel = {
+    "softmax", softmax, {{4, 2, CONTIGUOUS}, {4, ANY, CONTIGUOUS | WRITTEN}}};
+
+/* Attention: (q, k, v, bias or absent, scale, output), each [batch, heads, length, size]. */
+
+enum { QUERIES_PER_TASK = 8 * ROWS };
+
+typedef struct {
+    const Tensor *q, *k, *v, *output;
+    Tensor bias;
+    float scale;
+    int64_t keys, padded_keys, group, queries, tasks_per_head; /* `queries` share one key head */
+    int64_t values_at, scores_at, queries_at;                  /* in the scratch, after the keys */
+} Attention;
+
+INLINE char *row_of(const Tensor *t, int64_t batch, int64_t head, int64_t position) {
+    return t->data + batch * t->strides[0] + head * t->strides[1] + position * t->strides[2];
+}
+
+static void load_head(const Attention *job, char *scratch, int64_t batch, int64_t head) {
+    const Tensor *k = job->k, *v = job->v;
+    for (int64_t key = 0; key < job->keys; key += PANEL)
+        gather_panel(scratch + key * k->shape[3] * 4, row_of(k, batch, head, key),
+                     smaller(PANEL, job->keys - key), k->shape[3], k->strides[2], k->strides[3]);
+    for (int64_t column = 0; column < v->shape[3]; column += PANEL)
+        gather_panel(scratch + job->values_at + column * job->keys * 4,
+                     row_of(v, batch, head, 0) + column * v->strides[3],
+                     smaller(PANEL, v->shape[3] - column), job->keys, v->strides[3], v->strides[2]);
+}
+
+/* Turns one row of scores into unnormalised weights, and returns their sum. */
+static float weigh_keys(const Attention *job, float *scores, const char *bias) {
+    int64_t keys = job->keys, stride = job->bias.strides[3];
+    float *copy = scores + ROWS * job->padded_keys;
+    if (bias && stride != 4) read_floats(copy, bias, stride, keys, FLOAT_ELEMENTS);
+    const float *offsets = stride == 4 ? (const float *)bias : copy;
+    for (int64_t i = 0; i < keys; i += LANES) {
+        Floats scaled = load(scores + i) * job->scale;
+        store(scores + i, bias ? scaled + load_some(offsets + i, keys - i, 0) : scaled);
+    }
+    for (int64_t i = keys; i % LANES; i++) scores[i] = -INFINITY;
+    return shifted_powers(scores, scores, round_up(keys, LANES));
+}
+
+static void attention_task(const void *data, int64_t task, Worker *worker) {
+    const Attention *job = data;
+    int64_t shared = task / job->tasks_per_head, size = job->q->shape[3], length = job->q->shape[2];
+    int64_t batch = shared / job->k->shape[1], key_head = shared % job->k->shape[1];
+    if (worker->loaded != shared) load_head(job, worker->scratch, batch, key_head);
+    worker->loaded = shared;
+    float *scores = (float *)(worker->scratch + job->scores_at);
+    float *queries = (float *)(worker->scratch + job->queries_at);
+    int64_t start = task % job->tasks_per_head * QUERIES_PER_TASK;
+    for (int64_t first = start; first < smaller(start + QUERIES_PER_TASK, job->queries);
+         first += ROWS) {
+        int rows = (int)smaller(ROWS, job->queries - first);
+        int32_t query_rows[ROWS], score_rows[ROWS], no_offset = 0;
+        int64_t heads[ROWS], positions[ROWS];
+        float inverses[ROWS];
+        Sums sums;
+        for (int row = 0; row < rows; row++) {
+            heads[row] = key_head * job->group + (first + row) / length,
+            positions[row] = (first + row) % length;
+            query_rows[row] = (int32_t)(4 * row * size),
+            score_rows[row] = (int32_t)(4 * row * job->padded_keys);
+            read_floats(queries + row * size, row_of(job->q, batch, heads[row], positions[row]),
+                        job->q->strides[3], size, FLOAT_ELEMENTS);
+        }
+        for (int64_t key = 0; key < job->keys; key += PANEL) {
+            float_tile(rows, (char *)queries, query_rows, &(Patch){&no_offset, 1, size},
+                       worker->scratch + key * size * 4, sums);
+            for (int row = 0; row < rows; row++) EACH_VECTOR
+                    store_words(scores + row * job->padded_keys + key + v * LANES, sums[row][v]);
+        }
+        for (int row = 0; row < rows; row++) {
+            const char *bias =
+                job->bias.data ? row_of(&job->bias, batch, heads[row], positions[row]) : NULL;
+            inverses[row] = 1 / weigh_keys(job, scores + row * job->padded_keys, bias);
+        }
+        for (int64_t column = 0, width = job->v->shape[3]; column < width; column += PANEL) {
+            float_tile(rows, (char *)scores, score_rows, &(Patch){&no_offset, 1, job->keys},
+                       worker->scratch + job->values_at + column * job->keys * 4, sums);
+            for (int row = 0; row < rows; row++) {
+                float *to = (float *)row_of(job->output, batch, heads[row], positions[row]);
+                for (int64_t v = 0, at = column; v < VECTORS && at < width; v++, at += LANES)
+                    store_some(to + at, width - at, (Floats)sums[row][v] * inverses[row]);
+            }
+        }
+    }
+}
+
+static Status attention(const Tensor *operands, int threads) {
+    const Tensor *q = &operands[0], *k = &operands[1], *v = &operands[2], *output = &operands[5];
+    Attention job = {q, k, v, output, {0}, *(const float *)operands[4].data, k->shape[2]};
+    REQUIRE(k->shape[0] == q->shape[0] && q->shape[1] % k->shape[1] == 0 &&
+            k->shape[3] == q->shape[3]);
+    for (int axis = 0; axis < 3; axis++)
+        REQUIRE(v->shape[axis] == k->shape[axis] && output->shape[axis] == q->shape[axis]);
+    REQUIRE(output->shape[3] == v->shape[3] && (output->strides[3] == 4 || v->shape[3] == 1));
+    if (operands[3].data) {
+        Tensor scores = *q;
+        scores.shape[3] = job.keys;
+        job.bias = operands[3];
+        REQUIRE(broadcast_like(&job.bias, &scores));
+    }
+    job.padded_keys = round_up(job.keys, PANEL);
+    job.group = q->shape[1] / k->shape[1];
+    job.queries = job.group * q->shape[2];
+    job.tasks_per_head = divide_up(job.queries, QUERIES_PER_TASK);
+    job.values_at = 4 * job.padded_keys * q->shape[3];
+    job.scores_at = job.values_at + 4 * job.keys * round_up(v->shape[3], PANEL);
+    job.queries_at = job.scores_at + 4 * 2 * ROWS * job.padded_keys;
+    int64_t heads = k->shape[0] * k->shape[1];
+    double work = (double)heads * (double)(job.queries + 8) * (double)job.keys *
+                  (double)(q->shape[3] + v->shape[3]) / 16;
+    return run_tasks(attention_task, &job, heads * job.tasks_per_head, work,
+                     (double)(job.queries_at + 4 * (ROWS * q->shape[3] + LANES)), threads);
+}
+
+static const Kernel attention_kernel = {
+    "attention",
+    attention,
+    {{4, 4, 0}, {4, 4, 0}, {4, 4, 0}, {4, ANY, OPTIONAL}, {4, 0, 0}, {4, 4, WRITTEN}}};
+
+/* Rotary: (x [batch, heads, length, size], cos, sin, interleaved, output). */
+
+typedef struct {
+    const Tensor *x, *output;
+    Tensor cos, sin;
+    bool interleaved;
+} Rotation;
+
+static void rotary_task(const void *data, int64_t task, Worker *worker) {
+    const Rotation *job = data;
+    int64_t batch = task / job->x->shape[1], head = task % job->x->shape[1],
+            pairs = job->cos.shape[3];
+    for (int64_t position = 0; position < job->x->shape[2]; position++) {
+        const float *x = (const float *)row_of(job->x, batch, head, position);
+        const float *cos = (const float *)row_of(&job->cos, batch, head, position);
+        const float *sin = (const float *)row_of(&job->sin, batch, head, position);
+        float *restrict to = (float *)row_of(job->output, batch, head, position);
+        if (job->interleaved)
+            for (int64_t i = 0; i < pairs; i++) {
+                to[2 * i] = x[2 * i] * cos[i] - x[2 * i + 1] * sin[i];
+                to[2 * i + 1] = x[2 * i + 1] * cos[i] + x[2 * i] * sin[i];
+            }
+        else
+            for (int64_t i = 0; i < pairs; i++) {
+                to[i] = x[i] * cos[i] - x[pairs + i] * sin[i];
+                to[pairs + i] = x[pairs + i] * cos[i] + x[i] * sin[i];
+            }
+        for (int64_t i = 2 * pairs; i < job->x->shape[3]; i++) to[i] = x[i];
+    }
+}
+
+static Status rotary(const Tensor *operands, int threads) {
+    Rotation job = {&operands[0], &operands[4], operands[1], operands[2], *operands[3].data};
+    Tensor table = *job.x;
+    REQUIRE(job.cos.rank > 0 && memcmp(job.x->shape, job.output->shape, 4 * sizeof(int64_t)) == 0);
+    table.shape[3] = job.cos.shape[job.cos.rank - 1];
+    REQUIRE(2 * table.shape[3] <= job.x->shape[3]);
+    REQUIRE(broadcast_like(&job.cos, &table) && broadcast_like(&job.sin, &table));
+    if (job.x->strides[3] != 4 || job.cos.strides[3] != 4 || job.sin.strides[3] != 4)
+        return UNSUITED;
+    return run_tasks(rotary_task, &job, table.shape[0] * table.shape[1],
+                     (double)element_count(job.x) / 2, 0, threads);
+}
+
+static const Kernel rotary_kernel = {
+    "rotary",
+    rotary,
+    {{4, 4, 0}, {4, ANY, 0}, {4, ANY, 0}, {1, 0, 0}, {4, 4, CONTIGUOUS | WRITTEN}}};

@@ -1,0 +1,90 @@
+/* Copies the input of one block into the slab: centered, widened, padded and channels last. */
+
+typedef enum { CODES_AS_HALVES, CODES_AS_FLOATS, FLOATS_AS_FLOATS } Staging;
+
+INLINE void stage_pixels(const Product *job, char *to, const char *from, int64_t step,
+                         int64_t count, int64_t channels, Staging staging, bool is_signed) {
+    int64_t stride = job->channel_stride, pixel_bytes = job->pixel_bytes;
+    int64_t size = staging == CODES_AS_HALVES ? 2 : 4, per_vector = sizeof(Words) / size;
+    int zero_point = job->zero_point;
+    bool adjacent = stride == (staging == FLOATS_AS_FLOATS ? 4 : 1) && channels >= per_vector;
+    if (channels * size < pixel_bytes) memset(to, 0, (size_t)(count * pixel_bytes));
+    for (int64_t pixel = 0; adjacent && pixel < count; pixel++)
+        for (int64_t next = 0; next < channels; next += per_vector) {
+            int64_t c = smaller(next, channels - per_vector); /* the last vector overlaps */
+            const char *source = from + pixel * step + c * stride;
+            Words v = staging == FLOATS_AS_FLOATS ? load_words(source)
+                      : staging == CODES_AS_FLOATS
+                          ? (Words)to_floats(load_bytes(source, is_signed) - zero_point)
+                          : (Words)(load_bytes_as_halves(source, is_signed) - (uint16_t)zero_point);
+            store_words(to + pixel * pixel_bytes + c * size, v);
+        }
+    /* Channels first: a few pixels at a time, so that both sides stay in the cache. */
+    for (int64_t start = 0; !adjacent && start < count; start += 32)
+        for (int64_t c = 0, end = smaller(start + 32, count); c < channels; c++)
+            for (int64_t pixel = start; pixel < end; pixel++) {
+                const char *source = from + pixel * step + c * stride;
+                void *target = to + pixel * pixel_bytes + c * size;
+                if (staging == FLOATS_AS_FLOATS) memcpy(target, source, 4);
+                else if (staging == CODES_AS_FLOATS)
+                    *(float *)target = (float)(byte_at(source, is_signed) - zero_point);
+                else *(int16_t *)target = (int16_t)(byte_at(source, is_signed) - zero_point);
+            }
+}
+
+static void round_rows(const Product *job, char *to, const char *from, int64_t step, int64_t count);
+
+static void stage_run(const Product *job, char *to, const char *from, int64_t step, int64_t count,
+                      int64_t channels) {
+#define STAGE(channels, staging)                                                              \
+    (job->is.signed_input ? stage_pixels(job, to, from, step, count, channels, staging, true) \
+                          : stage_pixels(job, to, from, step, count, channels, staging, false))
+    if (job->is.method == LOW_BITS_ROUNDED) round_rows(job, to, from, step, count);
+    else if (job->is.method == CODES) STAGE(channels, CODES_AS_HALVES);
+    else if (job->operands[INPUT_TENSOR].itemsize == 4) STAGE(channels, FLOATS_AS_FLOATS);
+    else if (channels == PANEL) STAGE(PANEL, CODES_AS_FLOATS);
+    else STAGE(channels, CODES_AS_FLOATS);
+}
+
+static void stage_padding(const Product *job, char *to, int64_t bytes) {
+    if (job->is.method != MAX_POOL) memset(to, 0, (size_t)bytes);
+    else
+        for (int64_t at = 0; at < bytes; at += sizeof(Words)) store(to + at, splat(-INFINITY));
+}
+
+/* Stages `count` positions along `axis`, starting at the input's position `start`. */
+static void stage_axis(const Product *job, char *to, const char *from, int axis, int64_t start,
+                       int64_t count, int64_t channels) {
+    int64_t step = job->slab_steps[axis];
+    int64_t first = smaller(larger(-start, 0), count);
+    int64_t end = larger(smaller(job->sizes[axis] - start, count), first);
+    stage_padding(job, to, first * step);
+    stage_padding(job, to + end * step, (count - end) * step);
+    bool innermost = true;
+    for (int inner = axis + 1; inner < AXES; inner++)
+        innermost &= job->padded[inner] == 1 && job->is.pads[inner] == 0;
+    if (innermost && first < end)
+        stage_run(job, to + first * step, from + (start + first) * job->steps[axis],
+                  job->steps[axis], end - first, channels);
+    for (int64_t i = first; !innermost && i < end; i++)
+        stage_axis(job, to + i * step, from + (start + i) * job->steps[axis], axis + 1,
+                   -job->is.pads[axis + 1], job->padded[axis + 1], channels);
+}
+
+/* How many padded input positions `outputs` windows cover. */
+static double covered(const Settings *is, int axis, int64_t outputs) {
+    return (double)(outputs - 1) * (double)is->strides[axis] +
+           (double)(is->kernel[axis] - 1) * (double)is->dilations[axis] + 1;
+}
+
+/* Lists the slab offsets of a grid of positions, in row-major order. */
+static void list_offsets(const Product *job, int32_t *to, const int64_t *counts,
+                         const int64_t *spacing) {
+    int64_t steps[AXES];
+    for (int axis = 0; axis < AXES; axis++)
+        steps[axis] = counts[axis] > 1 ? spacing[axis] * job->slab_steps[axis] : 0;
+    for (int64_t i = 0; i < counts[0]; i++)
+        for (int64_t j = 0; j < counts[1]; j++)
+            for (int64_t k = 0; k < counts[2]; k++)
+                *to++ = (int32_t)(i * steps[0] + j * steps[1] + k * steps[2]);
+}

@@ -1,0 +1,146 @@
+/* Kernels that measure a tensor before they, or a chain, rescale it. */
+
+/* Moments: (x [outer, length, inner], epsilon, means or absent, deviations [outer, inner]). */
+
+enum { SUMMED_IN_FLOATS = 256, STRIP = 32, ELEMENTS_PER_TASK = 8192 };
+
+/* The mean of x, or of its squared distance from `center`. Partial sums are added in doubles. */
+INLINE float row_mean(const float *x, int64_t length, bool squares, float center) {
+    double total = 0;
+    for (int64_t start = 0; start < length; start += SUMMED_IN_FLOATS * LANES) {
+        int64_t end = smaller(start + SUMMED_IN_FLOATS * LANES, length), i = start;
+        Floats sums[4] = {{0}};
+        for (; i + 4 * LANES <= end; i += 4 * LANES) UNROLLED for (int part = 0; part < 4; part++) {
+                Floats v = load(x + i + part * LANES) - center;
+                sums[part] = squares ? multiply_add(v, v, sums[part]) : sums[part] + v;
+            }
+        for (; i < end; i += LANES) {
+            Floats v = load_some(x + i, end - i, center) - center;
+            sums[0] += squares ? v * v : v;
+        }
+        total += sum_of_lanes((sums[0] + sums[1]) + (sums[2] + sums[3]));
+    }
+    return (float)(total / (double)length);
+}
+
+/* The same for up to STRIP neighbouring columns. `values` has the centers, then the results. */
+INLINE void column_means(const float *x, int64_t length, int64_t inner, int64_t width, bool squares,
+                         float *values) {
+    double totals[STRIP] = {0};
+    for (int64_t start = 0; start < length; start += SUMMED_IN_FLOATS) {
+        Floats sums[STRIP / LANES] = {{0}};
+        for (int64_t i = start; i < smaller(start + SUMMED_IN_FLOATS, length); i++)
+            UNROLLED for (int part = 0; part < STRIP / LANES; part++) {
+                if (part * LANES >= width) break;
+                Floats v = load_some(x + i * inner + part * LANES, width - part * LANES, 0);
+                v -= load(values + part * LANES);
+                sums[part] = squares ? multiply_add(v, v, sums[part]) : sums[part] + v;
+            }
+        for (int column = 0; column < STRIP; column++) totals[column] += sums[column / LANES][column % LANES];
+    }
+    for (int column = 0; column < STRIP; column++) values[column] = (float)(totals[column] / (double)length);
+}
+
+static int64_t rows_per_task(int64_t length) { return divide_up(ELEMENTS_PER_TASK, length); }
+
+static void row_moments_task(const void *job, int64_t task, Worker *worker) {
+    const Tensor *operands = job;
+    int64_t length = operands[0].shape[1], rows = rows_per_task(length);
+    float epsilon = *(const float *)operands[1].data, *means = (float *)operands[2].data;
+    for (int64_t row = task * rows; row < smaller((task + 1) * rows, operands[0].shape[0]); row++) {
+        const float *x = (const float *)operands[0].data + row * length;
+        float mean = means ? (means[row] = row_mean(x, length, false, 0)) : 0;
+        ((float *)operands[3].data)[row] = sqrtf(row_mean(x, length, true, mean) + epsilon);
+    }
+}
+
+static void column_moments_task(const void *job, int64_t task, Worker *worker) {
+    const Tensor *operands = job;
+    int64_t length = operands[0].shape[1], inner = operands[0].shape[2];
+    int64_t outer = task / divide_up(inner, STRIP), first = task % divide_up(inner, STRIP) * STRIP;
+    int64_t width = smaller(STRIP, inner - first);
+    const float *x = (const float *)operands[0].data + outer * length * inner + first;
+    float values[STRIP] = {0}, epsilon = *(const float *)operands[1].data;
+    if (operands[2].data) {
+        column_means(x, length, inner, width, false, values);
+        memcpy((float *)operands[2].data + outer * inner + first, values, 4 * (size_t)width);
+    }
+    column_means(x, length, inner, width, true, values);
+    for (int64_t column = 0; column < width; column++)
+        ((float *)operands[3].data)[outer * inner + first + column] = sqrtf(values[column] + epsilon);
+}
+
+static Status moments(const Tensor *operands, int threads) {
+    int64_t outer = operands[0].shape[0], length = operands[0].shape[1], inner = operands[0].shape[2];
+    REQUIRE(!operands[2].data || element_count(&operands[2]) == outer * inner);
+    REQUIRE(element_count(&operands[3]) == outer * inner);
+    double work = (double)element_count(&operands[0]) / 2;
+    if (inner == 1)
+        return run_tasks(row_moments_task, operands, divide_up(outer, rows_per_task(length)), work, 0, threads);
+    return run_tasks(column_moments_task, operands, outer * divide_up(inner, STRIP), work, 0, threads);
+}
+
+static const Kernel moments_kernel = {
+    "moments", moments,
+    {{4, 3, CONTIGUOUS}, {4, 0, 0}, {4, ANY, OPTIONAL | CONTIGUOUS | WRITTEN}, {4, ANY, CONTIGUOUS | WRITTEN}}};
+
+/* Dynamic quantization: (x, codes, scale, zero point). NaN has no part in the range. */
+
+enum { MAX_PARTS = 64 };
+
+typedef struct {
+    const float *x;
+    char *codes;
+    int64_t size, part;
+    float scale, zero_point;
+    struct { float below, above; } *ranges;
+} DynamicQuantization;
+
+static void range_task(const void *data, int64_t task, Worker *worker) {
+    const DynamicQuantization *job = data;
+    int64_t end = smaller((task + 1) * job->part, job->size);
+    Floats low = {0}, high = {0};
+    for (int64_t i = task * job->part; i < end; i += LANES) {
+        Floats v = load_some(job->x + i, end - i, 0);
+        low = at_most(v, low), high = at_least(v, high);
+    }
+    job->ranges[task].below = largest_lane(-low);
+    job->ranges[task].above = largest_lane(high);
+}
+
+INLINE Ints to_uint8(Floats x, float scale, float zero_point) {
+    Floats clamped = at_most(at_least(x / scale, splat(-zero_point)), splat(255 - zero_point));
+    return round_to_ints(clamped) + (int32_t)zero_point;
+}
+
+static void dynamic_quantize_task(const void *data, int64_t task, Worker *worker) {
+    const DynamicQuantization job = *(const DynamicQuantization *)data;
+    int64_t i = task * job.part, end = smaller(i + job.part, job.size);
+    for (; i + 2 * LANES <= end; i += 2 * LANES)
+        store_low_bytes(job.codes + i, to_uint8(load(job.x + i), job.scale, job.zero_point),
+                        to_uint8(load(job.x + i + LANES), job.scale, job.zero_point));
+    for (; i < end; i++) job.codes[i] = (char)to_uint8(splat(job.x[i]), job.scale, job.zero_point)[0];
+}
+
+static Status dynamic_quantize(const Tensor *operands, int threads) {
+    DynamicQuantization job = {(const float *)operands[0].data, operands[1].data, operands[0].shape[0]};
+    REQUIRE(operands[1].shape[0] == job.size);
+    __typeof__(*job.ranges) ranges[MAX_PARTS];
+    job.ranges = ranges;
+    job.part = round_up(divide_up(job.size, MAX_PARTS), ELEMENTS_PER_TASK);
+    int64_t parts = divide_up(job.size, job.part);
+    double work = (double)job.size / 2;
+    if (run_tasks(range_task, &job, parts, work, 0, threads)) return UNSUITED;
+    float below = 0, above = 0;
+    for (int part = 0; part < parts; part++)
+        below = fmaxf(below, ranges[part].below), above = fmaxf(above, ranges[part].above);
+    job.scale = above + below == 0 ? 1 : (above + below) / 255;
+    job.zero_point = (float)to_uint8(splat(below), job.scale, 0)[0];
+    *(float *)operands[2].data = job.scale;
+    *(uint8_t *)operands[3].data = (uint8_t)job.zero_point;
+    return run_tasks(dynamic_quantize_task, &job, parts, work, 0, threads);
+}
+
+static const Kernel dynamic_quantize_kernel = {
+    "dynamic_quantize", dynamic_quantize,
+    {{4, 1, CONTIGUOUS}, {1, 1, CONTIGUOUS | WRITTEN}, {4, 0, WRITTEN}, {1, 0, WRITTEN}}};

@@ -1,0 +1,146 @@
+/* The Python binding: kernels as callables over buffers, and memory that is reused. */
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+
+#include "kernel.h"
+
+/* Reused memory. Fresh pages cost a fault each, which for large tensors rivals the kernels. */
+
+enum { SPARE_SLOTS = 64, SPARE_BYTES = 64 << 20, ALIGNMENT = 64 };
+
+typedef struct {
+    void *data;
+    Py_ssize_t size;
+} Memory;
+typedef struct {
+    PyObject_HEAD
+    Memory memory;
+} Block;
+
+static Memory spare[SPARE_SLOTS]; /* oldest first; the GIL guards these */
+static int spare_count;
+static Py_ssize_t spare_bytes;
+
+static Memory take_spare(int slot) {
+    Memory memory = spare[slot];
+    memmove(&spare[slot], &spare[slot + 1], (size_t)(--spare_count - slot) * sizeof(Memory));
+    spare_bytes -= memory.size;
+    return memory;
+}
+
+static void release_block(PyObject *self) {
+    Memory memory = ((Block *)self)->memory;
+    if (spare_count == SPARE_SLOTS) free(take_spare(0).data);
+    spare[spare_count++] = memory;
+    spare_bytes += memory.size;
+    while (spare_bytes > SPARE_BYTES) free(take_spare(0).data);
+    Py_TYPE(self)->tp_free(self);
+}
+
+static int view_block(PyObject *self, Py_buffer *view, int flags) {
+    Memory memory = ((Block *)self)->memory;
+    return PyBuffer_FillInfo(view, self, memory.data, memory.size, 0, flags);
+}
+
+static PyTypeObject BlockType = {
+    PyVarObject_HEAD_INIT(NULL, 0).tp_name = "quantir.Block",
+    .tp_basicsize = sizeof(Block),
+    .tp_dealloc = release_block,
+    .tp_as_buffer = &(PyBufferProcs){view_block, NULL},
+    .tp_flags = Py_TPFLAGS_DEFAULT,
+};
+
+static PyObject *allocate(PyObject *module, PyObject *argument) {
+    Memory memory = {NULL, PyLong_AsSsize_t(argument)};
+    if (memory.size < 0) return PyErr_Occurred() ? NULL : PyErr_NoMemory();
+    /* The block released last is the likeliest to be in a cache still. */
+    for (int slot = spare_count - 1; slot >= 0 && !memory.data; slot--)
+        if (spare[slot].size >= memory.size && spare[slot].size / 2 <= memory.size)
+            memory = take_spare(slot);
+    if (!memory.data && posix_memalign(&memory.data, ALIGNMENT, (size_t)memory.size + 1))
+        return PyErr_NoMemory();
+    Block *block = PyObject_New(Block, &BlockType);
+    if (block) block->memory = memory;
+    else free(memory.data);
+    return (PyObject *)block;
+}
+
+/* Kernels */
+
+static bool describe(const Py_buffer *view, Tensor *t) {
+    if (view->ndim > MAX_RANK || !view->buf) return false;
+    t->data = view->buf;
+    t->itemsize = view->itemsize;
+    t->rank = view->ndim;
+    t->writable = !view->readonly;
+    for (int axis = 0; axis < view->ndim; axis++) {
+        t->shape[axis] = view->shape[axis];
+        t->strides[axis] = view->strides[axis];
+    }
+    return true;
+}
+
+/* `self` is the tuple (kernel's address, threads) that `bind` made. */
+static PyObject *call(PyObject *self, PyObject *const *arguments, Py_ssize_t count) {
+    if (count > MAX_OPERANDS) return PyErr_Format(PyExc_ValueError, "too many operands");
+    const Kernel *kernel = PyLong_AsVoidPtr(PyTuple_GET_ITEM(self, 0));
+    int threads = (int)PyLong_AsLong(PyTuple_GET_ITEM(self, 1));
+    Py_buffer views[MAX_OPERANDS];
+    Tensor operands[MAX_OPERANDS];
+    int held = 0;
+    Status status = NULL;
+    for (int index = 0; index < MAX_OPERANDS && !status; index++) {
+        operands[index].data = NULL;
+        if (index >= count || arguments[index] == Py_None) continue;
+        if (PyObject_GetBuffer(arguments[index], &views[held], PyBUF_STRIDES)) status = "no buffer";
+        else if (!describe(&views[held++], &operands[index])) status = UNSUITED;
+    }
+    if (!status) {
+        Py_BEGIN_ALLOW_THREADS
+        status = run_kernel(kernel, operands, threads);
+        Py_END_ALLOW_THREADS
+    }
+    while (held) PyBuffer_Release(&views[--held]);
+    if (PyErr_Occurred()) return NULL;
+    if (!status || status == UNSUITED) return PyBool_FromLong(!status);
+    return PyErr_Format(PyExc_ValueError, "native kernel %s: %s", kernel->name, status);
+}
+
+static PyObject *bind(PyObject *module, PyObject *arguments) {
+    static PyMethodDef method = {"kernel", (PyCFunction)(void (*)(void))call, METH_FASTCALL, NULL};
+    const char *set_name, *name;
+    int threads;
+    if (!PyArg_ParseTuple(arguments, "ssi", &set_name, &name, &threads)) return NULL;
+    const Kernel *kernel = NULL;
+    for (int index = 0; instruction_set(index); index++)
+        if (strcmp(instruction_set(index)->name, set_name) == 0)
+            kernel = find_kernel(instruction_set(index), name);
+    if (!kernel) return PyErr_Format(PyExc_ValueError, "no kernel %s for %s here", name, set_name);
+    PyObject *self = Py_BuildValue("Ni", PyLong_FromVoidPtr((void *)kernel), threads);
+    PyObject *function = self ? PyCFunction_New(&method, self) : NULL;
+    Py_XDECREF(self);
+    return function;
+}
+
+static PyObject *instruction_sets(PyObject *module, PyObject *unused) {
+    PyObject *names = PyList_New(0);
+    for (int index = 0; names && instruction_set(index); index++) {
+        PyObject *name = PyUnicode_FromString(instruction_set(index)->name);
+        if (!name || PyList_Append(names, name)) Py_CLEAR(names);
+        Py_XDECREF(name);
+    }
+    return names;
+}
+
+static PyMethodDef methods[] = {
+    {"allocate", allocate, METH_O, NULL},
+    {"bind", bind, METH_VARARGS, NULL},
+    {"instruction_sets", instruction_sets, METH_NOARGS, NULL},
+    {NULL, NULL, 0, NULL},
+};
+
+PyMODINIT_FUNC PyInit__kernels(void) {
+    static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_kernels", .m_size = -1,
+                                     .m_methods = methods};
+    return PyType_Ready(&BlockType) ? NULL : PyModule_Create(&definition);
+}

@@ -1,0 +1,59 @@
+/* The kernels for 64-bit Arm. */
+#if defined(__aarch64__)
+#include <arm_neon.h>
+
+#define LANES 4
+#include "vectors.h"
+
+INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
+INLINE Floats fused_multiply_add(Floats a, Floats b, Floats c) { return multiply_add(a, b, c); }
+INLINE Floats at_least(Floats x, Floats low) { return choose(x > low, x, low); }
+INLINE Floats at_most(Floats x, Floats high) { return choose(x < high, x, high); }
+INLINE Floats round_even(Floats x) { return vrndnq_f32(x); }
+INLINE Ints round_to_ints(Floats x) { return vcvtnq_s32_f32(x); }
+INLINE Floats square_root(Floats x) { return vsqrtq_f32(x); }
+INLINE bool any(Ints mask) { return vmaxvq_u32((Words)mask); }
+
+INLINE Words add_pair_products(Words sums, Words a, Words b) {
+    int16x8_t left = (int16x8_t)a, right = (int16x8_t)b;
+    int32x4_t low = vmull_s16(vget_low_s16(left), vget_low_s16(right));
+    return sums + (Words)vpaddq_s32(low, vmull_high_s16(left, right));
+}
+
+INLINE Halves add_byte_products(Halves sums, Words a, Words b) {
+    int8x16_t left = (int8x16_t)a, right = (int8x16_t)b;
+    int16x8_t low = vmull_s8(vget_low_s8(left), vget_low_s8(right));
+    return sums + (Halves)vpaddq_s16(low, vmull_high_s8(left, right));
+}
+
+INLINE Words evens_then_odds(Words bytes) {
+    uint8x16_t order = {0, 2, 4, 6, 1, 3, 5, 7, 8, 10, 12, 14, 9, 11, 13, 15};
+    return (Words)vqtbl1q_u8((uint8x16_t)bytes, order);
+}
+
+INLINE Halves widen(uint8x8_t bytes, bool is_signed) {
+    return is_signed ? (Halves)vmovl_s8((int8x8_t)bytes) : (Halves)vmovl_u8(bytes);
+}
+
+INLINE Ints load_bytes(const char *from, bool is_signed) {
+    uint8x8_t bytes = vget_low_u8((uint8x16_t)splat_word(from));
+    return vmovl_s16(vget_low_s16((int16x8_t)widen(bytes, is_signed)));
+}
+
+INLINE Halves load_bytes_as_halves(const char *from, bool is_signed) {
+    return widen(vld1_u8((const uint8_t *)from), is_signed);
+}
+
+INLINE void store_low_bytes(char *to, Ints first, Ints second) {
+    vst1_s8((int8_t *)to, vmovn_s16(vmovn_high_s32(vmovn_s32(first), second)));
+}
+
+INLINE void transpose(Words rows[LANES]) {
+    uint32x4x4_t columns = vld4q_u32((const uint32_t *)rows);
+    for (int i = 0; i < LANES; i++) rows[i] = columns.val[i];
+}
+
+#include "kernels/all.h"
+
+const InstructionSet neon_set = {"neon", all_kernels};
+#endif

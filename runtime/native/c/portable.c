@@ -1,0 +1,80 @@
+/* The kernels for any processor. This file also spells out what each vector operation means. */
+#define LANES 4
+#include "vectors.h"
+
+#define EACH_LANE for (int lane = 0; lane < LANES; lane++)
+
+typedef int16_t SignedHalves __attribute__((vector_size(LANES * 4)));
+
+INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return a * b + c; }
+
+INLINE Floats fused_multiply_add(Floats a, Floats b, Floats c) {
+    EACH_LANE c[lane] = fmaf(a[lane], b[lane], c[lane]);
+    return c;
+}
+
+INLINE Floats at_least(Floats x, Floats low) { return choose(x > low, x, low); }
+INLINE Floats at_most(Floats x, Floats high) { return choose(x < high, x, high); }
+
+INLINE Floats round_even(Floats x) {
+    Floats rounded = (magnitude(x) + 0x1p23f) - 0x1p23f; /* the sum has no bits for a fraction */
+    return choose(magnitude(x) < 0x1p23f, (Floats)((Ints)rounded | ((Ints)x & INT32_MIN)), x);
+}
+
+INLINE Ints round_to_ints(Floats x) {
+    return (Ints)((Words)(x + 0x1.8p23f) - (Words)splat(0x1.8p23f));
+}
+
+INLINE Floats square_root(Floats x) {
+    EACH_LANE x[lane] = sqrtf(x[lane]);
+    return x;
+}
+
+INLINE bool any(Ints mask) { return mask[0] | mask[1] | mask[2] | mask[3]; }
+
+INLINE Words add_pair_products(Words sums, Words a, Words b) {
+    Words low = (Words)((Ints)(a << 16) >> 16) * (Words)((Ints)(b << 16) >> 16);
+    return sums + low + (Words)((Ints)a >> 16) * (Words)((Ints)b >> 16);
+}
+
+INLINE Halves add_byte_products(Halves sums, Words a, Words b) {
+    Halves low = ((Halves)a & 255) * (Halves)((SignedHalves)((Halves)b << 8) >> 8);
+    return sums + low + ((Halves)a >> 8) * (Halves)((SignedHalves)b >> 8);
+}
+
+INLINE Words evens_then_odds(Words bytes) {
+    char from[sizeof bytes], to[sizeof bytes];
+    store_words(from, bytes);
+    for (size_t i = 0; i < sizeof bytes; i++) to[i] = from[i / 8 * 8 + i % 4 * 2 + i % 8 / 4];
+    return load_words(to);
+}
+
+INLINE Ints load_bytes(const char *from, bool is_signed) {
+    Ints v = {0};
+    EACH_LANE v[lane] = byte_at(from + lane, is_signed);
+    return v;
+}
+
+INLINE Halves load_bytes_as_halves(const char *from, bool is_signed) {
+    Halves v = {0};
+    for (int half = 0; half < 2 * LANES; half++)
+        v[half] = (uint16_t)byte_at(from + half, is_signed);
+    return v;
+}
+
+INLINE void store_low_bytes(char *to, Ints first, Ints second) {
+    EACH_LANE {
+        to[lane] = (char)first[lane];
+        to[LANES + lane] = (char)second[lane];
+    }
+}
+
+INLINE void transpose(Words rows[LANES]) {
+    Words original[LANES];
+    memcpy(original, rows, sizeof original);
+    for (int row = 0; row < LANES; row++) EACH_LANE rows[row][lane] = original[lane][row];
+}
+
+#include "kernels/all.h"
+
+const InstructionSet portable_set = {"portable", all_kernels};

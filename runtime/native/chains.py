@@ -1,0 +1,198 @@
+"""Steps that run a chain of elementwise operations in one pass over memory."""
+
+import heapq
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from quantir.runtime import primitives as p
+from quantir.runtime.ir.dtypes import FLOAT32, UINT8, Array, DType
+from quantir.runtime.ir.graph import Op, Value
+from quantir.runtime.ir.types import Ints, Shape, TensorType
+from quantir.runtime.ir.uses import Uses
+from quantir.runtime.native.epilogues import find_fused_product
+from quantir.runtime.native.library import Library, empty, empty_like, flattened_pair
+from quantir.runtime.native.normalization import Normalization, find_normalization
+from quantir.runtime.native.programs import MAX_INPUTS, Opcode, Program, is_translatable
+from quantir.runtime.plan.prepared import function_table
+from quantir.runtime.plan.steps import Step, constants
+from quantir.runtime.primitives.qlinear import add_coefficients, swaps_addends
+
+_MAX_OPS = 12
+_NUMPY_ELEMENTS = 4096  # below this, one call to numpy is the quicker way to one operation
+
+
+@lru_cache(maxsize=4096)
+def _broadcast(shapes: tuple[Ints, ...]) -> tuple[Ints, int | None]:
+    """The result's shape, and which operand has it too."""
+    shape = np.broadcast_shapes(*shapes)
+    return shape, shapes.index(shape) if shape in shapes else None
+
+
+def runner(
+    library: Library, program: Program, arguments: Sequence[Value], dtype: DType
+) -> Callable[..., Any]:
+    """A function of the arrays of `arguments`, which are the program's inputs but for constants."""
+    kernel, code = library("elementwise"), program.code()
+    template = [value.constant for value in program.inputs]
+    places = [program.inputs.index(value) for value in arguments]
+    stored = tuple({array.shape for array in template if array is not None and array.ndim})
+
+    def run(*arrays: Array) -> Any:
+        operands = template.copy()
+        for place, array in zip(places, arrays):  # noqa: B905 (a hot path)
+            operands[place] = array
+        shape, widest = _broadcast((*[array.shape for array in arrays], *stored))
+        if widest is None or widest >= len(arrays):
+            result = empty(shape, dtype)
+        else:
+            result = empty_like(arrays[widest], dtype)
+        return result if kernel(code, result, *operands) else NotImplemented
+
+    return run
+
+
+def _is_broadcast(shape: Shape | None, result: Shape | None) -> bool:
+    """Whether a chain would compute a value of `shape` many times over."""
+    if shape is None or result is None:
+        return False
+    padded = (1,) * (len(result) - len(shape)) + shape
+    return any(dim == 1 and size != 1 for dim, size in zip(padded, result, strict=False))
+
+
+def _grow(root: Op, uses: Uses) -> tuple[list[Op], Normalization | None]:
+    """The producers that only this chain reads, last first. One normalization may be among them."""
+    members: list[Op] = []
+    covered: set[Op] = set()
+    normalization = None
+    waiting = [(-uses.positions[root], root)]
+    queued = {root}
+    while waiting and len(members) < _MAX_OPS:
+        _, op = heapq.heappop(waiting)
+        result = op.output
+        if op is not root and (
+            result in uses.outputs
+            or not covered.issuperset(uses.consumers[result])
+            or (normalization is not None and result is normalization.x)
+            or _is_broadcast(result.shape, root.output.shape)
+            or find_fused_product(op, uses)
+        ):
+            continue
+        if found := find_normalization(op, uses):
+            if normalization is None:
+                normalization = found
+                members.append(op)
+                covered.update(found.ops)
+        elif is_translatable(op):
+            members.append(op)
+            covered.add(op)
+            for producer in filter(None, map(uses.producers.get, op.inputs)):
+                if producer not in queued:
+                    queued.add(producer)
+                    heapq.heappush(waiting, (-uses.positions[producer], producer))
+    return members, normalization
+
+
+def _translate(
+    members: list[Op], normalization: Normalization | None
+) -> tuple[Program, list[Value]]:
+    """The program, and its inputs that stand for the normalization's moments."""
+    program, moments = Program(), []
+    for op in reversed(members):
+        if normalization is None or op is not normalization.ops[-1]:
+            program.translate(op)
+            continue
+        moments = [Value(TensorType(FLOAT32, None)) for _ in range(1 + normalization.center)]
+        x = program.read(normalization.x)
+        if normalization.center:
+            x = program.emit(Opcode.SUB, x, program.read(moments[0]))
+        program.registers[op.output] = program.emit(Opcode.DIV, x, program.read(moments[-1]))
+    return program, moments
+
+
+def chain(library: Library, op: Op, uses: Uses) -> Step | None:
+    if not (is_translatable(op) or op.primitive is p.NORMALIZE):
+        return None
+    members, normalization = _grow(op, uses)
+    if not members:
+        return None
+    program, moments = _translate(members, normalization)
+    while len(program.inputs) > MAX_INPUTS:
+        members.pop()
+        program, moments = _translate(members, normalization)
+    inputs = [v for v in program.inputs if v.constant is None and v not in moments]
+    if not inputs:
+        return None
+    if normalization is None or not moments:
+        run = runner(library, program, inputs, op.output.dtype)
+        if len(members) == 1 and op.primitive in p.ELEMENTWISE and not op.attributes:
+            return _single_operation(op, run, inputs)
+        return Step("native chain", tuple(reversed(members)), tuple(inputs), run)
+    if normalization.x not in inputs:
+        return None
+    run = runner(library, program, inputs + moments, op.output.dtype)
+    measure, kernel, place = (
+        normalization.moments,
+        library("moments"),
+        inputs.index(normalization.x),
+    )
+
+    def normalize(*arrays: Array) -> Any:
+        found = measure(kernel, arrays[place])
+        return NotImplemented if found is None else run(*arrays, *found)
+
+    ops = sorted({*members, *normalization.ops}, key=uses.positions.__getitem__)
+    return Step("native normalize", tuple(ops), tuple(inputs), normalize)
+
+
+def _single_operation(op: Op, run: Callable[..., Any], inputs: list[Value]) -> Step:
+    places, compute = [op.inputs.index(value) for value in inputs], op.primitive.compute
+
+    def either(*arrays: Array) -> Any:
+        if arrays[0].size < _NUMPY_ELEMENTS and arrays[-1].size < _NUMPY_ELEMENTS:
+            return compute(*arrays)
+        return run(*[arrays[place] for place in places])
+
+    return Step("native chain", (op,), op.inputs, either)
+
+
+def quantized_add(library: Library, op: Op, uses: Uses) -> Step | None:
+    if op.primitive is not p.QUANTIZED_ADD:
+        return None
+    parameters = constants(op.inputs[index] for index in (1, 2, 4, 5, 6, 7))
+    if parameters is None:
+        return None
+
+    def in_order(first: int, second: int) -> Callable[..., Any]:
+        addends = [Value(op.inputs[3 * index].type) for index in (0, 1)]
+        pairs = parameters[:2], parameters[2:4]
+        program = Program()
+        coefficients = add_coefficients(*pairs[first], *pairs[second], *parameters[4:])
+        a_ratio, b_ratio, offset = (program.read(Value.of(array)) for array in coefficients)
+        total = program.emit(Opcode.FMA, program.read(addends[second]), b_ratio, offset)
+        total = program.emit(Opcode.FMA, program.read(addends[first]), a_ratio, total)
+        program.saturate(total, op.output.dtype)
+        return runner(library, program, addends, op.output.dtype)
+
+    forms = in_order(0, 1), in_order(1, 0)
+
+    def add(a: Array, b: Array) -> Any:
+        return forms[swaps_addends(a.shape, b.shape)](a, b)
+
+    return Step("native quantized_add", (op,), (op.inputs[0], op.inputs[3]), add)
+
+
+def table_of_function(library: Library, op: Op, uses: Uses) -> Step | None:
+    found = function_table(op, uses)
+    if found is None or op.output.dtype.kind not in "iu" or op.output.dtype.itemsize != 1:
+        return None
+    ops, codes, table = found
+    kernel = library("look_up")
+
+    def look_up(x: Array) -> Any:
+        vector, filled, result = flattened_pair(x, table.dtype)
+        return result if kernel(table, vector.view(UINT8), filled) else NotImplemented
+
+    return Step("native look_up", ops, (codes,), look_up)

@@ -1,0 +1,64 @@
+"""The compiled extension, if there is one: its kernels, and arrays for them to fill."""
+
+import math
+from collections.abc import Callable
+from functools import lru_cache
+from typing import TypeAlias
+
+import numpy as np
+
+from quantir.runtime.ir.dtypes import Array, DType
+from quantir.runtime.ir.types import Ints
+
+try:
+    from quantir.runtime.native._kernels import allocate, bind, instruction_sets
+except ImportError:  # installed without a compiler
+    INSTRUCTION_SETS: list[str] = []
+else:
+    INSTRUCTION_SETS = instruction_sets()
+    """Those that this processor runs, the fastest first."""
+
+Kernel: TypeAlias = Callable[..., bool]
+"""Takes arrays and Nones, as its C source describes. False means that numpy should do the work."""
+Library: TypeAlias = Callable[[str], Kernel]
+"""Gives a kernel by name."""
+
+_REUSED_BYTES = 32 << 10  # malloc recycles smaller arrays well enough
+
+
+def open_library(instruction_set: str, threads: int) -> Library:
+    return lambda name: bind(instruction_set, name, threads)
+
+
+def empty(shape: Ints, dtype: DType) -> Array:
+    size = math.prod(shape) * dtype.itemsize
+    return (
+        np.empty(shape, dtype) if size < _REUSED_BYTES else np.ndarray(shape, dtype, allocate(size))
+    )
+
+
+@lru_cache(maxsize=1024)
+def memory_order(strides: Ints) -> tuple[Ints, Ints]:
+    """An array's axes from the outermost in memory, and the permutation that undoes that order."""
+    axes = range(len(strides))
+    order = tuple(axes if 0 in strides else sorted(axes, key=lambda axis: -abs(strides[axis])))
+    return order, tuple(map(order.index, axes))
+
+
+def empty_like(x: Array, dtype: DType) -> Array:
+    """An array with the axes in the same order in memory, so that channels last stays so."""
+    if x.flags.c_contiguous:
+        return empty(x.shape, dtype)
+    order, inverse = memory_order(x.strides)
+    return empty(x.transpose(order).shape, dtype).transpose(inverse)
+
+
+def flattened_pair(x: Array, dtype: DType) -> tuple[Array, Array, Array]:
+    """For a kernel that maps vectors: `x` in memory order, a vector to fill, and the result."""
+    if x.flags.c_contiguous:
+        result = empty(x.shape, dtype)
+        return x.ravel(), result.ravel(), result
+    order, inverse = memory_order(x.strides)
+    ordered = x.transpose(order)
+    result = empty(ordered.shape, dtype)
+    return ordered.ravel(), result.ravel(), result.transpose(inverse)

@@ -1,0 +1,137 @@
+"""Translates elementwise operations into programs for the kernel in c/kernels/elementwise.h.
+
+A program computes in float32, which holds 8-bit codes and booleans exactly.
+"""
+
+from enum import IntEnum
+from typing import TypeAlias
+
+import numpy as np
+
+from quantir.runtime import primitives as p
+from quantir.runtime.ir.dtypes import (
+    BOOL,
+    EIGHT_BIT,
+    FLOAT32,
+    INT8,
+    INT32,
+    UINT8,
+    Array,
+    DType,
+    integer_range,
+)
+from quantir.runtime.ir.graph import Op, Value
+from quantir.runtime.primitives.quantization import spread
+
+MAX_INPUTS = 22
+
+Opcode = IntEnum(
+    "Opcode",
+    "ADD SUB MUL DIV MIN MAX NEG ABS SQRT ROUND"
+    " EXP ERF TANH SIGMOID SIN COS LESS WHERE FMA SATURATE",
+    start=0,
+)
+
+_ELEMENTS = {FLOAT32: 0, INT32: 1, UINT8: 2, BOOL: 2, INT8: 3}
+_SAME_NAME = {
+    primitive: Opcode[primitive.name.upper()]
+    for primitive in p.ELEMENTWISE
+    if primitive.name.upper() in Opcode.__members__
+}
+
+Register: TypeAlias = int
+"""Inputs count down from -1, and results up from 0."""
+
+
+def is_translatable(op: Op) -> bool:
+    primitive, first, result = op.primitive, op.inputs[0] if op.inputs else op.output, op.output
+    if primitive in (p.MIN, p.MAX, p.WHERE):
+        return result.dtype in (FLOAT32, *EIGHT_BIT)
+    if primitive in _SAME_NAME:
+        return first.dtype == FLOAT32
+    if primitive is p.CAST:
+        return first.dtype in _ELEMENTS and result.dtype == FLOAT32
+    if primitive in (p.QUANTIZE, p.DEQUANTIZE):
+        blocks, parameters = op.attributes["blocks"], op.inputs[1:]
+        broadcasts = all(parameter.shape == () for parameter in parameters) or (
+            all(size == 1 for _, size in blocks)
+            and first.shape is not None
+            and all(parameter.constant is not None for parameter in parameters)
+        )
+        return broadcasts and parameters[0].dtype == FLOAT32 and parameters[1].dtype in EIGHT_BIT
+    return primitive in (p.REQUANTIZE, p.QUANTIZED_MUL)
+
+
+class Program:
+    def __init__(self) -> None:
+        self.inputs: list[Value] = []
+        self.registers: dict[Value, Register] = {}
+        self._numbers: dict[str, Register] = {}
+        self._instructions: list[tuple[int, ...]] = []
+
+    def read(self, value: Value) -> Register:
+        if value not in self.registers:
+            self.inputs.append(value)
+            self.registers[value] = -len(self.inputs)
+        return self.registers[value]
+
+    def number(self, number: float) -> Register:
+        if (key := float(number).hex()) not in self._numbers:
+            self._numbers[key] = self.read(Value.of(np.array(number, FLOAT32)))
+        return self._numbers[key]
+
+    def emit(self, opcode: Opcode, *operands: Register) -> Register:
+        self._instructions.append((opcode, *operands, *operands[:1] * (3 - len(operands))))
+        return len(self._instructions) - 1
+
+    def saturate(self, x: Register, dtype: DType) -> Register:
+        """Round half to even and clamp to a type's range. NaN gives the lowest code."""
+        return self.emit(Opcode.SATURATE, x, *map(self.number, integer_range(dtype)))
+
+    def codes(self, scaled: Register, zero_point: Register, dtype: DType) -> Register:
+        """The twin of `round_and_saturate`."""
+        return self.saturate(
+            self.emit(Opcode.ADD, self.emit(Opcode.ROUND, scaled), zero_point), dtype
+        )
+
+    def translate(self, op: Op) -> None:
+        self.registers[op.output] = self._result(op)
+
+    def _result(self, op: Op) -> Register:
+        emit, dtype = self.emit, op.output.dtype
+        if op.primitive in (p.QUANTIZE, p.DEQUANTIZE):
+            x = self.read(op.inputs[0])
+            scale, zero = (self.read(_broadcastable(op, value)) for value in op.inputs[1:])
+            if op.primitive is p.QUANTIZE:
+                return self.codes(emit(Opcode.DIV, x, scale), zero, dtype)
+            return emit(Opcode.MUL, emit(Opcode.SUB, x, zero), scale)
+        operands = [self.read(value) for value in op.inputs]
+        if op.primitive is p.CAST:  # reading has converted it, but a program must end in a result
+            return emit(Opcode.MUL, operands[0], self.number(1))
+        if op.primitive is p.REQUANTIZE:
+            sums, a_scale, b_scale, scale, zero = operands
+            multiplier = emit(Opcode.DIV, emit(Opcode.MUL, a_scale, b_scale), scale)
+            return self.codes(emit(Opcode.MUL, sums, multiplier), zero, dtype)
+        if op.primitive is p.QUANTIZED_MUL:
+            a, a_scale, a_zero, b, b_scale, b_zero, scale, zero = operands
+            products = emit(Opcode.MUL, emit(Opcode.SUB, a, a_zero), emit(Opcode.SUB, b, b_zero))
+            multiplier = emit(Opcode.DIV, emit(Opcode.MUL, a_scale, b_scale), scale)
+            return self.saturate(
+                emit(Opcode.ADD, emit(Opcode.MUL, products, multiplier), zero), dtype
+            )
+        return emit(_SAME_NAME[op.primitive], *operands)
+
+    def code(self) -> Array:
+        words = [_ELEMENTS[value.dtype] for value in self.inputs]
+        for opcode, *operands in self._instructions:
+            words += [opcode, *(len(self.inputs) + r if r >= 0 else -1 - r for r in operands)]
+        return np.array(words, INT32)
+
+
+def _broadcastable(op: Op, parameter: Value) -> Value:
+    if parameter.constant is None or parameter.shape == ():
+        return parameter
+    shape = [1] * op.inputs[0].rank
+    for (axis, _), size in zip(op.attributes["blocks"], parameter.constant.shape, strict=True):
+        shape[axis] = size
+    return Value.of(spread(parameter.constant, tuple(shape), op.attributes["blocks"]))

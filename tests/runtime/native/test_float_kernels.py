@@ -1,0 +1,169 @@
+"""Float results are the numpy twin's, but for the order of sums and the last bits of functions."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from quantir.runtime import primitives as p
+from quantir.runtime.interpreter import Interpreter
+from quantir.runtime.ir.dtypes import FLOAT32, bit_width
+from quantir.runtime.native.rules import native_rules
+from tests.support.kernel_builds import all_builds
+from tests.support.twins import Twins, awkward, codes, reals, scales, seeds, windows
+
+SUMS = 2e-5  # float32 sums of up to a few thousand terms, in another order
+
+
+@given(seeds, windows(), st.data())
+@pytest.mark.parametrize("depthwise", [False, True])
+def test_convolution(depthwise, rng, geometry, data):
+    window, sizes = geometry
+    groups = data.draw(awkward if depthwise else st.sampled_from([1, 1, 2, 3]))
+    depth, filters = (1, groups) if depthwise else (data.draw(awkward), groups * data.draw(awkward))
+    b = Twins(rng)
+    x = b.fed(reals(rng, (2, groups * depth, *sizes)))
+    w, bias = (b.fed_or_stored(reals(rng, s)) for s in ((filters, depth, *window.kernel), filters))
+    b.check(b.emit(p.CONV, x, w, bias, window=window, group=groups), tolerance=SUMS)
+
+
+@given(seeds, st.sampled_from([(), (2,), (3, 1)]), st.integers(2, 230), awkward, awkward)
+def test_matrix_product_with_bias_and_residual(rng, stack, rows, depth, filters):
+    b = Twins(rng)
+    y = b.matmul(
+        b.fed(reals(rng, (2, rows, depth))), b.fed_or_stored(reals(rng, (*stack, depth, filters)))
+    )
+    y = b.add(b.add(b.mul(y, 0.3), b.constant(reals(rng, filters))), b.fed(reals(rng, y.shape)))
+    b.check(y, tolerance=SUMS)
+
+
+@given(seeds, st.booleans().flatmap(windows), awkward, st.booleans())
+def test_pools_are_identical(rng, geometry, channels, count_pads):
+    window, sizes = geometry
+    b, x = Twins(rng), reals(rng, (2, channels, *sizes))
+    x.flat[rng.integers(x.size)] = np.nan
+    x = b.fed(x)
+    average = b.emit(p.AVERAGE_POOL, x, window=window, count_pads=count_pads)
+    b.check(b.emit(p.MAX_POOL, x, window=window), average, steps=2)
+
+
+def low_bit_weights(b, dtype, shape, axis, block, has_zero_points):
+    def unpacked(sizes):
+        data = b.constant(codes(b.rng, (sizes[0], -(-sizes[1] * bits // 32) * 4), np.uint8))
+        if bits == 8:
+            return b.constant(codes(b.rng, sizes, dtype))
+        return b.emit(p.UNPACK, data, dtype=dtype, count=sizes[1])
+
+    bits = bit_width(dtype)
+    counts = [-(-size // block) if index == axis else size for index, size in enumerate(shape)]
+    zero_point = unpacked(counts) if has_zero_points else b.constant(1, dtype)
+    blocks = tuple((index, block if index == axis else 1) for index in range(2))
+    return b.dequantize(unpacked(shape), b.constant(scales(b.rng, counts)), zero_point, blocks)
+
+
+LOW_BITS = [np.int8, np.uint8, ml_dtypes.int4, ml_dtypes.uint4, ml_dtypes.int2, ml_dtypes.uint2]
+
+
+@given(
+    seeds, st.sampled_from(LOW_BITS), st.tuples(awkward, awkward, awkward, awkward), st.booleans()
+)
+@pytest.mark.parametrize("by_row", [False, True])
+def test_blockwise_weights(by_row, rng, dtype, sizes, has_zero_points):
+    (rows, depth, filters, block), b = sizes, Twins(rng)
+    depth *= 4 if by_row else 3
+    shape = (filters, depth) if by_row else (depth, filters)
+    w = low_bit_weights(b, np.dtype(dtype), shape, int(by_row), block, has_zero_points)
+    x = b.fed(reals(rng, (rows, depth)))
+    b.check(b.matmul(x, b.transpose(w, (1, 0)) if by_row else w), tolerance=SUMS)
+
+
+@given(seeds, awkward, st.integers(1, 20), awkward, st.sampled_from([32, 64, 512]), st.booleans())
+def test_4_bit_weights_with_input_rounded_to_8_bits(
+    rng, rows, chunks, filters, block, has_zero_points
+):
+    b, depth = Twins(rng), 32 * chunks
+    w = low_bit_weights(b, np.dtype(ml_dtypes.uint4), (filters, depth), 1, block, has_zero_points)
+    x = np.sign(reals(rng, (rows, depth))) if rng.random() < 0.3 else reals(rng, (rows, depth))
+    x[-1, :32] = rng.choice([0, 1, np.nan, np.inf])
+    rounded = b.emit(p.ROUND_BLOCKS, b.fed(x), block=min(block, 256))
+    b.check(b.matmul(rounded, b.transpose(w, (1, 0))), tolerance=SUMS)
+
+
+@given(seeds, st.lists(awkward, min_size=1, max_size=3))
+def test_a_chain_of_exact_operations_is_identical(rng, shape):
+    b, x = Twins(rng), reals(rng, shape)
+    x.flat[rng.integers(x.size, size=3)] = [np.nan, np.inf, 2.5]
+    x, other = b.fed(x), b.fed(reals(rng, [size if rng.random() < 0.5 else 1 for size in shape]))
+    y = b.div(
+        b.sub(b.mul(x, other), b.cast(b.fed(codes(rng, shape, np.int32) >> 28), FLOAT32)), 0.3
+    )
+    y = b.where(
+        b.less(y, other), b.emit(p.SQRT, b.emit(p.ABS, y)), b.emit(p.NEG, b.emit(p.ROUND, x))
+    )
+    b.check(b.clamp(y, other, 2))
+
+
+@pytest.mark.parametrize("primitive", [p.EXP, p.ERF, p.TANH, p.SIGMOID, p.SIN, p.COS])
+def test_functions_are_accurate_over_the_whole_range(primitive, rng):
+    sizes = np.geomspace(1e-30, 1e30, 4000)
+    x = np.concatenate([np.linspace(-100, 100, 20001), sizes, -sizes, [np.inf, -np.inf, np.nan]])
+    b, x = Twins(rng), x.astype(np.float32)
+    graph = b.finish({"y": b.emit(primitive, b.fed(x))})
+    with np.errstate(all="ignore"):
+        expected = primitive.compute(x.astype(np.float64)).astype(np.float32)
+    # Four units in the last place. Near a root of sine or cosine, those of the reduced argument.
+    absolute = 1e-9 if primitive in (p.SIN, p.COS) else 1e-37
+    for name, library in all_builds().items():
+        (actual,) = Interpreter(graph, native_rules(library))([x])
+        np.testing.assert_allclose(actual, expected, 4 * 2.0**-23, absolute, err_msg=name)
+
+
+@given(seeds, awkward, st.sampled_from([5, 33, 384, 2500]), st.booleans(), st.booleans())
+def test_normalization_whole_or_spelled_out(rng, channels, length, center, whole):
+    b = Twins(rng)
+    x = b.fed(reals(rng, (2, channels, length)) + 3)
+    if whole:
+        y = b.emit(p.NORMALIZE, x, axes=(2,), epsilon=1e-5, center=center)
+    else:
+        y = b.sub(x, b.reduce(x, p.Reduction.MEAN, [-1], keepdims=True)) if center else x
+        variance = b.reduce(b.mul(y, y), p.Reduction.MEAN, [-1], keepdims=True)
+        deviation = b.emit(p.SQRT, b.add(variance, 1e-5))
+        y = b.div(y, deviation) if rng.random() < 0.5 else b.mul(y, b.div(1, deviation))
+    gain, bias = b.constant(reals(rng, length)), b.fed(reals(rng, (channels, 1)))
+    b.check(b.add(b.mul(y, gain), bias), tolerance=SUMS)
+
+
+@given(seeds, awkward, awkward, awkward, awkward, st.integers(1, 3), st.integers(0, 3))
+def test_attention(rng, length, keys, size, value_size, group, mask_form):
+    b = Twins(rng)
+    shapes = (2, 2 * group, length, size), (2, 2, keys, size), (2, 2, keys, value_size)
+    mask = reals(rng, [(), (2, 1, 1, keys), (length, keys), (2 * group, length, 1)][mask_form])
+    mask[mask > 1.5] = -np.inf
+    operands = [b.fed(reals(rng, shape)) for shape in shapes] + [b.fed(mask)] * bool(mask_form)
+    b.check(b.emit(p.ATTENTION, *operands, scale=0.3), tolerance=SUMS)
+
+
+@given(seeds, st.sampled_from([(3,), (2, 3)]), awkward, awkward, awkward, st.booleans())
+def test_attention_spelled_out(rng, stack, length, keys, size, masked):
+    b = Twins(rng)
+    q, k, v = (b.fed(reals(rng, stack + s)) for s in ((length, size), (size, keys), (keys, size)))
+    scores = b.div(b.matmul(q, k), 5.5)
+    scores = b.add(b.fed(reals(rng, (1, keys))), scores) if masked else scores
+    b.check(b.matmul(b.emit(p.SOFTMAX, scores, axis=-1, log=False), v), tolerance=SUMS)
+
+
+@given(seeds, awkward, st.sampled_from([1, 7, 16, 1000, 5000]))
+def test_softmax(rng, rows, length):
+    b, x = Twins(rng), reals(rng, (rows, length)) * 20
+    x[0, 0] = rng.choice([-np.inf, np.inf, np.nan, 1e30])
+    b.check(b.emit(p.SOFTMAX, b.fed(x), axis=-1, log=False), tolerance=SUMS)
+
+
+@given(seeds, awkward, awkward, st.integers(0, 3), st.booleans())
+def test_rotary_is_identical(rng, length, pairs, spare, interleaved):
+    b = Twins(rng)
+    b.arrays.append(reals(rng, (2, length, 3, 2 * pairs + spare)).swapaxes(1, 2))
+    x = b.input("x", np.float32, b.arrays[0].shape)
+    cos, sin = (b.constant(reals(rng, (2, 1, length, pairs))) for _ in range(2))
+    b.check(b.emit(p.ROTARY, x, cos, sin, interleaved=interleaved), native=pairs > 1)

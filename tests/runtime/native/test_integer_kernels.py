@@ -1,0 +1,168 @@
+"""Integer results are identical to the numpy twin's on every build."""
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from quantir.runtime import primitives as p
+from quantir.runtime.ir.dtypes import FLOAT32
+from tests.support.twins import Twins, awkward, code_types, codes, reals, scales, seeds, windows
+
+ENDINGS = st.sampled_from(["sums", "floats", "codes", "clamped", "residual", "residual first"])
+
+
+def parameters(b, dtype, shape=()):
+    return b.constant(scales(b.rng, shape)), b.constant(codes(b.rng, shape, dtype))
+
+
+def finish(b, sums, ending, dtype, channels):
+    """An epilogue. `channels` is the shape of a parameter that varies by channel."""
+    rng = b.rng
+
+    def shape():
+        return channels if rng.random() < 0.5 else ()
+
+    if ending == "sums":
+        return sums
+    if ending == "floats":
+        y = b.mul(b.cast(sums, FLOAT32), b.fed_or_stored(scales(rng, shape())))
+        return b.add(b.fed(reals(rng, sums.shape)), b.add(y, b.fed_or_stored(reals(rng, channels))))
+    own = parameters(b, dtype, shape())
+    factors = b.constant(scales(rng) / 8), b.constant(scales(rng, shape()))
+    y = b.emit(p.REQUANTIZE, sums, *factors, *own)
+    if ending != "codes":
+        y = b.clamp(y, *(b.constant(codes(rng, shape(), dtype)) for _ in range(2)))
+    if ending.startswith("residual"):
+        other_dtype = rng.choice([np.dtype(np.int8), np.dtype(np.uint8)])
+        other = b.fed(codes(rng, sums.shape, other_dtype)), *parameters(b, other_dtype, shape())
+        addends = (*other, y, *own) if ending == "residual first" else (y, *own, *other)
+        y = b.emit(p.QUANTIZED_ADD, *addends, *parameters(b, dtype, shape()))
+    return y
+
+
+def steps_for(ending, filters):
+    return 2 if ending.startswith("residual") and filters == 1 else 1
+
+
+@given(seeds, windows(), st.tuples(code_types, code_types, code_types), ENDINGS, st.data())
+@pytest.mark.parametrize("depthwise", [False, True])
+def test_convolution(depthwise, rng, geometry, dtypes, ending, data):
+    window, sizes = geometry
+    groups = data.draw(awkward if depthwise else st.sampled_from([1, 1, 2, 3]))
+    depth, filters = (1, groups) if depthwise else (data.draw(awkward), groups * data.draw(awkward))
+    b = Twins(rng)
+    sums = b.emit(
+        p.CONV_INTEGER,
+        b.fed(codes(rng, (rng.integers(1, 3), groups * depth, *sizes), dtypes[0])),
+        b.fed_or_stored(codes(rng, (), dtypes[0])),
+        b.fed_or_stored(codes(rng, (filters, depth, *window.kernel), dtypes[1])),
+        b.fed_or_stored(codes(rng, (filters,) * rng.integers(2), dtypes[1])),
+        b.fed_or_stored(codes(rng, (filters,), np.int32) >> int(rng.choice([0, 18]))),
+        window=window,
+        group=groups,
+    )
+    y = finish(b, sums, ending, dtypes[2], (filters, *[1] * window.rank))
+    b.check(y, steps=steps_for(ending, filters))
+
+
+STACKS = st.sampled_from([((), ()), ((2, 3), ()), ((3,), (3,)), ((2, 1), (3,)), ((), (2,))])
+
+
+@given(
+    seeds, STACKS, st.integers(1, 230), st.tuples(awkward, awkward), code_types, code_types, ENDINGS
+)
+def test_matrix_product(rng, stacks, rows, sizes, left, right, ending):
+    (depth, filters), b = sizes, Twins(rng)
+    sums = b.emit(
+        p.MATMUL_INTEGER,
+        b.fed(codes(rng, (*stacks[0], rows, depth), left)),
+        b.fed_or_stored(codes(rng, (), left)),
+        b.fed_or_stored(codes(rng, (*stacks[1], depth, filters), right)),
+        b.fed_or_stored(codes(rng, (filters,) * rng.integers(2), right)),
+    )
+    b.check(finish(b, sums, ending, left, (filters,)), steps=steps_for(ending, filters))
+
+
+def test_the_largest_products_do_not_saturate_and_sums_wrap(rng):
+    b, depth = Twins(rng), 40_000  # 255 * 255 * depth is beyond int32
+    x, w = b.fed(np.full((7, depth), 255, np.uint8)), b.constant(np.full((depth, 17), 127, np.int8))
+    b.check(b.emit(p.MATMUL_INTEGER, x, b.constant(0, np.uint8), w, b.constant(-128, np.int8)))
+
+
+@pytest.mark.parametrize("ending", ["codes", "floats"])
+def test_an_addend_that_turns_out_to_broadcast_is_added_afterwards(rng, ending):
+    b = Twins(rng)
+    x, zero = b.fed(codes(rng, (9, 5), np.uint8), ("rows", 5)), b.constant(3, np.uint8)
+    sums = b.emit(p.MATMUL_INTEGER, x, zero, b.constant(codes(rng, (5, 20), np.uint8)), zero)
+    if ending == "floats":
+        b.check(b.add(b.mul(b.cast(sums, FLOAT32), 0.5), b.fed(reals(rng, (1, 20)), (None, 20))))
+    else:
+        pair, other = parameters(b, np.uint8), b.fed(codes(rng, (1, 20), np.uint8), (None, 20))
+        y = finish(b, sums, ending, np.uint8, (20,))
+        b.check(b.emit(p.QUANTIZED_ADD, y, *pair, other, *pair, *parameters(b, np.uint8)))
+
+
+@given(seeds, st.booleans().flatmap(windows), awkward, code_types, st.booleans())
+def test_pools(rng, geometry, channels, dtype, count_pads):
+    window, sizes = geometry
+    b = Twins(rng)
+    x = b.fed(codes(rng, (2, channels, *sizes), dtype))
+    pairs = *parameters(b, dtype), *parameters(b, dtype)
+    per_channel = parameters(b, dtype, (channels, *[1] * window.rank))
+    b.check(
+        b.emit(p.MAX_POOL, x, window=window),
+        b.emit(p.QUANTIZED_AVERAGE_POOL, x, *pairs, window=window, count_pads=count_pads),
+        b.emit(p.QUANTIZED_MEAN, x, *pairs[:2], *per_channel, axes=tuple(range(2, x.rank))),
+        steps=3,
+    )
+
+
+BROADCASTS = st.sampled_from(
+    [((70, 130), (70, 130)), ((3, 1), (3,)), ((3,), (3, 1)), ((2, 17, 5, 3), (17, 1, 1)), ((), ())]
+)
+
+
+@given(seeds, BROADCASTS, code_types)
+@pytest.mark.parametrize("primitive", [p.QUANTIZED_ADD, p.QUANTIZED_MUL])
+def test_sums_and_products_of_codes(primitive, rng, shapes, dtype):
+    b = Twins(rng)
+    operands = [v for s in shapes for v in (b.fed(codes(rng, s, dtype)), *parameters(b, dtype))]
+    b.check(b.emit(primitive, *operands, *parameters(b, dtype)))
+
+
+def with_ties_and_extremes(rng, shape):
+    x = rng.integers(-600, 600, shape).astype(np.float32) / 32
+    x.flat[rng.integers(x.size, size=5)] = [np.inf, -np.inf, np.nan, 3e9, -0.0]
+    return x
+
+
+@given(seeds, st.lists(awkward, min_size=1, max_size=3), code_types, st.booleans())
+def test_quantize_dequantize_and_requantize(rng, shape, dtype, per_axis):
+    b, axis = Twins(rng), int(rng.integers(-len(shape), len(shape)))
+    blocks, sizes = (((axis, 1),), (shape[axis],)) if per_axis else ((), ())
+    pair = parameters(b, dtype, sizes)
+    fed = [b.fed(scales(rng, sizes)) for sizes in ((), (shape[-1],), ())]
+    b.check(
+        b.quantize(b.fed(with_ties_and_extremes(rng, shape)), *pair, blocks),
+        b.dequantize(b.fed(codes(rng, shape, dtype)), *pair, blocks),
+        b.emit(p.REQUANTIZE, b.fed(codes(rng, shape, np.int16).astype(np.int32)), *fed,
+               b.fed(codes(rng, (), dtype))),
+        steps=3,
+    )  # fmt: skip
+
+
+@given(seeds, st.lists(awkward, max_size=3), st.sampled_from([0, 1, 1e-44, 1e37]), st.data())
+def test_dynamic_quantize(rng, shape, spread, data):
+    x = np.asarray(rng.integers(-255, 256, shape) / 32 * spread, np.float32)
+    x = data.draw(st.sampled_from([np.positive, np.abs, lambda x: -np.abs(x)]))(x[None])
+    x.flat[0] = data.draw(st.sampled_from([x.flat[0], x.flat[0], np.nan, np.inf]))
+    b = Twins(rng)
+    b.check(*b.emit_many(p.DYNAMIC_QUANTIZE, b.fed(x)))
+
+
+@given(seeds, st.lists(awkward, max_size=3), code_types)
+def test_a_function_of_codes_is_one_look_up(rng, shape, dtype):
+    b = Twins(rng)
+    x = b.dequantize(b.fed(codes(rng, shape, dtype)), *parameters(b, dtype))
+    b.check(b.quantize(b.mul(x, b.emit(p.SIGMOID, x)), *parameters(b, dtype)))

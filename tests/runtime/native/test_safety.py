@@ -1,0 +1,167 @@
+"""Kernels check their operands, and the pool behaves in a process that does other things too."""
+
+import os
+import subprocess
+import sys
+import textwrap
+
+import numpy as np
+import pytest
+
+import quantir
+from quantir.runtime import engine
+from quantir.runtime import primitives as p
+from quantir.runtime.interpreter import Interpreter
+from quantir.runtime.ir.dtypes import UINT4
+from quantir.runtime.native.library import INSTRUCTION_SETS, empty, open_library
+from quantir.runtime.native.rules import native_rules
+from tests.support.kernel_builds import all_builds, arm_needs_tools, served
+from tests.support.twins import Twins, codes, reals, scales
+
+
+def test_neon_is_among_the_tested_builds():
+    if arm_needs_tools() and not os.environ.get("CI"):
+        pytest.skip("NEON is tested only with gcc-aarch64-linux-gnu and qemu-user installed")
+    assert any(name.startswith("neon") for name in all_builds())
+
+
+def valid_calls(rng):
+    """Calls of every kernel and every kind of product, as a plan makes them."""
+    b, window = Twins(rng), p.Window((3, 3), (2, 1), (1, 1), (1, 1, 1, 1))
+    scale, zero = b.constant(scales(rng)), b.constant(7, np.uint8)
+    image, x = b.fed(codes(rng, (2, 18, 5, 6), np.uint8)), b.fed(reals(rng, (2, 2, 7, 64)))
+    outputs = [b.emit(p.MAX_POOL, image, window=window), *b.emit_many(p.DYNAMIC_QUANTIZE, x)]
+    for group in (2, 18):
+        w = b.constant(codes(rng, (18, 18 // group, 3, 3), np.uint8))
+        sums = b.emit(p.CONV_INTEGER, image, zero, w, zero, window=window, group=group)
+        outputs.append(b.emit(p.REQUANTIZE, sums, scale, scale, scale, zero))
+    nibbles = b.emit(p.UNPACK, b.constant(codes(rng, (64, 32), np.uint8)), dtype=UINT4, count=64)
+    w = b.dequantize(
+        nibbles, b.constant(scales(rng, (64, 2))), b.constant(8, UINT4), ((0, 1), (1, 32))
+    )
+    table = b.constant(reals(rng, (7, 32)))
+    outputs += [
+        b.matmul(b.emit(p.ROUND_BLOCKS, x, block=32), b.transpose(w, (1, 0))),
+        b.matmul(x, b.transpose(w, (1, 0))),
+        b.matmul(x, b.dequantize(nibbles, scale, b.constant(8, UINT4))),
+        b.add(b.matmul(x, b.constant(reals(rng, (64, 64)))), x),
+        b.mul(b.emit(p.NORMALIZE, x, axes=(3,), epsilon=1e-5, center=True), x),
+        b.emit(p.ATTENTION, x, x, x, b.constant(reals(rng, (7, 7))), scale=1.0),
+        b.emit(p.SOFTMAX, x, axis=-1, log=False),
+        b.emit(p.ROTARY, b.add(x, x), table, table, interleaved=False),
+        b.quantize(b.emit(p.EXP, b.dequantize(image, scale, zero)), scale, zero),
+    ]
+    calls, library = [], open_library(INSTRUCTION_SETS[0], 1)
+
+    def recording(name):
+        return lambda *operands: calls.append((name, operands)) or library(name)(*operands)
+
+    graph = b.finish({f"y{index}": value for index, value in enumerate(outputs)})
+    Interpreter(graph, native_rules(recording))(list(map(np.ascontiguousarray, b.arrays)))
+    return calls
+
+
+def damaged(rng, array):
+    if array is None:
+        return np.ones(rng.integers(1, 4, rng.integers(3)), np.float32)
+    if array.dtype.kind == "i" and array.itemsize >= 4 and rng.random() < 0.9:  # settings, programs
+        array = array.copy()
+        array.flat[rng.integers(array.size)] = rng.choice([-1, 0, 1, 2, 3, 4, 5, 8, 64, 2**31 - 1])
+        return array
+    shape = list(array.shape) or [1]
+    shape[rng.integers(len(shape))] += rng.choice([-1, 1, 16])
+    others = [
+        None,
+        array[None],
+        array.T,
+        np.ones(shape, array.dtype),
+        np.ones(array.shape, np.int16),
+    ]
+    return others[rng.integers(len(others))]
+
+
+@pytest.mark.parametrize("instruction_set", INSTRUCTION_SETS)
+def test_damaged_operands_never_lead_out_of_bounds(instruction_set, rng):
+    calls, refused = valid_calls(rng), 0
+    assert len({name for name, _ in calls}) == 9
+    library = served("sanitized", instruction_set, 2)
+    for name, operands in calls * 150:
+        operands = list(operands)
+        for index in {0 if rng.random() < 0.4 else rng.integers(len(operands)) for _ in range(2)}:
+            operands[index] = damaged(rng, operands[index])
+        try:
+            library(name)(*operands)  # a sanitizer's report ends the server, and fails this test
+        except ValueError:
+            refused += 1
+    assert refused > len(calls) * 50
+
+
+def test_memory_is_reused_only_after_its_last_view_is_gone():
+    first = empty((1 << 20,), np.dtype(np.uint8))
+    address, view = first.ctypes.data, first[5:]
+    del first
+    second = empty((1 << 20,), np.dtype(np.uint8))
+    assert second.ctypes.data != address
+    del view
+    assert empty((1 << 20,), np.dtype(np.uint8)).ctypes.data == address
+
+
+def test_native_kernels_that_are_missing_are_an_error(monkeypatch, rng):
+    monkeypatch.setattr(engine, "INSTRUCTION_SETS", [])
+    b = Twins(rng)
+    graph = b.finish({"y": b.add(b.fed(reals(rng, 3)), 1)})
+    assert quantir.load(graph).kernels == "numpy"
+    with pytest.raises(quantir.QuantirError, match="native kernels were not built"):
+        quantir.load(graph, kernels="native")
+
+
+PRELUDE = """
+import os, time, numpy as np, quantir
+from quantir.runtime.ir.builder import Builder
+b = Builder()
+x = np.arange(256 * 256, dtype=np.float32).reshape(256, 256) % 7
+graph = b.finish({"y": b.matmul(b.input("x", np.float32, x.shape), b.constant(x))})
+def run(**options):
+    return quantir.load(graph, kernels="native", **options).run({"x": x})["y"]
+def threads():
+    return set(os.listdir("/proc/self/task"))
+"""
+
+
+def run_in_new_process(code):
+    done = subprocess.run([sys.executable, "-c", PRELUDE + textwrap.dedent(code)], timeout=120)
+    return done.returncode
+
+
+linux_with_two_cores = pytest.mark.skipif(
+    sys.platform != "linux" or engine.usable_cores() < 2, reason="reads /proc, and needs a pool"
+)
+
+
+@linux_with_two_cores
+def test_the_pool_honours_threads_and_affinity_and_sleeps_when_idle():
+    code = """
+    before, cores = threads(), os.sched_getaffinity(0)
+    run(threads=1)
+    os.sched_setaffinity(0, [min(cores)])
+    run(threads=2)
+    assert threads() == before
+    os.sched_setaffinity(0, cores)
+    run(threads=2)
+    (worker,) = threads() - before
+    while open(f"/proc/self/task/{worker}/stat").read().split()[2] != "S":
+        time.sleep(0.01)
+    """
+    assert run_in_new_process(code) == 0
+
+
+@linux_with_two_cores
+def test_the_pool_survives_fork():
+    code = """
+    expected = run(threads=2)
+    if (child := os.fork()) == 0:
+        same = np.array_equal(run(threads=2), expected)
+        os._exit(0 if same and len(threads()) >= 2 else 1)
+    assert os.waitpid(child, 0)[1] == 0 and np.array_equal(run(threads=2), expected)
+    """
+    assert run_in_new_process(code) == 0

@@ -1,0 +1,123 @@
+"""The native kernels in every build that can be run here: each instruction set, with sanitizers,
+and for Arm under qemu. The last two run in a process of their own, built from kernel_server.c."""
+
+import atexit
+import ctypes
+import hashlib
+import os
+import platform
+import shutil
+import struct
+import subprocess
+from functools import cache
+from pathlib import Path
+
+from filelock import FileLock
+from numpy.lib.array_utils import byte_bounds
+
+from quantir.importer.pipeline import import_as_written, optimize
+from quantir.model import Model
+from quantir.runtime.engine import Engine
+from quantir.runtime.ir.graph import Graph
+from quantir.runtime.native.library import INSTRUCTION_SETS, open_library
+
+ROOT = Path(__file__).parents[2]
+SOURCES = ROOT / "runtime/native/c"
+MAX_RANK = 8
+
+COMMON = ["-std=gnu11", "-ffp-contract=off", "-fno-strict-aliasing", "-DCYCLES_PER_THREAD=1"]
+COMPILERS = {
+    "sanitized": ["cc", "-O1", "-g1", "-fsanitize=address,undefined,float-cast-overflow",
+                  "-fno-sanitize-recover=all", "-DUNROLLED="],
+    "arm": ["aarch64-linux-gnu-gcc", "-O2", "-static"],
+}  # fmt: skip
+
+
+@cache
+def server_program(build):
+    files = [path for path in sorted(SOURCES.glob("*.c")) if path.name != "module.c"]
+    files.append(Path(__file__).with_name("kernel_server.c"))
+    text = b"".join(path.read_bytes() for path in files + sorted(SOURCES.rglob("*.h")))
+    digest = hashlib.sha256(text + repr(COMMON + COMPILERS[build]).encode()).hexdigest()[:12]
+    program = ROOT / "build/kernel-servers" / f"{build}-{digest}"
+    program.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(f"{program}.lock"):  # test processes run side by side
+        if not program.exists():
+            command = [*COMPILERS[build], *COMMON, "-Wall", "-Werror", f"-I{SOURCES}", *files]
+            subprocess.run([*command, "-pthread", "-lm", "-o", f"{program}.new"], check=True)
+            os.replace(f"{program}.new", program)
+    return program
+
+
+class Server:
+    def __init__(self, build):
+        command = [*(["qemu-aarch64"] if build == "arm" else []), server_program(build)]
+        self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        atexit.register(self.process.communicate)
+
+    def call(self, instruction_set, kernel, threads, *operands):
+        if any(array is not None and array.ndim > MAX_RANK for array in operands):
+            return False
+        names = instruction_set.encode(), kernel.encode()
+        request = [struct.pack("16s32s2q", *names, threads, len(operands))]
+        extents = [None if array is None else _extent(array) for array in operands]
+        for array, extent in zip(operands, extents, strict=True):
+            if array is None:
+                request.append(bytes(24))
+                continue
+            unused = [0] * (MAX_RANK - array.ndim)
+            fields = [1, extent[1], array.ctypes.data - extent[0], array.itemsize, array.ndim]
+            fields += [array.flags.writeable, *array.shape, *unused, *array.strides, *unused]
+            request += [struct.pack(f"{len(fields)}q", *fields), ctypes.string_at(*extent)]
+        self.process.stdin.write(b"".join(request))
+        self.process.stdin.flush()
+        status = self.process.stdout.read(1)
+        assert status, f"the {kernel} kernel crashed on {instruction_set}: see its error output"
+        for extent in extents:
+            if self.process.stdout.read(1) == b"\1":
+                ctypes.memmove(extent[0], self.process.stdout.read(extent[1]), extent[1])
+        if status == b"E":
+            raise ValueError(f"native kernel {kernel}: operands fail a check")
+        return status == b"D"
+
+
+def _extent(array):
+    low, high = byte_bounds(array) if array.size else [array.ctypes.data] * 2
+    return low, high - low
+
+
+_server = cache(Server)
+
+
+def served(build, instruction_set, threads):
+    def library(kernel):
+        return lambda *operands: _server(build).call(instruction_set, kernel, threads, *operands)
+
+    return library
+
+
+def arm_needs_tools():
+    """Whether NEON is out of reach: this is no Arm machine, and it cannot emulate one."""
+    tools = all(map(shutil.which, ("aarch64-linux-gnu-gcc", "qemu-aarch64")))
+    return platform.machine() not in ("aarch64", "arm64") and not tools
+
+
+@cache
+def all_builds():
+    """Libraries by name, at several thread counts."""
+    builds = {}
+    for name in INSTRUCTION_SETS:
+        builds |= {f"{name} x{threads}": open_library(name, threads) for threads in (1, 2)}
+        builds[f"sanitized {name} x3"] = served("sanitized", name, 3)
+    builds[f"sanitized {INSTRUCTION_SETS[0]} x7"] = served("sanitized", INSTRUCTION_SETS[0], 7)
+    if "neon" not in INSTRUCTION_SETS and not arm_needs_tools():
+        builds["neon x2"] = served("arm", "neon", 2)
+    return builds
+
+
+def load_with(library, source, **options):
+    """A model that runs on `library`."""
+    engine = Engine("native", **options)
+    engine.library = library
+    graph = source if isinstance(source, Graph) else import_as_written(source)
+    return Model(optimize(graph).graph, engine)
