@@ -31,6 +31,8 @@ class Primitive:
     compute: Callable[..., Any]
     """The definition in numpy: returns an array or a tuple of them, and modifies no operand."""
     _: KW_ONLY
+    export: Callable[..., Any] | None = None
+    """Writes it as standard ONNX: takes a `Writer` first, and returns the result `Value`s."""
     track: Callable[..., Array | None] | None = None
     """Gives the `Value.contents` of the result, for primitives that appear in shape arithmetic."""
     foldable: bool = True

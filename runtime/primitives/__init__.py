@@ -66,6 +66,7 @@ from quantir.runtime.primitives.indexing import (
     Combine,
 )
 from quantir.runtime.primitives.integer import CONV_INTEGER, MATMUL_INTEGER
+from quantir.runtime.primitives.layouts import Blocks
 from quantir.runtime.primitives.linear import CONV, MATMUL
 from quantir.runtime.primitives.pooling import AVERAGE_POOL, MAX_POOL, MAX_POOL_INDICES
 from quantir.runtime.primitives.qlinear import (
@@ -81,7 +82,6 @@ from quantir.runtime.primitives.quantization import (
     QUANTIZE,
     REQUANTIZE,
     ROUND_BLOCKS,
-    Blocks,
 )
 from quantir.runtime.primitives.randomness import RANDOM
 from quantir.runtime.primitives.reduction import (

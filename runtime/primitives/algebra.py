@@ -9,6 +9,7 @@ from quantir.runtime.ir.dtypes import FLOAT_TYPES, Array, widened
 from quantir.runtime.ir.graph import Value
 from quantir.runtime.ir.primitive import Primitive, check_dtype, common_dtype
 from quantir.runtime.ir.types import Shape, TensorType, broadcast_shapes, equal_dim
+from quantir.runtime.ir.writer import as_node
 
 _TERM = re.compile(r"([a-zA-Z]*)(\.\.\.)?([a-zA-Z]*)")
 
@@ -50,7 +51,7 @@ def _einsum(*operands: Array, equation: str) -> Array:
     return np.asarray(result, operands[0].dtype)
 
 
-EINSUM = Primitive("einsum", _einsum_type, _einsum)
+EINSUM = Primitive("einsum", _einsum_type, _einsum, export=as_node("Einsum"))
 
 
 def _det_type(x: Value) -> TensorType:
@@ -59,4 +60,9 @@ def _det_type(x: Value) -> TensorType:
     return TensorType(x.dtype, x.shape and x.shape[:-2])
 
 
-DET = Primitive("det", _det_type, lambda x: np.asarray(np.linalg.det(widened(x)), x.dtype))
+DET = Primitive(
+    "det",
+    _det_type,
+    lambda x: np.asarray(np.linalg.det(widened(x)), x.dtype),
+    export=as_node("Det"),
+)

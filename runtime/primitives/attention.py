@@ -1,12 +1,13 @@
 """The two steps of attention that are slow when composed from smaller primitives."""
 
 from quantir.runtime.errors import ModelError
-from quantir.runtime.ir.dtypes import FLOAT_TYPES, Array, widened
+from quantir.runtime.ir.dtypes import FLOAT32, FLOAT64, FLOAT_TYPES, Array, widened
 from quantir.runtime.ir.graph import Value
 from quantir.runtime.ir.primitive import Primitive, check_dtype, check_rank, common_dtype
 from quantir.runtime.ir.types import TensorType, check_broadcasts_to, equal_dim
+from quantir.runtime.ir.writer import Writer
 from quantir.runtime.limits import reserve
-from quantir.runtime.primitives.reduction import softmax
+from quantir.runtime.primitives.reduction import SOFTMAX, softmax
 
 
 def _attention_type(
@@ -44,7 +45,21 @@ def _attention(q: Array, k: Array, v: Array, bias: Array | None = None, *, scale
     return mixed.reshape(batch, heads, length, v.shape[3]).astype(q.dtype, copy=False)
 
 
-ATTENTION = Primitive("attention", _attention_type, _attention)
+def _export_attention(
+    w: Writer, q: Value, k: Value, v: Value, bias: Value | None = None, *, scale: float
+) -> Value:
+    heads = w.dim(q, 1)
+    if q.dim(1) is None or q.dim(1) != k.dim(1):
+        source = w.div(w.arange(heads), w.div(heads, w.dim(k, 1)))
+        k, v = w.gather(k, source, 1), w.gather(v, source, 1)
+    wide = FLOAT64 if q.dtype == FLOAT64 else FLOAT32
+    scores = w.matmul(w.cast(q, wide), w.transpose(w.cast(k, wide), (0, 1, 3, 2)))
+    scores = w.add(scores if scale == 1 else w.mul(scores, scale), bias and w.cast(bias, wide))
+    weights = w.emit(SOFTMAX, scores, axis=3, log=False)
+    return w.cast(w.matmul(weights, w.cast(v, wide)), q.dtype)
+
+
+ATTENTION = Primitive("attention", _attention_type, _attention, export=_export_attention)
 
 
 def _rotary_type(x: Value, cos: Value, sin: Value, *, interleaved: bool) -> TensorType:
@@ -72,4 +87,25 @@ def _rotary(x: Array, cos: Array, sin: Array, *, interleaved: bool) -> Array:
     return result
 
 
-ROTARY = Primitive("rotary", _rotary_type, _rotary)
+def _export_rotary(w: Writer, x: Value, cos: Value, sin: Value, *, interleaved: bool) -> Value:
+    wide = FLOAT64 if x.dtype == FLOAT64 else FLOAT32
+    data, cos, sin = (w.cast(value, wide) for value in (x, cos, sin))
+    pairs = w.dim(cos, -1)
+    end = w.mul(pairs, 2)
+    if interleaved:
+        real, imaginary = w.slice(data, 3, 0, end, 2), w.slice(data, 3, 1, end, 2)
+    else:
+        real, imaginary = w.slice(data, 3, 0, pairs), w.slice(data, 3, pairs, end)
+    parts = [
+        w.sub(w.mul(real, cos), w.mul(imaginary, sin)),
+        w.add(w.mul(imaginary, cos), w.mul(real, sin)),
+    ]
+    if interleaved:
+        stacked = w.concat([w.unsqueeze(part, [4]) for part in parts], 4)
+        parts = [w.reshape(stacked, [w.shape(x, 0, 3), end])]
+    if end.ints() != (x.dim(3),):
+        parts.append(w.slice(data, 3, end))
+    return w.cast(w.concat(parts, 3), x.dtype)
+
+
+ROTARY = Primitive("rotary", _rotary_type, _rotary, export=_export_rotary)

@@ -5,8 +5,12 @@ import numpy as np
 
 from quantir.runtime.errors import ModelError
 from quantir.runtime.ir.dtypes import (
+    FLOAT8_E8M0,
+    FLOAT32,
     FLOAT64,
     INDEX_TYPES,
+    INT8,
+    INT32,
     INT64,
     UINT8,
     Array,
@@ -14,12 +18,14 @@ from quantir.runtime.ir.dtypes import (
     bit_width,
     is_float,
     is_integer,
+    to_onnx,
     widened,
 )
 from quantir.runtime.ir.graph import Value
 from quantir.runtime.ir.primitive import Primitive, check_dtype
 from quantir.runtime.ir.types import TensorType, with_dim
-from quantir.runtime.primitives.elementwise import ELEMENTWISE
+from quantir.runtime.ir.writer import Writer
+from quantir.runtime.primitives.elementwise import ELEMENTWISE, MOD
 
 
 def convert(x: Array, *, dtype: DType) -> Array:
@@ -41,7 +47,19 @@ def _cast_contents(x: Value, *, dtype: DType) -> Array | None:
     return x.contents if dtype in INDEX_TYPES else None
 
 
-CAST = Primitive("cast", lambda x, dtype: TensorType(dtype, x.shape), convert, track=_cast_contents)
+def _export_cast(w: Writer, x: Value, *, dtype: DType) -> Value:
+    saturate = 0 if is_float(dtype) and bit_width(dtype) == 8 else None
+    rounding = "nearest" if dtype == FLOAT8_E8M0 else None
+    return w.node("Cast", x, to=to_onnx(dtype), saturate=saturate, round_mode=rounding)
+
+
+CAST = Primitive(
+    "cast",
+    lambda x, dtype: TensorType(dtype, x.shape),
+    convert,
+    track=_cast_contents,
+    export=_export_cast,
+)
 ELEMENTWISE.add(CAST)
 
 
@@ -51,7 +69,12 @@ def _bitcast_type(x: Value, *, dtype: DType) -> TensorType:
     return TensorType(dtype, x.shape)
 
 
-BITCAST = Primitive("bitcast", _bitcast_type, lambda x, dtype: x.view(dtype))
+BITCAST = Primitive(
+    "bitcast",
+    _bitcast_type,
+    lambda x, dtype: x.view(dtype),
+    export=lambda w, x, dtype: w.node("BitCast", x, to=to_onnx(dtype)),
+)
 
 
 def packed_bytes(count: int, dtype: DType) -> int:
@@ -82,5 +105,28 @@ def unpack(data: Array, *, dtype: DType, count: int) -> Array:
     return codes[..., :count].view(dtype)
 
 
+def write_elements(w: Writer, data: Value, dtype: DType, count: int) -> Value:
+    """What `unpack` gives, by arithmetic, as 8-bit integers or as float32."""
+    bits = bit_width(dtype)
+    byte, shift = np.divmod(np.arange(count, dtype=INT64) * bits, 8)
+    wide = w.cast(data, INT32)
+    words = w.gather(wide, w.constant(byte), -1)
+    if 8 % bits:  # an element may reach into the next byte
+        following = np.minimum(byte + 1, packed_bytes(count, dtype) - 1)
+        words = w.add(words, w.mul(w.gather(wide, w.constant(following), -1), 256))
+    fields = w.emit(MOD, w.div(words, w.constant(2**shift, INT32)), w.like(2**bits, words))
+    if dtype.name.startswith("uint"):
+        return w.cast(fields, UINT8)
+    values = np.arange(2**bits, dtype=UINT8).view(dtype)
+    table = convert(values, dtype=INT8 if is_integer(dtype) else FLOAT32)
+    return w.gather(w.constant(table), fields, 0)
+
+
 # Never folded: weights under 8 bits stay packed, and memory-mapped where the file allows.
-UNPACK = Primitive("unpack", _unpack_type, unpack, foldable=False)
+UNPACK = Primitive(
+    "unpack",
+    _unpack_type,
+    unpack,
+    foldable=False,
+    export=lambda w, data, dtype, count: w.cast(write_elements(w, data, dtype, count), dtype),
+)

@@ -4,14 +4,15 @@ import math
 
 import numpy as np
 
-from quantir.runtime.errors import InputError, ModelError
+from quantir.runtime.errors import InputError, ModelError, check_choice
 from quantir.runtime.ir.dtypes import Array, widened
 from quantir.runtime.ir.graph import Value
 from quantir.runtime.ir.primitive import Primitive, check_rank
 from quantir.runtime.ir.types import TensorType, equal_dim
+from quantir.runtime.ir.writer import Writer
 from quantir.runtime.limits import reserve
 from quantir.runtime.primitives.shaping import as_shape
-from quantir.runtime.primitives.window import Window, channels_first
+from quantir.runtime.primitives.window import AutoPad, Window, channels_first
 
 
 def _col2im_type(columns: Value, image_shape: Value, *, window: Window) -> TensorType:
@@ -45,4 +46,17 @@ def _col2im(columns: Array, image_shape: Array, *, window: Window) -> Array:
     return channels_first(image[(slice(None), *inside)]).astype(columns.dtype, copy=False)
 
 
-COL2IM = Primitive("col2im", _col2im_type, _col2im)
+def _export_col2im(w: Writer, columns: Value, image_shape: Value, *, window: Window) -> Value:
+    check_choice("auto_pad", window.auto_pad, [AutoPad.NOTSET])
+    if window.rank == 1:  # the operator needs two axes
+        before, after = window.pads
+        sizes = ((1, *each) for each in (window.kernel, window.strides, window.dilations))
+        plane = Window(next(sizes), next(sizes), next(sizes), (0, before, 0, after))
+        return w.squeeze(w.emit(COL2IM, columns, w.sizes([1, image_shape]), window=plane), [2])
+    return w.node(
+        "Col2Im", columns, image_shape, w.sizes(window.kernel),
+        strides=window.strides, dilations=window.dilations, pads=window.pads,
+    )  # fmt: skip
+
+
+COL2IM = Primitive("col2im", _col2im_type, _col2im, export=_export_col2im)

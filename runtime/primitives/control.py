@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
+from dataclasses import replace
 from itertools import count
 from typing import Protocol
 
@@ -12,6 +13,7 @@ from quantir.runtime.ir.dtypes import BOOL, INT64, Array
 from quantir.runtime.ir.graph import Graph, Value
 from quantir.runtime.ir.primitive import Primitive, check_dtype, check_rank, common_dtype
 from quantir.runtime.ir.types import TensorType, either_shape
+from quantir.runtime.ir.writer import Writer
 from quantir.runtime.limits import active_limits, reserve
 
 
@@ -49,7 +51,16 @@ def _if(
     return tuple(then_branch(captured[:split]) if condition else else_branch(captured[split:]))
 
 
-IF = Primitive("if", _if_type, _if, foldable=False)
+def _export_if(
+    w: Writer, condition: Value, *captured: Value, then_branch: Graph, else_branch: Graph
+) -> tuple[Value, ...]:
+    split = len(then_branch.inputs)
+    first = w.subgraph(then_branch, captured[:split])
+    second = w.subgraph(else_branch, captured[split:])
+    return w.nodes("If", condition, then_branch=first, else_branch=second)
+
+
+IF = Primitive("if", _if_type, _if, foldable=False, export=_export_if)
 
 
 def _loop_type(
@@ -108,7 +119,16 @@ def _stack(rows: list[Array], value: Value) -> Array:
     return np.empty([0, *sizes], value.dtype)
 
 
-LOOP = Primitive("loop", _loop_type, _loop, foldable=False)
+def _export_loop(
+    w: Writer, trips: Value, condition: Value, *operands: Value, body: Graph, carried: int
+) -> tuple[Value, ...]:
+    iteration, *others = body.inputs
+    with_condition = replace(body, inputs=(iteration, Value(condition.type), *others))
+    written = w.subgraph(with_condition, operands[carried:])
+    return w.nodes("Loop", trips, condition, *operands[:carried], body=written)
+
+
+LOOP = Primitive("loop", _loop_type, _loop, foldable=False, export=_export_loop)
 
 
 def _check_type(x: Value, condition: Value, *, message: str) -> TensorType:
@@ -123,4 +143,9 @@ def _check(x: Array, condition: Array, *, message: str) -> Array:
     return x
 
 
-CHECK = Primitive("check", _check_type, _check)
+def _export_check(w: Writer, x: Value, condition: Value, *, message: str) -> Value:
+    w.caveat(f"ONNX cannot raise an error, so this one is left out: {message}")
+    return x
+
+
+CHECK = Primitive("check", _check_type, _check, export=_export_check)

@@ -9,6 +9,7 @@ from quantir.runtime.ir.dtypes import FLOAT32, FLOAT_TYPES, INT64, Array, widene
 from quantir.runtime.ir.graph import Value
 from quantir.runtime.ir.primitive import Primitive, check_dtype, check_rank, common_dtype
 from quantir.runtime.ir.types import Ints, TensorType, equal_dim
+from quantir.runtime.ir.writer import Writer
 from quantir.runtime.limits import reserve
 from quantir.runtime.primitives.window import channels_first, channels_last
 
@@ -101,7 +102,18 @@ def _roi_align(
     return channels_first(result)
 
 
-ROI_ALIGN = Primitive("roi_align", _roi_align_type, _roi_align)
+def _export_roi_align(
+    w: Writer, *operands: Value, size: Ints, samples: int, scale: float, half_pixel: bool,
+    largest: bool,
+) -> Value:  # fmt: skip
+    return w.node(
+        "RoiAlign", *operands, output_height=size[0], output_width=size[1], sampling_ratio=samples,
+        spatial_scale=float(scale), mode="max" if largest else "avg",
+        coordinate_transformation_mode="half_pixel" if half_pixel else "output_half_pixel",
+    )  # fmt: skip
+
+
+ROI_ALIGN = Primitive("roi_align", _roi_align_type, _roi_align, export=_export_roi_align)
 
 
 def _suppression_type(
@@ -160,4 +172,10 @@ def _suppress(
     return np.concatenate(rows, dtype=INT64)
 
 
-NON_MAX_SUPPRESSION = Primitive("non_max_suppression", _suppression_type, _suppress)
+def _export_suppression(w: Writer, *operands: Value, centered: bool) -> Value:
+    return w.node("NonMaxSuppression", *operands, center_point_box=centered)
+
+
+NON_MAX_SUPPRESSION = Primitive(
+    "non_max_suppression", _suppression_type, _suppress, export=_export_suppression
+)

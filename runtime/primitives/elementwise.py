@@ -6,11 +6,27 @@ from typing import Any
 import numpy as np
 
 from quantir.runtime.errors import InputError, ModelError
-from quantir.runtime.ir.dtypes import BOOL, FLOAT_TYPES, Array, DType, is_integer, widened
+from quantir.runtime.ir.dtypes import (
+    BOOL,
+    FLOAT32,
+    FLOAT64,
+    FLOAT_TYPES,
+    Array,
+    DType,
+    is_integer,
+    widened,
+)
 from quantir.runtime.ir.graph import Value
 from quantir.runtime.ir.primitive import Primitive, check_dtype, common_dtype
 from quantir.runtime.ir.types import TensorType, broadcast_shapes
-from quantir.runtime.primitives.special import erf, rational_sigmoid, sigmoid
+from quantir.runtime.ir.writer import Writer, as_node
+from quantir.runtime.primitives.special import (
+    SIGMOID_DENOMINATOR,
+    SIGMOID_NUMERATOR,
+    erf,
+    rational_sigmoid,
+    sigmoid,
+)
 
 ELEMENTWISE: set[Primitive] = set()
 """Primitives whose result at one position depends only on the operands at that position."""
@@ -37,7 +53,10 @@ def _elementwise(
     compute: Callable[..., Any],
     accepts: Callable[[DType], bool] = _is_number,
     result: DType | None = None,
+    export: Callable[..., Any] | None = None,
 ) -> Primitive:
+    """Without `export`, it is the ONNX operator of the same name."""
+
     def infer(*operands: Value) -> TensorType:
         dtype = common_dtype(*operands)
         if not accepts(dtype):
@@ -45,13 +64,31 @@ def _elementwise(
         shape = broadcast_shapes(*(operand.shape for operand in operands))
         return TensorType(dtype if result is None else result, shape)
 
-    primitive = Primitive(name, infer, compute)
+    primitive = Primitive(name, infer, compute, export=export or as_node(name.capitalize()))
     ELEMENTWISE.add(primitive)
     return primitive
 
 
-def _real_function(name: str, function: Callable[[Array], Any]) -> Primitive:
-    return _elementwise(name, lambda x: function(widened(x)).astype(x.dtype, copy=False), _is_real)
+def _real_function(
+    name: str, function: Callable[[Array], Any], export: Callable[..., Value] | None = None
+) -> Primitive:
+    def compute(x: Array) -> Any:
+        return function(widened(x)).astype(x.dtype, copy=False)
+
+    return _elementwise(name, compute, _is_real, export=export)
+
+
+def _logical(name: str, function: np.ufunc) -> Primitive:
+    def export(w: Writer, *operands: Value) -> Value:
+        prefix = "" if operands[0].dtype == BOOL else "Bitwise"
+        return w.node(prefix + name.capitalize(), *operands)
+
+    return _elementwise(name, function, _is_bits, export=export)
+
+
+def _shift(direction: str, function: np.ufunc) -> Primitive:
+    export = as_node("BitShift", direction=direction.upper())
+    return _elementwise(f"shift_{direction}", function, lambda t: t.kind in "iu", export=export)
 
 
 def _check_divisor(b: Array) -> None:
@@ -82,13 +119,61 @@ def _power(base: Array, exponent: Array) -> Any:
     return np.where((exponent < 0) & (np.abs(base) != 1), base.dtype.type(0), magnitude)
 
 
+def _export_mod(w: Writer, a: Value, b: Value) -> Value:
+    return w.node("Mod", a, b, since=0 if is_integer(a.dtype) else 28)
+
+
+def _export_expm1(w: Writer, x: Value) -> Value:
+    """`exp(x) - 1` would lose every digit near 0."""
+    return w.mul(w.emit(TANH, w.mul(x, 0.5)), w.add(w.emit(EXP, x), 1))
+
+
+def _export_log1p(w: Writer, x: Value) -> Value:
+    """`log(1 + x)`, corrected to first order for what the sum rounds away."""
+    total = w.add(x, 1)
+    kept, log = w.sub(total, 1), w.emit(LOG, total)
+    return w.where(w.equal(kept, x), log, w.add(log, w.div(w.sub(x, kept), total)))
+
+
+def write_fma(w: Writer, a: Value, b: Value, c: Value) -> Value:
+    """float32 `a * b + c` with one rounding, through float64."""
+    product, addend = w.mul(w.cast(a, FLOAT64), w.cast(b, FLOAT64)), w.cast(c, FLOAT64)
+    total = w.add(product, addend)
+    added = w.sub(total, product)
+    error = w.add(w.sub(product, w.sub(total, added)), w.sub(addend, added))
+    # Rounding twice goes wrong only if the float64 sum fell on a float32 tie. The neighbour across
+    # a tie is a float32 too, and is the answer if what the sum lost points towards it.
+    nearest = w.cast(total, FLOAT32)
+    gap = w.sub(total, w.cast(nearest, FLOAT64))
+    across = w.add(total, gap)
+    neighbour = w.cast(across, FLOAT32)
+    is_tie = w.equal(w.cast(neighbour, FLOAT64), across)
+    return w.where(w.emit(AND, is_tie, w.less(0, w.mul(gap, error))), neighbour, nearest)
+
+
+def _export_rational_sigmoid(w: Writer, x: Value) -> Value:
+    if not w.exact:
+        return w.node("Sigmoid", x)
+    t = w.clamp(w.cast(x, FLOAT32), -18, 18)
+    square = w.mul(t, t)
+
+    def polynomial(first: float, *others: float) -> Value:
+        total = w.like(first, t)
+        for coefficient in others:
+            total = write_fma(w, total, square, w.like(coefficient, t))
+        return total
+
+    ratio = w.div(w.mul(polynomial(*SIGMOID_NUMERATOR), t), polynomial(*SIGMOID_DENOMINATOR))
+    return w.cast(w.clamp(w.add(ratio, 0.5), 0), x.dtype)
+
+
 ADD = _elementwise("add", np.add)
 SUB = _elementwise("sub", np.subtract)
 MUL = _elementwise("mul", np.multiply)
 DIV = _elementwise("div", _divide)
 POW = _elementwise("pow", _power)
-MOD = _elementwise("mod", _remainder(np.mod))  # takes the divisor's sign
-FMOD = _elementwise("fmod", _remainder(np.fmod))  # takes the dividend's sign
+MOD = _elementwise("mod", _remainder(np.mod), export=_export_mod)  # takes the divisor's sign
+FMOD = _elementwise("fmod", _remainder(np.fmod), export=as_node("Mod", fmod=1))  # the dividend's
 MIN = _elementwise("min", np.minimum)
 MAX = _elementwise("max", np.maximum)
 NEG = _elementwise("neg", np.negative)
@@ -97,23 +182,23 @@ SIGN = _elementwise("sign", np.sign)
 
 EQUAL = _elementwise("equal", np.equal, _is_ordered, BOOL)
 LESS = _elementwise("less", np.less, _is_number, BOOL)
-LESS_EQUAL = _elementwise("less_equal", np.less_equal, _is_number, BOOL)
+LESS_EQUAL = _elementwise("less_equal", np.less_equal, _is_number, BOOL, as_node("LessOrEqual"))
 
-AND = _elementwise("and", np.bitwise_and, _is_bits)
-OR = _elementwise("or", np.bitwise_or, _is_bits)
-XOR = _elementwise("xor", np.bitwise_xor, _is_bits)
-NOT = _elementwise("not", np.invert, _is_bits)
-SHIFT_LEFT = _elementwise("shift_left", np.left_shift, lambda dtype: dtype.kind in "iu")
-SHIFT_RIGHT = _elementwise("shift_right", np.right_shift, lambda dtype: dtype.kind in "iu")
+AND = _logical("and", np.bitwise_and)
+OR = _logical("or", np.bitwise_or)
+XOR = _logical("xor", np.bitwise_xor)
+NOT = _logical("not", np.invert)
+SHIFT_LEFT = _shift("left", np.left_shift)
+SHIFT_RIGHT = _shift("right", np.right_shift)
 
 FLOOR = _real_function("floor", np.floor)
 CEIL = _real_function("ceil", np.ceil)
 ROUND = _real_function("round", np.rint)
 SQRT = _real_function("sqrt", np.sqrt)
 EXP = _real_function("exp", np.exp)
-EXPM1 = _real_function("expm1", np.expm1)
+EXPM1 = _real_function("expm1", np.expm1, _export_expm1)
 LOG = _real_function("log", np.log)
-LOG1P = _real_function("log1p", np.log1p)
+LOG1P = _real_function("log1p", np.log1p, _export_log1p)
 SIN = _real_function("sin", np.sin)
 COS = _real_function("cos", np.cos)
 TAN = _real_function("tan", np.tan)
@@ -128,7 +213,7 @@ ACOSH = _real_function("acosh", np.arccosh)
 ATANH = _real_function("atanh", np.arctanh)
 ERF = _real_function("erf", erf)
 SIGMOID = _real_function("sigmoid", sigmoid)
-RATIONAL_SIGMOID = _real_function("rational_sigmoid", rational_sigmoid)
+RATIONAL_SIGMOID = _real_function("rational_sigmoid", rational_sigmoid, _export_rational_sigmoid)
 
 
 def _where_type(condition: Value, a: Value, b: Value) -> TensorType:
@@ -136,5 +221,12 @@ def _where_type(condition: Value, a: Value, b: Value) -> TensorType:
     return TensorType(common_dtype(a, b), broadcast_shapes(condition.shape, a.shape, b.shape))
 
 
-WHERE = Primitive("where", _where_type, np.where)
+def _export_where(w: Writer, condition: Value, a: Value, b: Value) -> Value:
+    if a.dtype != BOOL:
+        return w.node("Where", condition, a, b)
+    # ONNX Runtime has no Where for booleans.
+    return w.emit(OR, w.emit(AND, condition, a), w.emit(AND, w.emit(NOT, condition), b))
+
+
+WHERE = Primitive("where", _where_type, np.where, export=_export_where)
 ELEMENTWISE.add(WHERE)

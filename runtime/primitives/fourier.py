@@ -7,6 +7,7 @@ from quantir.runtime.ir.dtypes import FLOAT_TYPES, INT64, Array, widened
 from quantir.runtime.ir.graph import Value
 from quantir.runtime.ir.primitive import Primitive, check_dtype, check_rank
 from quantir.runtime.ir.types import TensorType, normalize_axis, with_dim
+from quantir.runtime.ir.writer import Writer
 from quantir.runtime.limits import reserve
 
 
@@ -50,4 +51,13 @@ def _dft(x: Array, length: Array, axis: Array, *, inverse: bool, onesided: bool)
     return np.stack([spectrum.real, spectrum.imag], -1).astype(x.dtype)
 
 
-DFT = Primitive("dft", _dft_type, _dft)
+def _export_dft(
+    w: Writer, x: Value, length: Value, axis: Value, *, inverse: bool, onesided: bool
+) -> Value:
+    if w.opset >= 20 or axis.constant is None or x.shape is None:
+        return w.node("DFT", x, length, axis, since=20, inverse=inverse, onesided=onesided)
+    along = _signal_axis(int(axis.constant), x.rank)
+    return w.node("DFT", x, length, axis=along, inverse=inverse, onesided=onesided)
+
+
+DFT = Primitive("dft", _dft_type, _dft, export=_export_dft)

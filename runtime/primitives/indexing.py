@@ -1,5 +1,6 @@
 """Reading and writing elements by index. A negative index counts from the end."""
 
+from collections.abc import Callable
 from enum import Enum
 from typing import Any
 
@@ -18,6 +19,7 @@ from quantir.runtime.ir.types import (
     shapes_conflict,
     with_dim,
 )
+from quantir.runtime.ir.writer import Writer, as_node
 from quantir.runtime.limits import reserve
 from quantir.runtime.primitives.shaping import rearranging
 
@@ -46,7 +48,9 @@ def _gather(x: Array, indices: Array, *, axis: int) -> Array:
     return np.asarray(x[position])
 
 
-GATHER = Primitive("gather", _gather_type, _gather, track=rearranging(_gather))
+GATHER = Primitive(
+    "gather", _gather_type, _gather, track=rearranging(_gather), export=as_node("Gather")
+)
 
 
 def _gather_elements_type(x: Value, indices: Value, *, axis: int) -> TensorType:
@@ -68,6 +72,7 @@ GATHER_ELEMENTS = Primitive(
     "gather_elements",
     _gather_elements_type,
     lambda x, indices, axis: x[_element_positions(x, indices, axis)],
+    export=as_node("GatherElements"),
 )
 
 
@@ -98,10 +103,15 @@ def _gather_nd(x: Array, indices: Array, *, batch_dims: int) -> Array:
     return x[_slice_positions(x, indices, batch_dims)]
 
 
+def _export_gather_nd(w: Writer, x: Value, indices: Value, *, batch_dims: int) -> Value:
+    return w.node("GatherND", x, w.cast(indices, INT64), batch_dims=batch_dims)
+
+
 GATHER_ND = Primitive(
     "gather_nd",
     lambda x, indices, batch_dims: TensorType(x.dtype, _slices_shape(x, indices, batch_dims)),
     _gather_nd,
+    export=_export_gather_nd,
 )
 
 
@@ -150,7 +160,24 @@ def _scatter_elements(
     return _scatter(x, _element_positions(x, indices, axis), updates, combine)
 
 
-SCATTER_ELEMENTS = Primitive("scatter_elements", _scatter_elements_type, _scatter_elements)
+def _scattering(op_type: str) -> Callable[..., Value]:
+    def export(
+        w: Writer, x: Value, indices: Value, updates: Value, *, combine: Combine, **axis: Any
+    ) -> Value:
+        since = 18 if combine in (Combine.MAX, Combine.MIN) else 0
+        reduction = None if combine is Combine.NONE else combine.value
+        operands = (x, w.cast(indices, INT64), updates)
+        return w.node(op_type, *operands, since=since, reduction=reduction, **axis)
+
+    return export
+
+
+SCATTER_ELEMENTS = Primitive(
+    "scatter_elements",
+    _scatter_elements_type,
+    _scatter_elements,
+    export=_scattering("ScatterElements"),
+)
 
 
 def _scatter_nd_type(x: Value, indices: Value, updates: Value, *, combine: Combine) -> TensorType:
@@ -164,7 +191,7 @@ def _scatter_nd(x: Array, indices: Array, updates: Array, *, combine: Combine) -
     return _scatter(x, _slice_positions(x, indices, 0), updates, combine)
 
 
-SCATTER_ND = Primitive("scatter_nd", _scatter_nd_type, _scatter_nd)
+SCATTER_ND = Primitive("scatter_nd", _scatter_nd_type, _scatter_nd, export=_scattering("ScatterND"))
 
 
 def _nonzero(x: Array) -> Array:
@@ -173,7 +200,10 @@ def _nonzero(x: Array) -> Array:
 
 
 NONZERO = Primitive(
-    "nonzero", lambda x: TensorType(INT64, (None if x.shape is None else x.rank, None)), _nonzero
+    "nonzero",
+    lambda x: TensorType(INT64, (None if x.shape is None else x.rank, None)),
+    _nonzero,
+    export=as_node("NonZero"),
 )
 
 
@@ -194,4 +224,4 @@ def _unique(x: Array, *, axis: int, sorted: bool) -> tuple[Array, ...]:
     return x.take(first, axis), *(v.astype(INT64).ravel() for v in (first, inverse, counts))
 
 
-UNIQUE = Primitive("unique", _unique_type, _unique)
+UNIQUE = Primitive("unique", _unique_type, _unique, export=as_node("Unique"))

@@ -24,6 +24,7 @@ from quantir.runtime.ir.dtypes import (
 from quantir.runtime.ir.graph import Value
 from quantir.runtime.ir.primitive import Primitive, check_dtype, check_rank, common_dtype
 from quantir.runtime.ir.types import TensorType, check_broadcasts_to
+from quantir.runtime.ir.writer import Writer
 from quantir.runtime.primitives.linear import (
     conv_result_shape,
     conv_shape,
@@ -108,7 +109,29 @@ def matmul_integer(
     return ExactMatrix(b, b_zero_point, a.dtype).product(a, a_zero_point, bias)
 
 
-MATMUL_INTEGER = Primitive("matmul_integer", _matmul_integer_type, matmul_integer)
+def _uniform(w: Writer, zero_point: Value) -> Value:
+    """A scalar if the entries are all the same: few runtimes take any other zero point."""
+    entries = zero_point.constant
+    if entries is None or not entries.size or (entries != entries.flat[0]).any():
+        return zero_point
+    return w.constant(entries.flat[0]) if entries.ndim else zero_point
+
+
+def _export_matmul_integer(
+    w: Writer, a: Value, a_zero: Value, b: Value, b_zero: Value, bias: Value | None = None
+) -> Value:
+    a_zero, b_zero = _uniform(w, a_zero), _uniform(w, b_zero)
+    by_column = b.shape is not None and b_zero.shape == b.shape[1:] and b.rank == 2
+    eight_bit = a.dtype in EIGHT_BIT and b.dtype in EIGHT_BIT
+    if eight_bit and a_zero.shape == () and (b_zero.shape == () or by_column):
+        return w.add(w.node("MatMulInteger", a, b, a_zero, b_zero), bias)
+    left, right = (w.sub(w.cast(x, INT32), w.cast(z, INT32)) for x, z in ((a, a_zero), (b, b_zero)))
+    return w.add(w.matmul(left, right), bias)
+
+
+MATMUL_INTEGER = Primitive(
+    "matmul_integer", _matmul_integer_type, matmul_integer, export=_export_matmul_integer
+)
 
 
 class ExactFilters:
@@ -167,4 +190,15 @@ def _conv_integer(
     return ExactFilters(w, w_zero_point, window, group).product(x, x_zero_point, bias)
 
 
-CONV_INTEGER = Primitive("conv_integer", _conv_integer_type, _conv_integer)
+def _export_conv_integer(
+    w: Writer, x: Value, x_zero: Value, filters: Value, filter_zero: Value,
+    bias: Value | None = None, *, window: Window, group: int,
+) -> Value:  # fmt: skip
+    operands = (x, filters, x_zero, _uniform(w, filter_zero))
+    sums = w.node("ConvInteger", *operands, group=group, **window.onnx_attributes())
+    return w.add(sums, bias and w.unsqueeze(bias, range(1, window.rank + 1)))
+
+
+CONV_INTEGER = Primitive(
+    "conv_integer", _conv_integer_type, _conv_integer, export=_export_conv_integer
+)

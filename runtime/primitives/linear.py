@@ -11,6 +11,7 @@ from quantir.runtime.ir.dtypes import FLOAT_TYPES, Array, DType, widened
 from quantir.runtime.ir.graph import Value
 from quantir.runtime.ir.primitive import Primitive, check_dtype, check_rank, common_dtype
 from quantir.runtime.ir.types import Shape, TensorType, broadcast_shapes, conflict, equal_dim
+from quantir.runtime.ir.writer import Writer, as_node
 from quantir.runtime.limits import reserve
 from quantir.runtime.primitives.window import Window, channels_first, channels_last
 
@@ -39,6 +40,7 @@ MATMUL = Primitive(
     "matmul",
     lambda a, b: TensorType(common_dtype(a, b), matmul_shape(a, b)),
     lambda a, b: multiply_matrices(widened(a), widened(b)).astype(a.dtype, copy=False),
+    export=as_node("MatMul"),
 )
 
 
@@ -151,4 +153,8 @@ def _conv(x: Array, w: Array, bias: Array | None = None, *, window: Window, grou
     return channels_first(result.astype(x.dtype, copy=False))
 
 
-CONV = Primitive("conv", _conv_type, _conv)
+def _export_conv(w: Writer, *operands: Value, window: Window, group: int) -> Value:
+    return w.node("Conv", *operands, group=group, **window.onnx_attributes())
+
+
+CONV = Primitive("conv", _conv_type, _conv, export=_export_conv)

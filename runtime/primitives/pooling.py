@@ -8,6 +8,7 @@ from quantir.runtime.ir.dtypes import FLOAT_TYPES, INT64, Array, value_range, wi
 from quantir.runtime.ir.graph import Value
 from quantir.runtime.ir.primitive import Primitive, check_dtype
 from quantir.runtime.ir.types import Shape, TensorType
+from quantir.runtime.ir.writer import Writer
 from quantir.runtime.limits import reserve
 from quantir.runtime.primitives.linear import conv_result_shape
 from quantir.runtime.primitives.window import Window, channels_first, channels_last
@@ -46,7 +47,10 @@ def _max_pool(x: Array, *, window: Window) -> Array:
 
 
 MAX_POOL = Primitive(
-    "max_pool", lambda x, window: TensorType(x.dtype, pool_shape(x, window)), _max_pool
+    "max_pool",
+    lambda x, window: TensorType(x.dtype, pool_shape(x, window)),
+    _max_pool,
+    export=lambda w, x, window: w.node("MaxPool", x, **window.onnx_attributes()),
 )
 
 
@@ -61,7 +65,13 @@ def _average_pool(x: Array, *, window: Window, count_pads: bool) -> Array:
     return sums.astype(x.dtype, copy=False)
 
 
-AVERAGE_POOL = Primitive("average_pool", _average_pool_type, _average_pool)
+def _export_average_pool(w: Writer, x: Value, *, window: Window, count_pads: bool) -> Value:
+    return w.node("AveragePool", x, count_include_pad=count_pads, **window.onnx_attributes())
+
+
+AVERAGE_POOL = Primitive(
+    "average_pool", _average_pool_type, _average_pool, export=_export_average_pool
+)
 
 
 def _max_pool_indices(x: Array, *, window: Window, column_major: bool) -> Array:
@@ -80,8 +90,15 @@ def _max_pool_indices(x: Array, *, window: Window, column_major: bool) -> Array:
     return channels_first(result)
 
 
+def _export_max_pool_indices(w: Writer, x: Value, *, window: Window, column_major: bool) -> Value:
+    types = [TensorType(dtype, pool_shape(x, window)) for dtype in (x.dtype, INT64)]
+    attributes = window.onnx_attributes()
+    return w.nodes("MaxPool", x, types=types, storage_order=column_major, **attributes)[1]
+
+
 MAX_POOL_INDICES = Primitive(
     "max_pool_indices",
     lambda x, window, column_major: TensorType(INT64, pool_shape(x, window)),
     _max_pool_indices,
+    export=_export_max_pool_indices,
 )

@@ -1,14 +1,25 @@
 """Operations from 8-bit codes to 8-bit codes whose rounding no composition reproduces.
 
 The operands are each input's (codes, scale, zero point), then the output's scale and zero point.
-The order of the float32 operations is ONNX Runtime's on x86: see docs/arithmetic.md.
+The order of the float32 operations is ONNX Runtime's on x86: see docs/arithmetic.md. Each is
+exported either as its float operator between DequantizeLinear and QuantizeLinear, or step by step.
 """
 
 import math
+from functools import partial, reduce
 
 import numpy as np
 
-from quantir.runtime.ir.dtypes import EIGHT_BIT, FLOAT32, FLOAT64, INT32, INT64, Array
+from quantir.runtime.errors import UnsupportedError
+from quantir.runtime.ir.dtypes import (
+    EIGHT_BIT,
+    FLOAT32,
+    FLOAT64,
+    INT32,
+    INT64,
+    Array,
+    integer_range,
+)
 from quantir.runtime.ir.graph import Value
 from quantir.runtime.ir.primitive import Primitive, check_dtype, check_rank, common_dtype
 from quantir.runtime.ir.types import (
@@ -18,11 +29,22 @@ from quantir.runtime.ir.types import (
     broadcast_shapes,
     check_broadcasts_to,
 )
-from quantir.runtime.primitives.pooling import fold_windows, pool_shape, window_counts
-from quantir.runtime.primitives.quantization import dequantize, round_and_saturate
-from quantir.runtime.primitives.reduction import reduced_shape
+from quantir.runtime.ir.writer import Writer
+from quantir.runtime.primitives.elementwise import AND, EXP, FLOOR, LOG, OR, write_fma
+from quantir.runtime.primitives.pooling import AVERAGE_POOL, fold_windows, pool_shape, window_counts
+from quantir.runtime.primitives.quantization import (
+    dequantize,
+    round_and_saturate,
+    write_dequantize,
+    write_quantize,
+    write_rounding,
+)
+from quantir.runtime.primitives.reduction import CUMULATE, REDUCE, SOFTMAX, Reduction, reduced_shape
+from quantir.runtime.primitives.shaping import PAD, SLICE, PadMode
 from quantir.runtime.primitives.special import fma
-from quantir.runtime.primitives.window import Window
+from quantir.runtime.primitives.window import AutoPad, Window
+
+_MAX_TAPS = 1024  # exporting a window exactly takes two nodes for each of its elements
 
 
 def _result_type(operands: tuple[Value, ...], shape: Shape | None, scalars: bool) -> TensorType:
@@ -67,7 +89,57 @@ def quantized_add(*operands: Array) -> Array:
     return round_and_saturate(total, 0, zero_point.dtype)
 
 
-QUANTIZED_ADD = Primitive("quantized_add", _binary_type, quantized_add)
+def _write_swap(w: Writer, a: Value, b: Value) -> Value:
+    """`swaps_addends`, which is a constant wherever the known sizes settle it."""
+    swap = w.constant(True)
+    for axis in range(-max(1, min(a.rank, b.rank)), 0):
+        first, second = (w.dim(x, axis) if x.rank else w.constant(1, INT64) for x in (a, b))
+        larger = [w.less(1, first), w.less(1, second)]
+        if any(flag.scalar() for flag in larger):
+            swap = w.equal(first, 1)
+        elif any(flag.constant is None for flag in larger):
+            swap = w.where(w.emit(OR, *larger), w.equal(first, 1), swap)
+    return swap
+
+
+def _write_sum(w: Writer, *operands: Value) -> Value:
+    """The codes of the sum, with the addends in the order given."""
+    a, a_scale, a_zero, b, b_scale, b_zero, scale, zero_point = operands
+    if all(v.constant is not None and v.shape == () for v in (*operands[1:3], *operands[4:])):
+        return _write_lookup(w, *operands)
+    a, a_zero, b, b_zero, zero = (w.cast(v, FLOAT32) for v in (a, a_zero, b, b_zero, zero_point))
+    a_ratio, b_ratio = w.div(a_scale, scale), w.div(b_scale, scale)
+    offset = w.sub(zero, write_fma(w, a_ratio, a_zero, w.mul(b_ratio, b_zero)))
+    total = write_fma(w, a, a_ratio, write_fma(w, b, b_ratio, offset))
+    return write_rounding(w, total, w.like(0, zero_point))
+
+
+def _write_lookup(w: Writer, *operands: Value) -> Value:
+    """A Gather from the sums of all 65,536 pairs."""
+    a, b = operands[0], operands[3]
+    arrays = [np.asarray(value.constant) for value in operands]
+    a_low, b_low = (integer_range(x.dtype)[0] for x in (a, b))
+    rows, columns = np.divmod(np.arange(65536), 256)
+    arrays[0], arrays[3] = (rows + a_low).astype(a.dtype), (columns + b_low).astype(b.dtype)
+    with np.errstate(all="ignore"):
+        table = quantized_add(*arrays)
+    index = w.add(w.mul(w.cast(a, INT32), 256), w.cast(b, INT32))
+    return w.gather(w.constant(table), w.add(index, -256 * a_low - b_low or None), 0)
+
+
+def _export_add(w: Writer, *operands: Value) -> Value:
+    first, second, output = operands[:3], operands[3:6], operands[6:]
+    if not w.exact:
+        total = w.add(write_dequantize(w, *first), write_dequantize(w, *second))
+        return write_quantize(w, total, *output)
+    swap = _write_swap(w, first[0], second[0])
+    if swap.constant is not None:
+        return _write_sum(w, *(second + first if swap.constant else first + second), *output)
+    swapped, straight = _write_sum(w, *second, *first, *output), _write_sum(w, *operands)
+    return w.where(swap, swapped, straight)
+
+
+QUANTIZED_ADD = Primitive("quantized_add", _binary_type, quantized_add, export=_export_add)
 
 
 def _quantized_mul(*operands: Array) -> Array:
@@ -77,7 +149,18 @@ def _quantized_mul(*operands: Array) -> Array:
     return round_and_saturate(scaled + zero_point.astype(FLOAT32), 0, zero_point.dtype)
 
 
-QUANTIZED_MUL = Primitive("quantized_mul", _binary_type, _quantized_mul)
+def _export_mul(w: Writer, *operands: Value) -> Value:
+    a, a_scale, a_zero, b, b_scale, b_zero, scale, zero_point = operands
+    if not w.exact:
+        product = w.mul(write_dequantize(w, *operands[:3]), write_dequantize(w, *operands[3:6]))
+        return write_quantize(w, product, scale, zero_point)
+    a, a_zero, b, b_zero, zero = (w.cast(v, FLOAT32) for v in (a, a_zero, b, b_zero, zero_point))
+    products = w.mul(w.sub(a, a_zero), w.sub(b, b_zero))
+    scaled = w.mul(products, w.div(w.mul(a_scale, b_scale), scale))
+    return write_rounding(w, w.add(scaled, zero), w.like(0, zero_point))
+
+
+QUANTIZED_MUL = Primitive("quantized_mul", _binary_type, _quantized_mul, export=_export_mul)
 
 
 def _mean_type(*operands: Value, axes: Ints) -> TensorType:
@@ -93,7 +176,21 @@ def _quantized_mean(
     return round_and_saturate(scaled, zero_point, zero_point.dtype)
 
 
-QUANTIZED_MEAN = Primitive("quantized_mean", _mean_type, _quantized_mean)
+def _export_mean(w: Writer, *operands: Value, axes: Ints) -> Value:
+    x, x_scale, x_zero, scale, zero_point = operands
+    if not w.exact:
+        real = write_dequantize(w, x, x_scale, x_zero)
+        mean = w.emit(REDUCE, real, w.sizes(axes), kind=Reduction.MEAN, keepdims=True)
+        return write_quantize(w, mean, scale, zero_point)
+    sizes = w.gather(w.shape(x), w.sizes(axes), 0)
+    count = w.emit(REDUCE, sizes, kind=Reduction.PROD, keepdims=False)
+    steps = w.sub(w.cast(x, INT64), w.cast(x_zero, INT64))
+    sums = w.emit(REDUCE, steps, w.sizes(axes), kind=Reduction.SUM, keepdims=True)
+    factor = w.div(x_scale, w.mul(scale, w.cast(count, FLOAT32)))
+    return write_rounding(w, w.mul(w.cast(sums, FLOAT32), factor), zero_point)
+
+
+QUANTIZED_MEAN = Primitive("quantized_mean", _mean_type, _quantized_mean, export=_export_mean)
 
 
 def _average_pool_type(*operands: Value, window: Window, count_pads: bool) -> TensorType:
@@ -112,8 +209,67 @@ def _quantized_average_pool(*operands: Array, window: Window, count_pads: bool) 
     return round_and_saturate(scaled + zero_point.astype(FLOAT32), 0, zero_point.dtype)
 
 
+def _write_pads(w: Writer, x: Value, outputs: list[Value], window: Window) -> list[Value]:
+    """`window.pads`, with `auto_pad` resolved."""
+    if window.auto_pad is AutoPad.NOTSET:
+        return [w.constant(pad, INT64) for pad in window.pads]
+    halves, rests = [], []
+    for axis, count in enumerate(outputs):
+        reach = w.add(w.mul(w.sub(count, 1), window.strides[axis]), window.span(axis))
+        total = w.clamp(w.sub(reach, w.dim(x, axis + 2)), 0)
+        halves.append(w.div(total, 2))
+        rests.append(w.sub(total, halves[-1]))
+    return halves + rests if window.auto_pad is AutoPad.SAME_UPPER else rests + halves
+
+
+def _write_window_sums(
+    w: Writer, x: Value, outputs: list[Value], pads: list[Value], window: Window
+) -> Value:
+    """`fold_windows` with addition: one slice for each position of the kernel."""
+    ends = zip(pads[window.rank :], window.strides, strict=True)
+    after = [w.add(pad, stride - 1) for pad, stride in ends]  # room for any overhang
+    margins = w.sizes([0, 0, *pads[: window.rank], 0, 0, *after])
+    padded, total = w.emit(PAD, x, margins, w.like(0, x), mode=PadMode.CONSTANT), None
+    lengths = w.mul(w.sizes(outputs), w.sizes(window.strides))
+    for position in np.ndindex(*window.kernel):
+        starts = w.constant(np.multiply(position, window.dilations), INT64)
+        axes, steps = w.sizes(range(2, window.rank + 2)), w.sizes(window.strides)
+        total = w.add(w.emit(SLICE, padded, starts, w.add(starts, lengths), axes, steps), total)
+    return total or padded
+
+
+def _export_average_pool(w: Writer, *operands: Value, window: Window, count_pads: bool) -> Value:
+    x, x_scale, x_zero, scale, zero_point = operands
+    real = write_dequantize(w, x, x_scale, x_zero)
+    pooled = w.emit(AVERAGE_POOL, real, window=window, count_pads=count_pads)
+    if not (w.exact or (count_pads and window.ceil_mode)):  # AveragePool counts no overhang
+        return write_quantize(w, pooled, scale, zero_point)
+    spatial = tuple(range(2, window.rank + 2))
+    outputs = [w.dim(pooled, axis) for axis in spatial]
+    pads = _write_pads(w, x, outputs, window)
+    fits = w.equal(w.sizes([w.shape(x, 2), *pads]), w.sizes([*window.kernel, *[0] * len(pads)]))
+    whole = reduce(partial(w.emit, AND), (w.gather(fits, i, 0) for i in range(3 * window.rank)))
+    mean = w.emit(QUANTIZED_MEAN, *operands, axes=spatial)
+    if whole.scalar():
+        return mean
+    taps = math.prod(window.kernel)
+    if taps > _MAX_TAPS:
+        if count_pads and window.ceil_mode:
+            raise UnsupportedError(f"a window of {taps} that counts its overhang is too large")
+        w.caveat(f"a window of over {_MAX_TAPS} elements is summed in the runtime's own order")
+        return write_quantize(w, pooled, scale, zero_point)
+    ones = w.broadcast(w.like(1, real), [1, 1, w.shape(x, 2)])
+    counts = taps if count_pads else _write_window_sums(w, ones, outputs, pads, window)
+    scaled = w.div(w.div(_write_window_sums(w, real, outputs, pads, window), counts), scale)
+    codes = write_rounding(w, w.add(scaled, w.cast(zero_point, FLOAT32)), w.like(0, zero_point))
+    return codes if whole.constant is not None else w.where(whole, mean, codes)
+
+
 QUANTIZED_AVERAGE_POOL = Primitive(
-    "quantized_average_pool", _average_pool_type, _quantized_average_pool
+    "quantized_average_pool",
+    _average_pool_type,
+    _quantized_average_pool,
+    export=_export_average_pool,
 )
 
 
@@ -139,4 +295,27 @@ def _quantized_softmax(
     )
 
 
-QUANTIZED_SOFTMAX = Primitive("quantized_softmax", _softmax_type, _quantized_softmax)
+def _export_softmax(w: Writer, *operands: Value, axis: int) -> Value:
+    x, x_scale, x_zero, scale, zero_point = operands
+    if not w.exact:
+        real = w.emit(SOFTMAX, write_dequantize(w, x, x_scale, x_zero), axis=axis, log=False)
+        return write_quantize(w, real, scale, zero_point)
+    room = w.div(float(np.finfo(FLOAT32).max), w.cast(w.dim(x, axis), FLOAT32))
+    headroom = w.cast(w.cast(w.emit(LOG, w.cast(room, FLOAT64)), FLOAT32), FLOAT64)
+    step = w.cast(x_scale, FLOAT64)
+    lift = w.div(w.clamp(w.sub(headroom, 5), 0), step)
+    table = w.emit(EXP, w.mul(w.sub(lift, w.constant(np.arange(256), FLOAT64)), step))
+    codes = w.cast(x, INT32)
+    top = w.emit(REDUCE, codes, w.sizes([axis]), kind=Reduction.MAX, keepdims=True)
+    powers = w.gather(w.cast(table, FLOAT32), w.sub(top, codes), 0)
+    running = w.emit(
+        CUMULATE, powers, w.constant(axis, INT64), product=False, exclusive=False, reverse=False
+    )
+    levels = w.cast(w.emit(FLOOR, w.div(1, scale)), FLOAT64)
+    totals = w.cast(w.slice(running, axis, -1), FLOAT64)
+    return write_rounding(w, w.div(w.mul(w.cast(powers, FLOAT64), levels), totals), zero_point)
+
+
+QUANTIZED_SOFTMAX = Primitive(
+    "quantized_softmax", _softmax_type, _quantized_softmax, export=_export_softmax
+)

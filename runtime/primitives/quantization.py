@@ -1,7 +1,5 @@
 """Conversions between real numbers and quantized codes. Parameters are ordinary operands."""
 
-from typing import TypeAlias
-
 import numpy as np
 
 from quantir.runtime.errors import ModelError
@@ -9,6 +7,7 @@ from quantir.runtime.ir.dtypes import (
     EIGHT_BIT,
     FLOAT8_E8M0,
     FLOAT32,
+    FLOAT64,
     FLOAT_TYPES,
     INT32,
     INT64,
@@ -29,15 +28,12 @@ from quantir.runtime.ir.types import (
     format_shape,
     normalize_axes,
 )
+from quantir.runtime.ir.writer import Writer, as_node
 from quantir.runtime.primitives.casting import convert, saturating_convert
-
-Blocks: TypeAlias = tuple[tuple[int, int], ...]
-"""For each axis of a scale or zero point: (the data's axis, the elements that share an entry).
-
-`()` is per-tensor and `((1, 1),)` is per-axis along axis 1. `((0, 1), (1, 32))` has blocks of 32
-along axis 1, and the last of them may be short. A size of 0 means "as many as divide the axis
-evenly". A parameter with a single element applies everywhere.
-"""
+from quantir.runtime.primitives.elementwise import ABS, ROUND
+from quantir.runtime.primitives.layouts import Blocks, aligned, from_broadcast, to_onnx_layout
+from quantir.runtime.primitives.reduction import REDUCE, Reduction
+from quantir.runtime.primitives.shaping import PAD, PadMode
 
 
 def round_and_saturate(scaled: Array, zero_point: Array | int, dtype: DType) -> Array:
@@ -127,7 +123,32 @@ def quantize(
     return convert(shifted, dtype=zero_point.dtype)
 
 
-QUANTIZE = Primitive("quantize", _quantize_type, quantize)
+def _export_quantize(
+    w: Writer, x: Value, scale: Value, zero_point: Value, *, blocks: Blocks, saturate: bool
+) -> Value:
+    if x.dtype == FLOAT64 and is_integer(zero_point.dtype):  # which QuantizeLinear does not take
+        x = w.cast(w.emit(ROUND, w.div(x, aligned(w, scale, x, blocks))), FLOAT32)
+        scale = w.like(1, x)
+    scale, zero_point, layout = to_onnx_layout(w, x, scale, zero_point, blocks)
+    # Before opset 23 the standard leaves open in which precision narrow floats are divided.
+    return w.node(
+        "QuantizeLinear", x, scale, zero_point, since=0 if x.dtype == FLOAT32 else 23,
+        saturate=None if saturate or is_integer(zero_point.dtype) else 0, **layout,
+    )  # fmt: skip
+
+
+def write_quantize(w: Writer, x: Value, scale: Value, zero_point: Value) -> Value:
+    """`quantize` with parameters that broadcast against `x`."""
+    scale, zero_point, blocks = from_broadcast(w, x, scale, zero_point)
+    return w.emit(QUANTIZE, x, scale, zero_point, blocks=blocks, saturate=True)
+
+
+def write_rounding(w: Writer, scaled: Value, zero_point: Value) -> Value:
+    """`round_and_saturate`."""
+    return write_quantize(w, scaled, w.like(1, scaled), zero_point)
+
+
+QUANTIZE = Primitive("quantize", _quantize_type, quantize, export=_export_quantize)
 
 
 def _dequantize_type(x: Value, scale: Value, zero_point: Value, *, blocks: Blocks) -> TensorType:
@@ -151,8 +172,30 @@ def dequantize(x: Array, scale: Array, zero_point: Array, *, blocks: Blocks = ()
     return real.astype(scale.dtype, copy=False)
 
 
+def _export_dequantize(
+    w: Writer, x: Value, scale: Value, zero_point: Value, *, blocks: Blocks
+) -> Value:
+    centered = zero_point.constant is not None and not widened(zero_point.constant).any()
+    if scale.dtype == FLOAT64 or (x.dtype == INT32 and not centered):  # not in DequantizeLinear
+        wide = FLOAT64 if scale.dtype == FLOAT64 else FLOAT32
+        offset = aligned(w, w.cast(zero_point, FLOAT64), x, blocks)
+        steps = w.cast(w.sub(w.cast(x, FLOAT64), offset), wide)
+        return w.cast(w.mul(steps, aligned(w, w.cast(scale, wide), x, blocks)), scale.dtype)
+    scale, zero_point, layout = to_onnx_layout(w, x, scale, zero_point, blocks)
+    omitted = centered and "block_size" in layout  # it would be as large as the scale
+    return w.node("DequantizeLinear", x, scale, None if omitted else zero_point, **layout)
+
+
+def write_dequantize(w: Writer, x: Value, scale: Value, zero_point: Value) -> Value:
+    """`dequantize` with parameters that broadcast against `x`."""
+    scale, zero_point, blocks = from_broadcast(w, x, scale, zero_point)
+    return w.emit(DEQUANTIZE, x, scale, zero_point, blocks=blocks)
+
+
 # Never folded: that would quadruple a weight's memory and hide the pattern that fusion looks for.
-DEQUANTIZE = Primitive("dequantize", _dequantize_type, dequantize, foldable=False)
+DEQUANTIZE = Primitive(
+    "dequantize", _dequantize_type, dequantize, foldable=False, export=_export_dequantize
+)
 
 
 def _dynamic_quantize_type(x: Value) -> tuple[TensorType, ...]:
@@ -168,7 +211,12 @@ def dynamic_quantize(x: Array) -> tuple[Array, Array, Array]:
     return quantize(x, scale, zero_point), scale, zero_point
 
 
-DYNAMIC_QUANTIZE = Primitive("dynamic_quantize", _dynamic_quantize_type, dynamic_quantize)
+DYNAMIC_QUANTIZE = Primitive(
+    "dynamic_quantize",
+    _dynamic_quantize_type,
+    dynamic_quantize,
+    export=as_node("DynamicQuantizeLinear"),
+)
 
 
 def _requantize_type(
@@ -192,7 +240,14 @@ def requantize(
     return round_and_saturate(scaled, zero_point, zero_point.dtype)
 
 
-REQUANTIZE = Primitive("requantize", _requantize_type, requantize)
+def _export_requantize(
+    w: Writer, sums: Value, a_scale: Value, b_scale: Value, scale: Value, zero_point: Value
+) -> Value:
+    factor = w.div(w.mul(a_scale, b_scale), scale)
+    return write_rounding(w, w.mul(w.cast(sums, FLOAT32), factor), zero_point)
+
+
+REQUANTIZE = Primitive("requantize", _requantize_type, requantize, export=_export_requantize)
 
 
 def _round_blocks_type(x: Value, *, block: int) -> TensorType:
@@ -213,4 +268,21 @@ def _round_blocks(x: Array, *, block: int) -> Array:
     return np.asarray(np.rint(x * inverse) * (peaks / np.float32(127)))
 
 
-ROUND_BLOCKS = Primitive("round_blocks", _round_blocks_type, _round_blocks)
+def _export_round_blocks(w: Writer, x: Value, *, block: int) -> Value:
+    leading, length = w.shape(x, 0, -1), w.dim(x, -1)
+    count = w.div(w.add(length, block - 1), block)
+    filler = w.sub(w.mul(count, block), length)
+    pads = w.sizes([*[0] * (2 * x.rank - 1), filler])
+    whole = w.emit(PAD, x, pads, w.like(0, x), mode=PadMode.CONSTANT)
+    rows = w.reshape(whole, [leading, count, block])
+    peaks = w.emit(REDUCE, w.emit(ABS, rows), w.sizes([-1]), kind=Reduction.MAX, keepdims=True)
+    inverse = w.div(127, peaks)
+    inverse = w.where(w.less(inverse, np.inf), inverse, 0)
+    rounded = w.mul(w.emit(ROUND, w.mul(rows, inverse)), w.div(peaks, 127))
+    joined = w.reshape(rounded, [leading, w.mul(count, block)])
+    return joined if filler.scalar() == 0 else w.slice(joined, -1, 0, length)
+
+
+ROUND_BLOCKS = Primitive(
+    "round_blocks", _round_blocks_type, _round_blocks, export=_export_round_blocks
+)

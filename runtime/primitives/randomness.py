@@ -3,8 +3,10 @@
 import numpy as np
 
 from quantir.runtime.ir.dtypes import FLOAT64, Array
+from quantir.runtime.ir.graph import Value
 from quantir.runtime.ir.primitive import Primitive
 from quantir.runtime.ir.types import TensorType
+from quantir.runtime.ir.writer import Writer
 from quantir.runtime.limits import reserve
 from quantir.runtime.primitives.shaping import as_shape
 
@@ -17,10 +19,18 @@ def _random(shape: Array, *, normal: bool, seed: int | None) -> Array:
     return np.asarray(generator.standard_normal(sizes) if normal else generator.random(sizes))
 
 
+def _export_random(w: Writer, shape: Value, *, normal: bool, seed: int | None) -> Value:
+    w.caveat("each runtime draws its own random numbers")
+    op_type = "RandomNormalLike" if normal else "RandomUniformLike"
+    template = w.broadcast(w.constant(0, FLOAT64), shape)
+    return w.node(op_type, template, seed=None if seed is None else float(seed))
+
+
 RANDOM = Primitive(
     "random",
     lambda shape, normal, seed: TensorType(FLOAT64, as_shape(shape)),
     _random,
     foldable=False,
     deterministic=False,
+    export=_export_random,
 )

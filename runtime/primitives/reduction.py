@@ -7,6 +7,7 @@ import numpy as np
 
 from quantir.runtime.errors import InputError
 from quantir.runtime.ir.dtypes import (
+    FLOAT32,
     FLOAT64,
     FLOAT_TYPES,
     INT64,
@@ -25,6 +26,8 @@ from quantir.runtime.ir.types import (
     unknown_shape,
     with_dim,
 )
+from quantir.runtime.ir.writer import Writer
+from quantir.runtime.primitives.elementwise import SQRT
 from quantir.runtime.primitives.shaping import check_vector
 
 
@@ -88,7 +91,20 @@ def _reduce(x: Array, axes: Array | None = None, *, kind: Reduction, keepdims: b
     return np.asarray(result).astype(x.dtype, copy=False)
 
 
-REDUCE = Primitive("reduce", _reduce_type, _reduce)
+def _export_reduce(
+    w: Writer, x: Value, axes: Value | None = None, *, kind: Reduction, keepdims: bool
+) -> Value:
+    op_type, listed = f"Reduce{kind.value.capitalize()}", axes.ints() if axes else None
+    if listed == ():
+        return x
+    if axes is not None and listed is None:
+        return w.node(op_type, x, axes, keepdims=keepdims, noop_with_empty_axes=1)
+    if kind is Reduction.SUM or w.opset >= 18:
+        return w.node(op_type, x, axes, keepdims=keepdims)
+    return w.node(op_type, x, axes=listed, keepdims=keepdims)
+
+
+REDUCE = Primitive("reduce", _reduce_type, _reduce, export=_export_reduce)
 
 
 def _arg_extreme(x: Array, *, axis: int, largest: bool, last: bool, keepdims: bool) -> Array:
@@ -97,12 +113,20 @@ def _arg_extreme(x: Array, *, axis: int, largest: bool, last: bool, keepdims: bo
     return np.asarray(x.shape[axis] - 1 - found if last else found, INT64)
 
 
+def _export_arg_extreme(
+    w: Writer, x: Value, *, axis: int, largest: bool, last: bool, keepdims: bool
+) -> Value:
+    op_type = "ArgMax" if largest else "ArgMin"
+    return w.node(op_type, x, axis=axis, keepdims=keepdims, select_last_index=last)
+
+
 ARG_EXTREME = Primitive(
     "arg_extreme",
     lambda x, axis, largest, last, keepdims: TensorType(
         INT64, reduced_shape(x.shape, (axis,), keepdims)
     ),
     _arg_extreme,
+    export=_export_arg_extreme,
 )
 
 
@@ -127,7 +151,11 @@ def _top_k(x: Array, k: Array, *, axis: int, largest: bool) -> tuple[Array, Arra
     return np.take_along_axis(x, indices, axis), indices
 
 
-TOP_K = Primitive("top_k", _top_k_type, _top_k)
+def _export_top_k(w: Writer, x: Value, k: Value, *, axis: int, largest: bool) -> tuple[Value, ...]:
+    return w.nodes("TopK", x, w.flatten(k), axis=axis, largest=largest)
+
+
+TOP_K = Primitive("top_k", _top_k_type, _top_k, export=_export_top_k)
 
 
 def _cumulate_type(x: Value, axis: Value, **_: bool) -> TensorType:
@@ -146,7 +174,11 @@ def _cumulate(x: Array, axis: Array, *, product: bool, exclusive: bool, reverse:
     return np.moveaxis(result[direction], 0, int(axis)).astype(x.dtype, copy=False)
 
 
-CUMULATE = Primitive("cumulate", _cumulate_type, _cumulate)
+def _export_cumulate(w: Writer, *operands: Value, product: bool, **flags: bool) -> Value:
+    return w.node("CumProd" if product else "CumSum", *operands, **flags)
+
+
+CUMULATE = Primitive("cumulate", _cumulate_type, _cumulate, export=_export_cumulate)
 
 
 def _softmax_type(x: Value, *, axis: int, log: bool) -> TensorType:
@@ -169,7 +201,12 @@ def softmax(x: Array, *, axis: int, log: bool = False) -> Array:
     return result.astype(x.dtype, copy=False)
 
 
-SOFTMAX = Primitive("softmax", _softmax_type, softmax)
+SOFTMAX = Primitive(
+    "softmax",
+    _softmax_type,
+    softmax,
+    export=lambda w, x, axis, log: w.node("LogSoftmax" if log else "Softmax", x, axis=axis),
+)
 
 
 def _normalize_type(x: Value, *, axes: Ints, epsilon: float, center: bool) -> TensorType:
@@ -188,4 +225,15 @@ def _normalize(x: Array, *, axes: Ints, epsilon: float, center: bool) -> Array:
     return np.asarray(wide / deviation, x.dtype)
 
 
-NORMALIZE = Primitive("normalize", _normalize_type, _normalize)
+def _export_normalize(w: Writer, x: Value, *, axes: Ints, epsilon: float, center: bool) -> Value:
+    def mean(values: Value) -> Value:
+        return w.emit(REDUCE, values, w.sizes(axes), kind=Reduction.MEAN, keepdims=True)
+
+    wide = x if x.dtype == FLOAT64 else w.cast(x, FLOAT32)
+    if center:
+        wide = w.sub(wide, mean(wide))
+    deviation = w.emit(SQRT, w.add(mean(w.mul(wide, wide)), epsilon))
+    return w.cast(w.div(wide, deviation), x.dtype)
+
+
+NORMALIZE = Primitive("normalize", _normalize_type, _normalize, export=_export_normalize)

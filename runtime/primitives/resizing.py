@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from itertools import product
 from typing import NamedTuple
 
 import numpy as np
 
-from quantir.runtime.errors import InputError, ModelError, check_choice
+from quantir.runtime.errors import InputError, ModelError, UnsupportedError, check_choice
 from quantir.runtime.ir.dtypes import (
     FLOAT32,
     FLOAT64,
@@ -22,6 +22,7 @@ from quantir.runtime.ir.dtypes import (
 from quantir.runtime.ir.graph import Value
 from quantir.runtime.ir.primitive import Primitive, check_dtype, check_rank
 from quantir.runtime.ir.types import Ints, TensorType, equal_dim, normalize_axes, static_shape
+from quantir.runtime.ir.writer import Writer
 from quantir.runtime.limits import reserve
 from quantir.runtime.primitives.shaping import as_shape
 
@@ -258,4 +259,25 @@ def _resize(
     return y.astype(x.dtype, copy=False)
 
 
-RESIZE = Primitive("resize", _resize_type, _resize)
+def _export_resize(
+    w: Writer, x: Value, target: Value, roi: Value | None = None, *, axes: Ints, how: Resampling
+) -> Value:
+    if how.coordinate_transformation_mode == "tf_half_pixel_for_nn":  # only opset 11 has it
+        if (how.mode, how.nearest_mode) != ("nearest", "floor"):
+            raise UnsupportedError("tf_half_pixel_for_nn is exported only as nearest with floor")
+        how = replace(
+            how, coordinate_transformation_mode="half_pixel", nearest_mode="round_prefer_ceil"
+        )
+    if how.mode != "nearest" and is_integer(x.dtype):
+        w.caveat("the standard does not say how interpolated integers round")
+    values = ((field, getattr(how, field.name)) for field in fields(how))
+    changed = {field.name: value for field, value in values if value != field.default}
+    return w.node(
+        "Resize", x, roi, *((target,) if target.dtype == FLOAT32 else (None, target)),
+        since=19 if how.coordinate_transformation_mode == "half_pixel_symmetric" else 0,
+        axes=None if x.shape is not None and axes == tuple(range(x.rank)) else axes,
+        **changed,
+    )  # fmt: skip
+
+
+RESIZE = Primitive("resize", _resize_type, _resize, export=_export_resize)

@@ -10,6 +10,7 @@ from quantir.runtime.ir.dtypes import FLOAT64, FLOAT_TYPES, INT64, Array, is_flo
 from quantir.runtime.ir.graph import Value
 from quantir.runtime.ir.primitive import Primitive, check_dtype, check_rank
 from quantir.runtime.ir.types import TensorType, equal_dim
+from quantir.runtime.ir.writer import as_node
 from quantir.runtime.limits import reserve
 from quantir.runtime.primitives.resizing import cubic_weights
 from quantir.runtime.primitives.window import channels_first, channels_last
@@ -89,4 +90,6 @@ def _grid_sample(
     return channels_first(result.astype(x.dtype, copy=False))
 
 
-GRID_SAMPLE = Primitive("grid_sample", _grid_sample_type, _grid_sample)
+GRID_SAMPLE = Primitive(
+    "grid_sample", _grid_sample_type, _grid_sample, export=as_node("GridSample", since=20)
+)

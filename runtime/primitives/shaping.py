@@ -23,9 +23,11 @@ from quantir.runtime.ir.types import (
     equal_dim,
     format_shape,
     normalize_axes,
+    static_shape,
     unknown_shape,
     with_dim,
 )
+from quantir.runtime.ir.writer import Writer, as_node
 from quantir.runtime.limits import reserve
 
 
@@ -78,6 +80,7 @@ SHAPE = Primitive(
     lambda x: TensorType(INT64, (None if x.shape is None else x.rank,)),
     lambda x: np.array(x.shape, INT64),
     track=lambda x: None if x.shape is None else np.array(x.shape, object),
+    export=as_node("Shape"),
 )
 
 
@@ -121,7 +124,22 @@ def _reshape(x: Array, shape: Array, *, copy_zeros: bool) -> Array:
     return x.reshape(sizes)
 
 
-RESHAPE = Primitive("reshape", _reshape_type, _reshape, track=rearranging(_reshape))
+def _export_reshape(w: Writer, x: Value, shape: Value, *, copy_zeros: bool) -> Value:
+    target = as_shape(shape)
+    if target is not None and None not in target and target == x.shape:
+        return x
+    if target is not None and (copy_zeros or 0 not in target):
+        # ONNX writes 0 for a size that stays, so such a shape is a constant too.
+        own = dict(enumerate(x.shape or ()))
+        kept = [0 if isinstance(d, str) and d == own.get(a) else d for a, d in enumerate(target)]
+        if (sizes := static_shape(kept)) is not None:
+            return w.node("Reshape", x, shape if shape.constant is not None else w.sizes(sizes))
+    return w.node("Reshape", x, shape, allowzero=None if copy_zeros else 1)
+
+
+RESHAPE = Primitive(
+    "reshape", _reshape_type, _reshape, track=rearranging(_reshape), export=_export_reshape
+)
 
 
 def _squeeze_type(x: Value, axes: Value | None = None) -> TensorType:
@@ -141,7 +159,9 @@ def _squeeze(x: Array, axes: Array | None = None) -> Array:
     return x.squeeze(None if axes is None else tuple(axes.tolist()))
 
 
-SQUEEZE = Primitive("squeeze", _squeeze_type, _squeeze, track=rearranging(_squeeze))
+SQUEEZE = Primitive(
+    "squeeze", _squeeze_type, _squeeze, track=rearranging(_squeeze), export=as_node("Squeeze")
+)
 
 
 def _with_ones(shape: Shape, axes: Ints) -> list[Any]:
@@ -162,7 +182,13 @@ def _unsqueeze(x: Array, axes: Array) -> Array:
     return x.reshape(_with_ones(x.shape, axes.tolist()))
 
 
-UNSQUEEZE = Primitive("unsqueeze", _unsqueeze_type, _unsqueeze, track=rearranging(_unsqueeze))
+UNSQUEEZE = Primitive(
+    "unsqueeze",
+    _unsqueeze_type,
+    _unsqueeze,
+    track=rearranging(_unsqueeze),
+    export=as_node("Unsqueeze"),
+)
 
 
 def _transpose_type(x: Value, *, perm: Ints) -> TensorType:
@@ -172,8 +198,14 @@ def _transpose_type(x: Value, *, perm: Ints) -> TensorType:
     return TensorType(x.dtype, tuple(x.dim(axis) for axis in perm))
 
 
+def _export_transpose(w: Writer, x: Value, *, perm: Ints) -> Value:
+    return x if perm == tuple(sorted(perm)) else w.node("Transpose", x, perm=perm)
+
+
 # A view: this is how a channels-last array travels through a channels-first graph without copies.
-TRANSPOSE = Primitive("transpose", _transpose_type, lambda x, perm: x.transpose(perm))
+TRANSPOSE = Primitive(
+    "transpose", _transpose_type, lambda x, perm: x.transpose(perm), export=_export_transpose
+)
 
 
 def _broadcast_type(x: Value, shape: Value) -> TensorType:
@@ -189,7 +221,12 @@ def _broadcast(x: Array, shape: Array) -> Array:
     return np.broadcast_to(x, sizes)
 
 
-BROADCAST = Primitive("broadcast", _broadcast_type, _broadcast)
+def _export_broadcast(w: Writer, x: Value, shape: Value) -> Value:
+    idle = static_shape(x.shape) is not None and x.shape == shape.ints()
+    return x if idle else w.node("Expand", x, shape)
+
+
+BROADCAST = Primitive("broadcast", _broadcast_type, _broadcast, export=_export_broadcast)
 
 
 def _concat_type(*parts: Value, axis: int) -> TensorType:
@@ -211,7 +248,9 @@ def _concat(*parts: Array, axis: int) -> Array:
     return np.concatenate(parts, axis)
 
 
-CONCAT = Primitive("concat", _concat_type, _concat, track=rearranging(_concat, None))
+CONCAT = Primitive(
+    "concat", _concat_type, _concat, track=rearranging(_concat, None), export=as_node("Concat")
+)
 
 
 def _clamped(start: int, end: int, step: int, size: int) -> slice:
@@ -244,7 +283,7 @@ def _slice(x: Array, starts: Array, ends: Array, axes: Array, steps: Array) -> A
     return np.asarray(x[tuple(index)])
 
 
-SLICE = Primitive("slice", _slice_type, _slice, track=rearranging(_slice))
+SLICE = Primitive("slice", _slice_type, _slice, track=rearranging(_slice), export=as_node("Slice"))
 
 
 class PadMode(Enum):
@@ -294,7 +333,13 @@ def _pad(x: Array, pads: Array, fill: Array, *, mode: PadMode) -> Array:
     return result
 
 
-PAD = Primitive("pad", _pad_type, _pad)
+def _export_pad(w: Writer, x: Value, pads: Value, fill: Value, *, mode: PadMode) -> Value:
+    if pads.constant is not None and not pads.constant.any():
+        return x
+    return w.node("Pad", x, pads, fill, since=19 if mode is PadMode.WRAP else 0, mode=mode.value)
+
+
+PAD = Primitive("pad", _pad_type, _pad, export=_export_pad)
 
 
 def _tile_type(x: Value, repeats: Value) -> TensorType:
@@ -313,7 +358,7 @@ def _tile(x: Array, repeats: Array) -> Array:
     return np.tile(x, repeats.tolist())
 
 
-TILE = Primitive("tile", _tile_type, _tile)
+TILE = Primitive("tile", _tile_type, _tile, export=as_node("Tile"))
 
 
 def _range_length(start: Array, limit: Array, delta: Array) -> int:
@@ -344,4 +389,4 @@ def _range(start: Array, limit: Array, delta: Array) -> Array:
     return np.asarray(widened(start) + steps * widened(delta), start.dtype)
 
 
-RANGE = Primitive("range", _range_type, _range)
+RANGE = Primitive("range", _range_type, _range, export=as_node("Range"))

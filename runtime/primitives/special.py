@@ -13,8 +13,8 @@ _ERF_ARGUMENT = (
     5.42098532e-09, 2.75910757e-08, -4.79473717e-06, 8.45971164e-05,
     -6.14839267e-04, -1.95287276e-04, 0.102769864, 1.12837925,
 )  # fmt: skip
-_SIGMOID_NUMERATOR = (4.37031e-11, 1.1562732e-07, 6.085749e-05, 0.008513771, 0.24828795)
-_SIGMOID_DENOMINATOR = (
+SIGMOID_NUMERATOR = (4.37031e-11, 1.1562732e-07, 6.085749e-05, 0.008513771, 0.24828795)
+SIGMOID_DENOMINATOR = (
     6.1024737e-13, 5.7610214e-09, 6.291068e-06, 0.0017019882, 0.11681765, 0.9931519,
 )  # fmt: skip
 
@@ -72,5 +72,5 @@ def rational_sigmoid(x: Array) -> Array:
             total = fma(total, square, np.asarray(coefficient, FLOAT32))
         return total
 
-    ratio = polynomial(_SIGMOID_NUMERATOR) * x / polynomial(_SIGMOID_DENOMINATOR)
+    ratio = polynomial(SIGMOID_NUMERATOR) * x / polynomial(SIGMOID_DENOMINATOR)
     return np.asarray(np.maximum(ratio + np.float32(0.5), 0))

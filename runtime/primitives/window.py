@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from enum import Enum
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -108,6 +108,22 @@ class Window:
         for position in np.ndindex(*self.kernel):
             steps = zip(position, self.dilations, self.strides, outputs, strict=True)
             yield padded[(slice(None), *(slice(k * d, k * d + n * s, s) for k, d, s, n in steps))]
+
+    def onnx_attributes(self) -> dict[str, Any]:
+        """Explicit `pads` are never left out: without them, AveragePool counts an overhang."""
+        explicit = self.auto_pad is AutoPad.NOTSET
+        ends = zip(self.pads[self.rank :], self.strides, strict=True)
+        # Only from opset 22 does the standard drop a last window that starts in the padding.
+        may_drop = any(after + stride > self.span(a) for a, (after, stride) in enumerate(ends))
+        return {
+            "kernel_shape": self.kernel,
+            "strides": self.strides,
+            "dilations": self.dilations if set(self.dilations) != {1} else None,
+            "pads": self.pads if explicit else None,
+            "auto_pad": None if explicit else self.auto_pad.value,
+            "ceil_mode": 1 if self.ceil_mode and explicit else None,
+            "since": 22 if self.ceil_mode and explicit and may_drop else 0,
+        }
 
     def __str__(self) -> str:
         parts = ["x".join(map(str, self.kernel))]

@@ -1,0 +1,169 @@
+"""Applies the export rules: a builder that turns each operation into ONNX nodes as it comes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeAlias
+
+from quantir.exporter.nodes import Body, Node
+from quantir.exporter.opsets import lowest_opset
+from quantir.runtime import primitives as p
+from quantir.runtime.errors import DATA_ERRORS, QuantirError, UnsupportedError, explain
+from quantir.runtime.ir.builder import END, Builder
+from quantir.runtime.ir.dtypes import FLOAT32, INT32, INT64, DType, is_float
+from quantir.runtime.ir.folding import evaluate
+from quantir.runtime.ir.graph import Graph, Op, Origin, Value
+from quantir.runtime.ir.primitive import Primitive
+from quantir.runtime.ir.types import TensorType
+from quantir.runtime.ir.uses import Uses, needed_ops
+
+Pattern: TypeAlias = Callable[["Lowering", Op], Value | None]
+"""Writes an operation together with those that made its operands, or declines with None."""
+
+# Stored weights pass through these at export, so that a quantized one is a plain initializer.
+_REARRANGING = (p.UNPACK, p.RESHAPE, p.SLICE, p.BITCAST)
+
+
+@dataclass
+class Job:
+    """The choices and the findings that all graphs of a model share."""
+
+    opset: int
+    exact: bool
+    patterns: Mapping[Primitive, Sequence[Pattern]]
+    names: dict[Value, str] = field(default_factory=dict)
+    caveats: list[tuple[str, Origin | None, Value]] = field(default_factory=list)
+    """Each with the value that it concerns, since that may turn out not to be needed."""
+
+
+class Lowering(Builder):
+    """The `Writer` of one graph."""
+
+    def __init__(self, job: Job) -> None:
+        super().__init__()
+        self.job, self.opset, self.exact = job, job.opset, job.exact
+        self._nodes: list[Node] = []
+        self._producers: dict[Value, Op] = {}
+        self._shared: set[Value] = set()
+        self._open: list[tuple[Op, list[str]]] = []  # the rules under way, with their caveats
+
+    def body(self, graph: Graph, captured: Sequence[Value] = ()) -> Body:
+        ops = needed_ops(graph.ops, graph.outputs)
+        uses = Uses(replace(graph, ops=ops))
+        formal = graph.inputs[: len(graph.inputs) - len(captured)]
+        inputs = [self.input(value.name, value.dtype, value.shape) for value in formal]
+        written = dict(zip(graph.inputs, [*inputs, *captured], strict=True))
+        for op in ops:
+            results = self._lower(op, [written.get(value, value) for value in op.inputs])
+            for old, new in zip(op.outputs, results, strict=True):
+                written[old] = new
+                if old.name and not new.name:
+                    self.job.names.setdefault(new, old.name)
+                if not uses.is_private(old):
+                    self._shared.add(new)
+        outputs = self._own([written.get(value, value) for value in graph.outputs], graph)
+        return Body.pruned(inputs, self._nodes, outputs)
+
+    def _lower(self, op: Op, operands: list[Value]) -> tuple[Value, ...]:
+        self.origin = op.origin
+        try:
+            return self.emit_many(op.primitive, *operands, **op.attributes)
+        except QuantirError as error:
+            raise type(error)(f"cannot export {op.where}: {error}") from error
+        except DATA_ERRORS as error:
+            raise UnsupportedError(f"cannot export {op.where}: {explain(error)}") from error
+
+    def _own(self, outputs: list[Value], graph: Graph) -> list[Value]:
+        """Each output needs a node of its own in this graph, unless it is an input of its name."""
+        self.origin = None
+        unclaimed = {value for node in self._nodes for value in node.outputs}
+        for index, value in enumerate(outputs):
+            is_input = value in self.inputs and graph.output_names[index:][:1] == (value.name,)
+            if value not in unclaimed and not is_input:
+                (outputs[index],) = self.nodes("Identity", value, types=[value.type])
+            unclaimed.discard(value)
+        return outputs
+
+    def made_by(self, value: Value, *primitives: Primitive, shared: bool = False) -> Op | None:
+        """The operation behind `value`. Unless `shared`, only if nothing else reads the value."""
+        op = self._producers.get(value)
+        found = op is not None and op.primitive in primitives
+        return op if found and (shared or value not in self._shared) else None
+
+    def emit_many(
+        self, primitive: Primitive, *operands: Value | None, **attributes: Any
+    ) -> tuple[Value, ...]:
+        results = super().emit_many(primitive, *operands, **attributes)
+        if self.ops:
+            op = self.ops.pop()
+            if primitive not in _REARRANGING or (arrays := evaluate(op, END)) is None:
+                return self._write(op)
+            results = tuple(map(Value.of, arrays))
+        if primitive in (*_REARRANGING, p.TRANSPOSE, p.SQUEEZE, p.UNSQUEEZE) and operands[0]:
+            results[0].name = operands[0].name  # a weight keeps its name in its new shape
+        return results
+
+    def _write(self, op: Op) -> tuple[Value, ...]:
+        first = len(self._nodes)
+        self._open.append((op, []))
+        results = self._apply_rule(op)
+        _, caveats = self._open.pop()
+        self.origin = op.origin
+        self.job.caveats += [(reason, op.origin, results[0]) for reason in caveats]
+        new = {value for node in self._nodes[first:] for value in node.outputs}
+        for result, typed in zip(results, op.outputs, strict=True):
+            if result in new:
+                result.type = result.type if typed.shape is None else typed.type
+                result.contents = typed.contents
+                self._producers[result] = op
+        return results
+
+    def _apply_rule(self, op: Op) -> tuple[Value, ...]:
+        for pattern in self.job.patterns.get(op.primitive, ()):
+            if (result := pattern(self, op)) is not None:
+                return (result,)
+        if op.primitive.export is None:
+            raise UnsupportedError(f"the primitive '{op.primitive.name}' has no export rule")
+        results = op.primitive.export(self, *op.inputs, **op.attributes)
+        return results if isinstance(results, tuple) else (results,)
+
+    def node(self, op_type: str, *inputs: Value | None, since: int = 0, **attributes: Any) -> Value:
+        return self.nodes(op_type, *inputs, since=since, **attributes)[0]
+
+    def nodes(
+        self, op_type: str, *inputs: Value | None, types: Sequence[TensorType] = (),
+        since: int = 0, **attributes: Any,
+    ) -> tuple[Value, ...]:  # fmt: skip
+        types = types or [value.type for value in self._open[-1][0].outputs]
+        attributes = {name: value for name, value in attributes.items() if value is not None}
+        while inputs and inputs[-1] is None:
+            inputs = inputs[:-1]
+        # Where no version takes a narrow type, the node works in a wider one that holds it.
+        for carrier in (lambda dtype: dtype, _wider):
+            taken = tuple(value and carrier(value.dtype) for value in inputs)
+            given = tuple(carrier(each.dtype) for each in types)
+            start = max(since, self.opset)
+            if opset := lowest_opset(op_type, taken, given, frozenset(attributes), start):
+                operands = tuple(v and self.cast(v, carrier(v.dtype)) for v in inputs)
+                outputs = tuple(Value(replace(t, dtype=carrier(t.dtype))) for t in types)
+                self._nodes.append(Node(op_type, operands, outputs, attributes, opset, self.origin))
+                return tuple(self.cast(v, t.dtype) for v, t in zip(outputs, types, strict=True))
+            if op_type in ("Cast", "BitCast", "QuantizeLinear"):  # here the type is the meaning
+                break
+        listed = ", ".join(str(value.dtype) for value in inputs if value)
+        raise UnsupportedError(f"no version of ONNX's {op_type} takes ({listed})")
+
+    def subgraph(self, graph: Graph, captured: Sequence[Value]) -> Body:
+        return Lowering(self.job).body(graph, captured)
+
+    def caveat(self, reason: str) -> None:
+        self._open[-1][1].append(reason)
+
+
+def _wider(dtype: DType) -> DType:
+    if is_float(dtype):
+        return FLOAT32 if dtype.itemsize < 4 else dtype
+    if dtype.name == "uint32":
+        return INT64
+    return INT32 if dtype.itemsize < 4 and dtype.kind != "b" else dtype

@@ -1,0 +1,104 @@
+"""How scales and zero points lie along their data, and how ONNX is told so."""
+
+from typing import TypeAlias
+
+import numpy as np
+
+from quantir.runtime.ir.graph import Value
+from quantir.runtime.ir.types import element_count, static_shape
+from quantir.runtime.ir.writer import Writer
+
+Blocks: TypeAlias = tuple[tuple[int, int], ...]
+"""For each axis of a scale or zero point: (the data's axis, the elements that share an entry).
+
+`()` is per-tensor and `((1, 1),)` is per-axis along axis 1. `((0, 1), (1, 32))` has blocks of 32
+along axis 1, and the last of them may be short. A size of 0 means "as many as divide the axis
+evenly". A parameter with a single element applies everywhere.
+"""
+
+
+def simplest(w: Writer, parameter: Value) -> Value:
+    return w.reshape(parameter, []) if element_count(parameter.shape) == 1 else parameter
+
+
+def alike(w: Writer, scale: Value, zero_point: Value) -> tuple[Value, Value]:
+    """Both in one shape, as ONNX requires."""
+    if scale.constant is not None and zero_point.constant is not None:
+        shape = np.broadcast_shapes(scale.constant.shape, zero_point.constant.shape)
+        scale, zero_point = (
+            v if v.shape == shape else w.constant(np.broadcast_to(np.asarray(v.constant), shape))
+            for v in (scale, zero_point)
+        )
+    if static_shape(scale.shape) is not None and scale.shape == zero_point.shape:
+        return scale, zero_point
+    if scale.shape != ():
+        zero_point = w.broadcast(zero_point, w.shape(scale))
+    return w.broadcast(scale, w.shape(zero_point)), zero_point
+
+
+def varying_axes(*parameters: Value) -> set[int]:
+    """The axes, counted from the end, along which parameters that broadcast may vary."""
+    return {axis for v in parameters for axis in range(-v.rank, 0) if v.dim(axis) != 1}
+
+
+def from_broadcast(
+    w: Writer, x: Value, scale: Value, zero_point: Value
+) -> tuple[Value, Value, Blocks]:
+    """The layout of parameters that broadcast against `x` as in numpy."""
+    axes = varying_axes(scale, zero_point)
+    if len(axes) > 1:
+        full = [w.broadcast(parameter, w.shape(x)) for parameter in (scale, zero_point)]
+        return full[0], full[1], tuple((axis, 1) for axis in range(x.rank))
+    scale, zero_point = (
+        w.flatten(v) if varying_axes(v) else w.reshape(v, []) for v in (scale, zero_point)
+    )
+    return scale, zero_point, tuple((axis, 1) for axis in axes)
+
+
+def aligned(
+    w: Writer, parameter: Value, x: Value, blocks: Blocks, kept: int | None = None
+) -> Value:
+    """A parameter with the axes of `x`, repeated within each block but those at position `kept`."""
+    parameter = simplest(w, parameter)
+    if parameter.shape == ():
+        return parameter
+    for position, (axis, block) in enumerate(blocks):
+        if position != kept and block != 1:
+            size = w.dim(x, axis)
+            length = block or w.clamp(w.div(size, w.clamp(w.dim(parameter, position), 1)), 1)
+            parameter = w.gather(parameter, w.div(w.arange(size), length), position)
+    axes = [axis % x.rank for axis, _ in blocks]
+    ordered = w.transpose(parameter, np.argsort(axes).tolist())
+    return w.unsqueeze(ordered, [axis for axis in range(x.rank) if axis not in axes])
+
+
+def to_onnx_layout(
+    w: Writer, x: Value, scale: Value, zero_point: Value, blocks: Blocks
+) -> tuple[Value, Value, dict[str, int]]:
+    """The parameters and attributes of QuantizeLinear, which has blocks along one axis at most."""
+    scale, zero_point = simplest(w, scale), simplest(w, zero_point)
+    if scale.shape == zero_point.shape == ():
+        return scale, zero_point, {}
+    if len(blocks) == 1 and blocks[0][1] == 1:
+        axis = blocks[0][0] if x.shape is None else blocks[0][0] % x.rank
+        return *alike(w, scale, zero_point), {"axis": axis}
+    lengths = [_length(x, scale, zero_point, blocks, position) for position in range(len(blocks))]
+    position = int(np.argmax(lengths))  # keeping the longest blocks repeats the fewest entries
+    kept = position if lengths[position] else None
+    scale, zero_point = (aligned(w, v, x, blocks, kept) for v in (scale, zero_point))
+    if len(blocks) < x.rank:
+        listed = [axis % x.rank for axis, _ in blocks]
+        shape = [1 if axis in listed else w.dim(x, axis) for axis in range(x.rank)]
+        scale = w.broadcast(scale, shape)
+    attributes = {"axis": blocks[position][0] % x.rank, "block_size": lengths[position] or 1}
+    return *alike(w, scale, zero_point), attributes
+
+
+def _length(x: Value, scale: Value, zero_point: Value, blocks: Blocks, position: int) -> int:
+    """The length of the blocks at a position, or 0 if no one length is known before the run."""
+    axis, block = blocks[position]
+    count, *others = {v.dim(position) for v in (scale, zero_point) if v.shape != ()}
+    size = x.dim(axis)
+    if block or others or not (isinstance(size, int) and isinstance(count, int)):
+        return block
+    return size // max(count, 1)
