@@ -1,0 +1,36 @@
+# Each target makes the virtual environment that it needs, with the versions in constraints.txt.
+PYTHON ?= python3
+export ORT_DISABLE_TELEMETRY = 1
+
+BUILD_INPUTS = setup.cfg setup.py pyproject.toml constraints.txt \
+	$(wildcard runtime/native/c/*.[ch] runtime/native/c/kernels/*.h)
+PYTEST = .venv/bin/python -m pytest -n auto -p tests.support.coverage_plugin
+
+.PHONY: demo test lint coverage-table benchmark
+
+demo: .venv-demo/installed
+	@.venv-demo/bin/python examples/digits/demo.py
+
+test: lint
+	$(PYTEST) --coverage-table=check
+
+lint: .venv/installed
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/mypy
+
+coverage-table: .venv/installed
+	$(PYTEST) -m covers --coverage-table=write
+
+benchmark: .venv/installed .venv-models/installed
+	.venv-models/bin/python -m benchmarks.make_models
+	.venv/bin/python -m benchmarks.speed
+
+.venv/installed: PACKAGES = -c constraints.txt -e '.[dev]'
+.venv-demo/installed: PACKAGES = -c constraints.txt -e .
+.venv-models/installed: PACKAGES = -r benchmarks/requirements.txt
+
+.venv/installed .venv-demo/installed .venv-models/installed: $(BUILD_INPUTS)
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet $(PACKAGES)
+	touch $@
