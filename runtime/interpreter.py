@@ -2,24 +2,28 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from operator import attrgetter
 from time import perf_counter
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from quantir.runtime.errors import DATA_ERRORS, InputError, LimitError, QuantirError, explain
+from quantir.runtime.errors import DATA_ERRORS, QuantirError
 from quantir.runtime.ir.dtypes import Array
 from quantir.runtime.ir.folding import evaluate
 from quantir.runtime.ir.graph import Graph, Value
 from quantir.runtime.ir.uses import needed_ops
 from quantir.runtime.plan.guard import check_step
-from quantir.runtime.plan.steps import Rule, Step, choose_steps, run_ops
+from quantir.runtime.plan.steps import Rule, Step, choose_steps
 
 Timer: TypeAlias = Callable[[Step, float], None]
 """Is told the seconds that each step took."""
 
 _PRECOMPUTED_BYTES = 64 << 10  # dequantized biases and gains, but no weights
 _BLAS_KERNELS = ("attention", "conv", "conv_integer", "matmul", "matmul_integer")
+
+
+_shape_of = attrgetter("shape")
 
 
 @dataclass(slots=True)
@@ -73,36 +77,31 @@ class Interpreter:
         """The outputs, for arrays of the inputs' types. They may be views of inputs or weights."""
         arrays = self._initial.copy()
         arrays[: len(inputs)] = inputs
-        with np.errstate(all="ignore"):
-            for instruction in self._instructions:
-                if timer is None:
-                    _execute(instruction, arrays)
-                else:
-                    start = perf_counter()
-                    _execute(instruction, arrays)
-                    timer(instruction.step, perf_counter() - start)
+        if self._instructions:
+            with np.errstate(all="ignore"):
+                _execute(self._instructions, arrays, timer)
         return [arrays[slot] for slot in self._results]
 
 
-def _execute(instruction: _Instruction, arrays: list[Any]) -> None:
-    step = instruction.step
-    operands = [arrays[slot] for slot in instruction.reads]
-    shapes = [operand.shape for operand in operands]
-    if shapes != instruction.checked:
-        check_step(step, operands)
-        instruction.checked = shapes
-    try:
-        result = step.function(*operands)
-        if result is NotImplemented:
-            result = run_ops(step.ops, dict(zip(step.inputs, operands, strict=True)))
-    except (QuantirError, *DATA_ERRORS) as error:
-        kind = LimitError if isinstance(error, LimitError | MemoryError) else InputError
-        raise kind(f"{step.ops[-1].where}: {explain(error)}") from error
-    if type(result) is np.ndarray:
-        arrays[instruction.writes[0]] = result
-    else:  # several results, or the scalar that numpy gives for rank 0
-        results = result if isinstance(result, tuple) else (result,)
-        for slot, array in zip(instruction.writes, results, strict=True):
-            arrays[slot] = np.asarray(array)
-    for slot in instruction.frees:
-        arrays[slot] = None
+def _execute(instructions: list[_Instruction], arrays: list[Any], timer: Timer | None) -> None:
+    read = arrays.__getitem__
+    for instruction in instructions:
+        start = timer and perf_counter()
+        step = instruction.step
+        operands = [*map(read, instruction.reads)]
+        if (shapes := [*map(_shape_of, operands)]) != instruction.checked:
+            check_step(step, operands)
+            instruction.checked = shapes
+        try:
+            result = step.function(*operands)
+        except (QuantirError, *DATA_ERRORS) as error:
+            raise step.failure(error) from error
+        if type(result) is np.ndarray:
+            arrays[instruction.writes[0]] = result
+        else:
+            for slot, array in zip(instruction.writes, step.results(result, operands), strict=True):
+                arrays[slot] = array
+        for slot in instruction.frees:
+            arrays[slot] = None
+        if timer and start:
+            timer(step, perf_counter() - start)

@@ -6,6 +6,8 @@ Exporters repeat the same shape arithmetic and the same masks in every layer.
 from collections.abc import Hashable
 
 from quantir.importer.passes.rewriting import Rewrite, Rewriter, rewrite
+from quantir.importer.passes.sizes import NamedSizes
+from quantir.runtime import primitives as p
 from quantir.runtime.ir.graph import Graph, Op, Value
 
 _COMPARED_BYTES = 256  # larger constants count as equal only if they are the same value
@@ -17,18 +19,40 @@ def share_common_subexpressions(graph: Graph) -> Graph:
 
 def _new_rule() -> Rewrite:
     seen: dict[Hashable, tuple[Value, ...]] = {}
+    sizes = NamedSizes()
 
     def share(b: Rewriter, op: Op) -> tuple[Value, ...] | None:
+        sizes.visit(op)
         if not op.primitive.deterministic:
             return None
-        earlier = seen.setdefault(_meaning(op), op.outputs)
+        if op.primitive is p.RESHAPE and (softmax := _unflattened_softmax(b, op, sizes)):
+            return (softmax,)
+        earlier = seen.setdefault(_meaning(op, sizes), op.outputs)
         return None if earlier is op.outputs else earlier
 
     return share
 
 
-def _meaning(op: Op) -> Hashable:
-    contents = op.output.contents if len(op.outputs) == 1 else None
+def _unflattened_softmax(b: Rewriter, op: Op, sizes: NamedSizes) -> Value | None:
+    """ONNX's version converter wraps each Softmax in two reshapes, even one along the last axis."""
+    softmax = b.made_by(op.inputs[0], p.SOFTMAX)
+    flatten = softmax and b.made_by(softmax.inputs[0], p.RESHAPE)
+    if softmax is None or flatten is None:
+        return None
+    x, rows = sizes[flatten.inputs[0]], sizes[flatten.output]
+    if not (x.shape and rows.shape and softmax.attributes["axis"] in (-1, rows.rank - 1)):
+        return None
+    if x.shape[-1] != rows.shape[-1] or x.shape != sizes[op.output].shape:
+        return None
+    b.origin = softmax.origin
+    result = b.emit(p.SOFTMAX, flatten.inputs[0], axis=-1, log=softmax.attributes["log"])
+    if producer := b.producer(result):
+        sizes.visit(producer)
+    return result
+
+
+def _meaning(op: Op, sizes: NamedSizes) -> Hashable:
+    contents = sizes[op.output].contents if len(op.outputs) == 1 else None
     if contents is not None and None not in (dims := tuple(contents.flat)):
         return op.output.type, dims  # the same sizes, from whichever tensor they were read
     return op.primitive, tuple(map(_identity, op.inputs)), tuple(op.attributes.items())

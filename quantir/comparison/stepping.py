@@ -7,36 +7,27 @@ from dataclasses import replace
 import numpy as np
 
 from quantir.runtime.engine import Engine
-from quantir.runtime.errors import DATA_ERRORS, InputError, LimitError, QuantirError, explain
+from quantir.runtime.errors import DATA_ERRORS, QuantirError
 from quantir.runtime.ir.dtypes import Array
 from quantir.runtime.ir.graph import Graph, Value
 from quantir.runtime.plan.guard import check_step
-from quantir.runtime.plan.steps import Step, choose_steps, run_ops
+from quantir.runtime.plan.steps import Step, choose_steps
 
 
+@np.errstate(all="ignore")
 def run_step(step: Step, operands: Sequence[Array]) -> list[Array]:
     check_step(step, operands)
-    result = _guarded(step, lambda: step.function(*operands))
-    return run_definition(step, operands) if result is NotImplemented else _as_arrays(result)
+    try:
+        returned = step.function(*operands)
+    except (QuantirError, *DATA_ERRORS) as error:
+        raise step.failure(error) from error
+    return step.results(returned, operands)
 
 
+@np.errstate(all="ignore")
 def run_definition(step: Step, operands: Sequence[Array]) -> list[Array]:
     """What the step's operations give one by one, without its kernel."""
-    known = dict(zip(step.inputs, operands, strict=True))
-    return _as_arrays(_guarded(step, lambda: run_ops(step.ops, known)))
-
-
-def _guarded(step: Step, compute: Callable[[], object]) -> object:
-    try:
-        with np.errstate(all="ignore"):
-            return compute()
-    except (QuantirError, *DATA_ERRORS) as error:
-        kind = LimitError if isinstance(error, LimitError | MemoryError) else InputError
-        raise kind(f"{step.ops[-1].where}: {explain(error)}") from error
-
-
-def _as_arrays(result: object) -> list[Array]:
-    return [np.asarray(array) for array in (result if isinstance(result, tuple) else (result,))]
+    return step.results(NotImplemented, operands)
 
 
 class Stepper:

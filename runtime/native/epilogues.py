@@ -61,12 +61,14 @@ def find_fused_product(op: Op, uses: Uses, room: int = _LONGEST) -> FusedProduct
         source = cast.inputs[0] if cast else value
         if source in uses.producers and uses.is_private(source) and op.inputs.count(value) == 1:
             fused = find_fused_product(uses.producers[source], uses, room - 1)
-            if fused and (extended := extend(fused.then(cast) if cast else fused, op, position)):
+            if fused and (
+                extended := extend(fused.then(cast) if cast else fused, op, position, uses)
+            ):
                 return extended
     return None
 
 
-def _requantize(fused: FusedProduct, op: Op, position: int) -> FusedProduct | None:
+def _requantize(fused: FusedProduct, op: Op, position: int, uses: Uses) -> FusedProduct | None:
     if (parameters := fused.channel_constants(op.inputs[1:])) is None:
         return None
     a_scale, b_scale, scale, zero_point = parameters
@@ -74,7 +76,7 @@ def _requantize(fused: FusedProduct, op: Op, position: int) -> FusedProduct | No
     return replace(fused.then(op), table=((a_scale * b_scale) / scale, zero_point, *bounds))
 
 
-def _clamp(fused: FusedProduct, op: Op, position: int) -> FusedProduct | None:
+def _clamp(fused: FusedProduct, op: Op, position: int, uses: Uses) -> FusedProduct | None:
     if not fused.table or (bound := fused.channel_constants(op.inputs[1:])) is None:
         return None
     narrow = np.maximum if op.primitive is p.MAX else np.minimum
@@ -92,7 +94,7 @@ def _may_be_residual(fused: FusedProduct, other: Value) -> bool:
     )
 
 
-def _quantized_add(fused: FusedProduct, op: Op, position: int) -> FusedProduct | None:
+def _quantized_add(fused: FusedProduct, op: Op, position: int, uses: Uses) -> FusedProduct | None:
     other = op.inputs[3 - position]
     parameters = fused.channel_constants(op.inputs[1:3] + op.inputs[4:])
     if not fused.table or parameters is None or not _may_be_residual(fused, other):
@@ -110,15 +112,19 @@ def _quantized_add(fused: FusedProduct, op: Op, position: int) -> FusedProduct |
     return FusedProduct(replace(extended, settings=settings), table, other, fused)
 
 
-def _scale(fused: FusedProduct, op: Op, position: int) -> FusedProduct | None:
+def _scale(fused: FusedProduct, op: Op, position: int, uses: Uses) -> FusedProduct | None:
     factor = op.inputs[1 - position]
     later = fused.residual or {Slot.SCALE, Slot.BIAS} & fused.product.sources.keys()
     if later or op.output.dtype != FLOAT32 or not fused.product.is_per_channel(factor):
         return None
-    return fused.then(op, slot=Slot.SCALE, operand=factor)
+    both = uses.made_by(factor, p.MUL)  # a dynamic input scale times the weights' scales
+    if both is None or not all(map(fused.product.is_per_channel, both.inputs)):
+        return fused.then(op, slot=Slot.SCALE, operand=factor)
+    fused = fused.then(both, slot=Slot.SCALE, operand=both.inputs[0])
+    return fused.then(op, slot=Slot.SCALE_FACTOR, operand=both.inputs[1])
 
 
-def _add(fused: FusedProduct, op: Op, position: int) -> FusedProduct | None:
+def _add(fused: FusedProduct, op: Op, position: int, uses: Uses) -> FusedProduct | None:
     other = op.inputs[1 - position]
     if op.output.dtype != FLOAT32 or fused.residual is not None:
         return None

@@ -2,8 +2,8 @@
 
 import math
 from collections.abc import Callable
-from functools import lru_cache
-from typing import Any, TypeAlias
+from functools import lru_cache, partial
+from typing import Any
 
 import numpy as np
 
@@ -13,17 +13,15 @@ from quantir.runtime.ir.types import Ints
 from quantir.runtime.ir.uses import Uses
 from quantir.runtime.native.epilogues import FusedProduct, find_fused_product
 from quantir.runtime.native.library import Library, empty
-from quantir.runtime.native.products import Method, Product, Slot
+from quantir.runtime.native.packing import Packer
+from quantir.runtime.native.products import Method, Settings, Slot
 from quantir.runtime.plan.steps import Step, run_ops
+from quantir.runtime.primitives.window import Window
 
-PANEL = 16
 _PACKED = (Method.CODES, Method.FLOATS, Method.DEPTHWISE)
 _SETTINGS, _INPUT, _OUTPUT, _WEIGHTS, _RESIDUAL = (
     int(Slot[name]) for name in ("SETTINGS", "INPUT", "OUTPUT", "WEIGHTS", "RESIDUAL")
 )
-
-Packed: TypeAlias = dict[tuple[Value, Method, int, bool], Array | None]
-"""The packed weights of one graph. Layers that share a weight share its packed form too."""
 
 
 def requantization_table(rows: tuple[Array, ...]) -> Array:
@@ -33,27 +31,10 @@ def requantization_table(rows: tuple[Array, ...]) -> Array:
     return table
 
 
-def _packer(library: Library, product: Product) -> Callable[[Array], Array | None]:
-    kernel, groups = library("pack"), product.settings.groups
-
-    def pack(w: Array) -> Array | None:
-        if w.size == 0:
-            return None
-        if product.window is None:
-            sets = w.reshape(-1, *w.shape[-2:], 1).swapaxes(1, 2)
-        else:
-            sets = w.reshape(groups, len(w) // groups, w.shape[1], -1)
-        count, filters, depth, taps = sets.shape
-        depth += depth % 2 if w.itemsize == 1 else 0
-        packed = empty((count, -(-filters // PANEL), taps, depth, PANEL), w.dtype)
-        return packed if kernel(sets, packed) else None
-
-    return pack
-
-
-def _geometry(product: Product) -> Callable[[Ints, Ints], tuple[Array, Ints, Ints | None]]:
+def _geometry(
+    settings: Settings, window: Window | None
+) -> Callable[[Ints, Ints], tuple[Array, Ints, Ints | None]]:
     """From the shapes of input and weights: the settings, the output's shape, and the input's."""
-    settings, window = product.settings, product.window
 
     @lru_cache(maxsize=8)
     def geometry(x: Ints, w: Ints) -> tuple[Array, Ints, Ints | None]:
@@ -69,12 +50,11 @@ def _geometry(product: Product) -> Callable[[Ints, Ints], tuple[Array, Ints, Int
 
 
 def _launcher(
-    library: Library, packed: Packed, fused: FusedProduct
-) -> tuple[list[Value], Callable[..., Any]]:
-    """The values that vary from run to run, and a function of their arrays and the residual."""
+    library: Library, packer: Packer, fused: FusedProduct
+) -> tuple[Method, list[Value], Callable[..., Any]]:
+    """The method, the values that vary by run, and a function of their arrays and the residual."""
     product, dtype = fused.product, fused.output.dtype
     settings, window = product.settings, product.window
-    kernel, geometry = library("product"), _geometry(product)
     template: list[Any] = [None] * len(Slot)
     inputs, feeds = [], []
     for slot, (value, prepare) in product.sources.items():
@@ -85,13 +65,16 @@ def _launcher(
             template[slot] = prepare(value.constant) if prepare else value.constant
     if fused.table:
         template[Slot.REQUANTIZATION] = requantization_table(fused.table)
-    pack = _packer(library, product) if settings.method in _PACKED else None
-    weights, panels = product.sources[Slot.WEIGHTS][0], template[_WEIGHTS]
-    if pack and weights.constant is not None and not settings.stacked:
-        key = (weights, settings.method, settings.groups, window is None)
-        if key not in packed:
-            packed[key] = pack(weights.constant)
-        panels, pack = packed[key], None
+    stored, pack = template[_WEIGHTS], None
+    panels = stored
+    if settings.method in _PACKED and (stored is None or settings.stacked):
+        pack = partial(packer.pack, product=product)
+    elif settings.method in _PACKED:
+        method, prepared = packer.prepare(product)
+        settings, panels = settings._replace(method=method), prepared[Slot.WEIGHTS]
+        for slot in prepared.keys() - {Slot.WEIGHTS}:
+            template[slot] = prepared[slot]
+    kernel, geometry = library("product"), _geometry(settings, window)
     rank = window.rank + 2 if window else 0
     to_last, to_first = (0, *range(2, rank), 1), (0, rank - 1, *range(1, rank - 1))
     stacked = settings.stacked
@@ -117,17 +100,17 @@ def _launcher(
             return NotImplemented
         return result.transpose(to_first) if window else result
 
-    return inputs, launch
+    return settings.method, inputs, launch
 
 
-def fused_product(library: Library, packed: Packed, op: Op, uses: Uses) -> Step | None:
+def fused_product(library: Library, packer: Packer, op: Op, uses: Uses) -> Step | None:
     fused = find_fused_product(op, uses)
     if fused is None:
         return None
     ops = fused.product.ops
     kind = "conv" if fused.product.window else "matmul"
-    name = f"native {kind} {fused.product.settings.method.name.lower()}"
-    inputs, launch = _launcher(library, packed, fused)
+    method, inputs, launch = _launcher(library, packer, fused)
+    name = f"native {kind} {method.name.lower()}"
     residual, plain = fused.residual, fused.plain
     if residual is None or plain is None:
         return Step(name, ops, tuple(inputs), launch)
@@ -143,6 +126,6 @@ def fused_product(library: Library, packed: Packed, op: Op, uses: Uses) -> Step 
 
     @lru_cache(maxsize=1)
     def launch_plain() -> Callable[..., Any]:
-        return _launcher(library, packed, plain)[1]
+        return _launcher(library, packer, plain)[2]
 
     return Step(name, ops, (*inputs, residual), launch_with_residual)

@@ -11,6 +11,7 @@ from quantir.runtime.ir.graph import Op
 from quantir.runtime.ir.uses import Uses
 from quantir.runtime.native import attention, chains, pooling
 from quantir.runtime.native.library import Library, flattened_pair
+from quantir.runtime.native.packing import Packer
 from quantir.runtime.native.product_steps import fused_product
 from quantir.runtime.plan.steps import Rule, Step
 
@@ -33,7 +34,7 @@ def native_rules(library: Library) -> list[Rule]:
     """Rules for one graph and the graphs nested in it."""
     return [
         partial(attention.spelled_out_attention, library),
-        partial(fused_product, library, {}),
+        partial(fused_product, library, Packer(library)),
         *(
             partial(rule, library)
             for rule in (

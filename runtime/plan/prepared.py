@@ -7,6 +7,7 @@ from quantir.runtime.ir.dtypes import EIGHT_BIT, UINT8, UINT16, Array, DType, is
 from quantir.runtime.ir.graph import Op, Value
 from quantir.runtime.ir.uses import Uses
 from quantir.runtime.plan.steps import Rule, Step, constants, run_ops
+from quantir.runtime.plan.views import views
 from quantir.runtime.primitives.integer import ExactFilters, ExactMatrix
 from quantir.runtime.primitives.qlinear import swaps_addends
 
@@ -109,4 +110,4 @@ def table_of_function(op: Op, uses: Uses) -> Step | None:
     return Step("table_of_function", ops, (codes,), lambda x: look_up(table, x.view(UINT8)))
 
 
-NUMPY_RULES: tuple[Rule, ...] = (prepared_weights, table_of_sums, table_of_function)
+NUMPY_RULES: tuple[Rule, ...] = (views, prepared_weights, table_of_sums, table_of_function)

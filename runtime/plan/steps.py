@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from quantir.runtime.errors import QuantirError
+from quantir.runtime.errors import DATA_ERRORS, InputError, LimitError, QuantirError, explain
 from quantir.runtime.ir.dtypes import Array
 from quantir.runtime.ir.graph import Graph, Op, Value
 from quantir.runtime.ir.uses import Uses
@@ -28,6 +28,20 @@ class Step:
     @property
     def outputs(self) -> tuple[Value, ...]:
         return self.ops[-1].outputs
+
+    def results(self, returned: Any, operands: Sequence[Array]) -> list[Array]:
+        """What `function` returned as arrays, or for `NotImplemented` what the definitions give."""
+        if returned is NotImplemented:
+            try:
+                returned = run_ops(self.ops, dict(zip(self.inputs, operands, strict=True)))
+            except (QuantirError, *DATA_ERRORS) as error:
+                raise self.failure(error) from error
+        return [*map(np.asarray, returned if isinstance(returned, tuple) else (returned,))]
+
+    def failure(self, error: Exception) -> QuantirError:
+        """An error that a kernel raised, with the node's name."""
+        kind = LimitError if isinstance(error, LimitError | MemoryError) else InputError
+        return kind(f"{self.ops[-1].where}: {explain(error)}")
 
 
 Rule: TypeAlias = Callable[[Op, Uses], Step | None]

@@ -18,7 +18,12 @@ awkward = st.sampled_from([1, 2, 3, 5, 7, 8, 15, 16, 17, 31, 33, 48, 70])
 def codes(rng, shape, dtype):
     """Uniform codes, or only the two extremes, which make the largest sums."""
     info = np.iinfo(dtype)
-    if rng.random() < 0.3:
+    if info.bits == 8 and np.prod(shape) > 16 and rng.random() < 0.4:
+        # Like trained weights: few neighbours would saturate the 8-bit instruction.
+        spread = rng.normal((info.min + info.max + 1) / 2, 20, shape)
+        spread[rng.random(shape) < 0.03] = rng.choice([info.min, info.max])
+        return np.clip(spread, info.min, info.max).astype(dtype)
+    if rng.random() < 0.4:
         return np.asarray(
             rng.choice([info.min, info.max], shape, p=rng.permutation([0.1, 0.9])), dtype
         )
@@ -95,6 +100,7 @@ class Twins(Builder):
                     initial=0
                 )
                 np.testing.assert_allclose(ours, theirs, 0, allowed, err_msg=name, strict=True)
+        return interpreter.steps
 
 
 def _recording(library, outcomes):

@@ -22,22 +22,34 @@ INLINE Ints round_to_ints(Floats x) { return (Ints)_mm256_cvtps_epi32(x); }
 INLINE Floats square_root(Floats x) { return _mm256_sqrt_ps(x); }
 INLINE bool any(Ints mask) { return _mm256_movemask_ps((Floats)mask); }
 
-INLINE Words add_pair_products(Words sums, Words a, Words b) {
-    /* Written out, because a tile needs all 16 registers and compilers reorder these and spill. */
-    Words products;
-    __asm__("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0"
-            : "+x"(sums), "=&x"(products)
-            : "x"(a), "x"(b));
+/* A tile needs all 16 registers. Given intrinsics, compilers reorder its steps and spill. */
+
+INLINE Words pair_products(Words a, Words b) {
+    __asm__ volatile("vpmaddwd %2, %1, %0" : "=x"(a) : "x"(a), "x"(b));
+    return a;
+}
+
+INLINE Halves byte_products(Words a, Words b) {
+    __asm__ volatile("vpmaddubsw %2, %1, %0" : "=x"(a) : "x"(a), "x"(b));
+    return (Halves)a;
+}
+
+INLINE Words add_halves_of_lanes(Halves v) {
+    static const Halves ones = {1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1};
+    __asm__ volatile("vpmaddwd %1, %0, %0" : "+x"(v) : "m"(ones));
+    return (Words)v;
+}
+
+INLINE Words accumulate(Words sums, Words v) {
+    __asm__ volatile("vpaddd %1, %0, %0" : "+x"(sums) : "x"(v));
     return sums;
 }
 
-INLINE Halves add_byte_products(Halves sums, Words a, Words b) {
-    Halves products;
-    __asm__("vpmaddubsw %3, %2, %1\n\tvpaddw %1, %0, %0"
-            : "+x"(sums), "=&x"(products)
-            : "x"(a), "x"(b));
+INLINE Halves accumulate_halves(Halves sums, Halves v) {
+    __asm__ volatile("vpaddw %1, %0, %0" : "+x"(sums) : "x"(v));
     return sums;
 }
+
 
 INLINE Words evens_then_odds(Words bytes) {
     __m128i order = _mm_setr_epi8(0, 2, 4, 6, 1, 3, 5, 7, 8, 10, 12, 14, 9, 11, 13, 15);

@@ -14,17 +14,21 @@ INLINE Ints round_to_ints(Floats x) { return vcvtnq_s32_f32(x); }
 INLINE Floats square_root(Floats x) { return vsqrtq_f32(x); }
 INLINE bool any(Ints mask) { return vmaxvq_u32((Words)mask); }
 
-INLINE Words add_pair_products(Words sums, Words a, Words b) {
+INLINE Words pair_products(Words a, Words b) {
     int16x8_t left = (int16x8_t)a, right = (int16x8_t)b;
     int32x4_t low = vmull_s16(vget_low_s16(left), vget_low_s16(right));
-    return sums + (Words)vpaddq_s32(low, vmull_high_s16(left, right));
+    return (Words)vpaddq_s32(low, vmull_high_s16(left, right));
 }
 
-INLINE Halves add_byte_products(Halves sums, Words a, Words b) {
-    int8x16_t left = (int8x16_t)a, right = (int8x16_t)b;
-    int16x8_t low = vmull_s8(vget_low_s8(left), vget_low_s8(right));
-    return sums + (Halves)vpaddq_s16(low, vmull_high_s8(left, right));
+INLINE Halves byte_products(Words a, Words b) {
+    int16x8_t low = vshrq_n_s16(vshlq_n_s16((int16x8_t)b, 8), 8),
+              high = vshrq_n_s16((int16x8_t)b, 8);
+    return ((Halves)a & 255) * (Halves)low + ((Halves)a >> 8) * (Halves)high;
 }
+
+INLINE Words add_halves_of_lanes(Halves v) { return (Words)vpaddlq_s16((int16x8_t)v); }
+INLINE Words accumulate(Words sums, Words v) { return sums + v; }
+INLINE Halves accumulate_halves(Halves sums, Halves v) { return sums + v; }
 
 INLINE Words evens_then_odds(Words bytes) {
     uint8x16_t order = {0, 2, 4, 6, 1, 3, 5, 7, 8, 10, 12, 14, 9, 11, 13, 15};

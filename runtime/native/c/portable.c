@@ -32,15 +32,21 @@ INLINE Floats square_root(Floats x) {
 
 INLINE bool any(Ints mask) { return mask[0] | mask[1] | mask[2] | mask[3]; }
 
-INLINE Words add_pair_products(Words sums, Words a, Words b) {
-    Words low = (Words)((Ints)(a << 16) >> 16) * (Words)((Ints)(b << 16) >> 16);
-    return sums + low + (Words)((Ints)a >> 16) * (Words)((Ints)b >> 16);
+INLINE Words low_halves(Words v) { return (Words)((Ints)(v << 16) >> 16); }
+INLINE Words high_halves(Words v) { return (Words)((Ints)v >> 16); }
+
+INLINE Words pair_products(Words a, Words b) {
+    return low_halves(a) * low_halves(b) + high_halves(a) * high_halves(b);
 }
 
-INLINE Halves add_byte_products(Halves sums, Words a, Words b) {
+INLINE Halves byte_products(Words a, Words b) {
     Halves low = ((Halves)a & 255) * (Halves)((SignedHalves)((Halves)b << 8) >> 8);
-    return sums + low + ((Halves)a >> 8) * (Halves)((SignedHalves)b >> 8);
+    return low + ((Halves)a >> 8) * (Halves)((SignedHalves)b >> 8);
 }
+
+INLINE Words add_halves_of_lanes(Halves v) { return low_halves((Words)v) + high_halves((Words)v); }
+INLINE Words accumulate(Words sums, Words v) { return sums + v; }
+INLINE Halves accumulate_halves(Halves sums, Halves v) { return sums + v; }
 
 INLINE Words evens_then_odds(Words bytes) {
     char from[sizeof bytes], to[sizeof bytes];

@@ -24,10 +24,15 @@ INLINE Floats round_even(Floats x);
 INLINE Ints round_to_ints(Floats x); /* for magnitudes below 2^22 */
 INLINE Floats square_root(Floats x);
 INLINE bool any(Ints mask);
-/* Adds the products of each lane's two signed 16-bit halves to `sums`, exactly. */
-INLINE Words add_pair_products(Words sums, Words a, Words b);
-/* Adds the products of each half's two bytes: codes below 16 in `a`, and signed bytes in `b`. */
-INLINE Halves add_byte_products(Halves sums, Words a, Words b);
+/* The steps of the innermost loops. Integer sums wrap. */
+INLINE Words pair_products(Words a, Words b); /* of each lane's two signed halves, added */
+/* The same for each half's two bytes, unsigned in `a` and signed in `b`. The caller has made sure
+ * that the sum fits in 16 bits. */
+INLINE Halves byte_products(Words a, Words b);
+INLINE Words add_halves_of_lanes(Halves v); /* as signed numbers */
+INLINE Words accumulate(Words sums, Words v);
+INLINE Halves accumulate_halves(Halves sums, Halves v);
+
 INLINE Words evens_then_odds(Words bytes);                            /* within each eight bytes */
 INLINE Ints load_bytes(const char *from, bool is_signed);             /* LANES of them */
 INLINE Halves load_bytes_as_halves(const char *from, bool is_signed); /* 2 * LANES */

@@ -78,7 +78,14 @@ def test_blockwise_weights(by_row, rng, dtype, sizes, has_zero_points):
     b.check(b.matmul(x, b.transpose(w, (1, 0)) if by_row else w), tolerance=SUMS)
 
 
-@given(seeds, awkward, st.integers(1, 20), awkward, st.sampled_from([32, 64, 512]), st.booleans())
+@given(
+    seeds,
+    st.just(1) | awkward,
+    st.integers(1, 20),
+    awkward,
+    st.sampled_from([32, 64, 512]),
+    st.booleans(),
+)
 def test_4_bit_weights_with_input_rounded_to_8_bits(
     rng, rows, chunks, filters, block, has_zero_points
 ):

@@ -84,6 +84,31 @@ def test_matrix_product(rng, stacks, rows, sizes, left, right, ending):
     b.check(finish(b, sums, ending, left, (filters,)), steps=steps_for(ending, filters))
 
 
+@given(seeds, windows(), code_types, code_types, st.integers(1, 2), awkward, st.integers(0, 3))
+def test_the_8_bit_instruction_never_saturates(
+    rng, geometry, dtype, w_dtype, groups, filters, risks
+):
+    """Weights at the very edge of what it can add, and a few beyond, meet the largest inputs."""
+    (window, sizes), b = geometry, Twins(rng)
+    w = rng.choice([-64, 64], (groups * filters, 51, *window.kernel))
+    for _ in range(risks):
+        first = rng.integers(0, 50, endpoint=True) // 2 * 2
+        w[rng.integers(len(w)), first : first + 2, *[-1] * window.rank] = rng.choice(
+            [-128, 65, 127]
+        )
+    zero = 128 if w_dtype == np.uint8 else 0
+    x = np.full((1, groups * 51, *sizes), np.iinfo(dtype).max, dtype)
+    x[rng.random(x.shape) < 0.2] = 3
+    operands = (
+        b.fed(x),
+        b.fed(codes(rng, (), dtype)),
+        b.constant(w + zero, w_dtype),
+        b.constant(zero, w_dtype),
+    )
+    steps = b.check(b.emit(p.CONV_INTEGER, *operands, window=window, group=groups))
+    assert steps[0].kernel == "native conv bytes"
+
+
 def test_the_largest_products_do_not_saturate_and_sums_wrap(rng):
     b, depth = Twins(rng), 40_000  # 255 * 255 * depth is beyond int32
     x, w = b.fed(np.full((7, depth), 255, np.uint8)), b.constant(np.full((depth, 17), 127, np.int8))

@@ -35,6 +35,12 @@ def valid_calls(rng):
         w = b.constant(codes(rng, (18, 18 // group, 3, 3), np.uint8))
         sums = b.emit(p.CONV_INTEGER, image, zero, w, zero, window=window, group=group)
         outputs.append(b.emit(p.REQUANTIZE, sums, scale, scale, scale, zero))
+    mild = np.where(rng.random((40, 2, 3, 3)) < 0.05, 127, 0).astype(np.int8)
+    signed = (
+        b.constant(mild.repeat(9, 1) // np.int8([[[127]]] * 16 + [[[1]]] * 2)),
+        b.constant(0, np.int8),
+    )
+    outputs.append(b.emit(p.CONV_INTEGER, image, zero, *signed, window=window, group=1))
     nibbles = b.emit(p.UNPACK, b.constant(codes(rng, (64, 32), np.uint8)), dtype=UINT4, count=64)
     w = b.dequantize(
         nibbles, b.constant(scales(rng, (64, 2))), b.constant(8, UINT4), ((0, 1), (1, 32))
@@ -83,7 +89,7 @@ def damaged(rng, array):
 @pytest.mark.parametrize("instruction_set", INSTRUCTION_SETS)
 def test_damaged_operands_never_lead_out_of_bounds(instruction_set, rng):
     calls, refused = valid_calls(rng), 0
-    assert len({name for name, _ in calls}) == 9
+    assert len({name for name, _ in calls}) == 10
     library = served("sanitized", instruction_set, 2)
     for name, operands in calls * 150:
         operands = list(operands)

@@ -12,6 +12,15 @@
 #include "attention.h"
 
 static const Kernel *const all_kernels[] = {
-    &elementwise_kernel, &look_up_kernel, &moments_kernel,   &dynamic_quantize_kernel, &pack_kernel,
-    &product_kernel,     &softmax_kernel, &attention_kernel, &rotary_kernel,           NULL,
+    &elementwise_kernel,
+    &look_up_kernel,
+    &moments_kernel,
+    &dynamic_quantize_kernel,
+    &pack_kernel,
+    &survey_kernel,
+    &product_kernel,
+    &softmax_kernel,
+    &attention_kernel,
+    &rotary_kernel,
+    NULL,
 };

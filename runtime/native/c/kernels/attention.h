@@ -109,8 +109,8 @@ static void attention_task(const void *data, int64_t task, Worker *worker) {
                         job->q->strides[3], size, FLOAT_ELEMENTS);
         }
         for (int64_t key = 0; key < job->keys; key += PANEL) {
-            float_tile(rows, (char *)queries, query_rows, &(Patch){&no_offset, 1, size},
-                       worker->scratch + key * size * 4, sums);
+            float_tile(rows, (char *)queries, query_rows,
+                       &(Patch){&no_offset, 1, size, worker->scratch + key * size * 4}, sums);
             for (int row = 0; row < rows; row++) EACH_VECTOR
                     store_words(scores + row * job->padded_keys + key + v * LANES, sums[row][v]);
         }
@@ -120,8 +120,10 @@ static void attention_task(const void *data, int64_t task, Worker *worker) {
             inverses[row] = 1 / weigh_keys(job, scores + row * job->padded_keys, bias);
         }
         for (int64_t column = 0, width = job->v->shape[3]; column < width; column += PANEL) {
-            float_tile(rows, (char *)scores, score_rows, &(Patch){&no_offset, 1, job->keys},
-                       worker->scratch + job->values_at + column * job->keys * 4, sums);
+            float_tile(rows, (char *)scores, score_rows,
+                       &(Patch){&no_offset, 1, job->keys,
+                                worker->scratch + job->values_at + column * job->keys * 4},
+                       sums);
             for (int row = 0; row < rows; row++) {
                 float *to = (float *)row_of(job->output, batch, heads[row], positions[row]);
                 for (int64_t v = 0, at = column; v < VECTORS && at < width; v++, at += LANES)

@@ -17,6 +17,7 @@ enum {
 /* One panel's parameters. */
 typedef struct {
     Words integer_bias[VECTORS];
+    Ints zero_points[VECTORS];
     Floats scale[VECTORS], bias[VECTORS], table[TABLE_ROWS][VECTORS];
     bool has_float_sums, has_scale, has_bias, from_codes, signed_residual, residual_first;
     int64_t width, row_bytes;
@@ -27,15 +28,26 @@ static void load_epilogue(const Product *job, Epilogue *e, int64_t first, int64_
     memset(e->integer_bias, 0, sizeof e->integer_bias);
     if (t[INTEGER_BIAS].data) load_columns(e->integer_bias, &t[INTEGER_BIAS], 0, 0, first, width);
     if ((e->has_scale = t[SCALE].data)) load_columns(e->scale, &t[SCALE], 0, 0, first, width);
+    Words factors[VECTORS];
+    if (t[SCALE].data && t[SCALE_FACTOR].data) {
+        load_columns(factors, &t[SCALE_FACTOR], 0, 0, first, width);
+        EACH_VECTOR e->scale[v] *= (Floats)factors[v];
+    }
+    if (t[WEIGHT_SUMS].data) {
+        load_columns(factors, &t[WEIGHT_SUMS], 0, 0, first, width);
+        EACH_VECTOR e->integer_bias[v] -= factors[v] * (uint32_t)job->zero_point;
+    }
     if ((e->has_bias = t[BIAS].data)) load_columns(e->bias, &t[BIAS], 0, 0, first, width);
     for (int row = 0; table->data && row < table->shape[0]; row++)
         load_columns(e->table[row], table, 1, row * table->strides[0], first, width);
     if (table->data) /* the bounds apply before the zero point is added */
-        EACH_VECTOR
-            e->table[LOW][v] -= e->table[ZERO_POINT][v],
-                e->table[HIGH][v] -= e->table[ZERO_POINT][v];
+        EACH_VECTOR {
+            e->table[LOW][v] -= e->table[ZERO_POINT][v];
+            e->table[HIGH][v] -= e->table[ZERO_POINT][v];
+            e->zero_points[v] = round_to_ints(e->table[ZERO_POINT][v]);
+        }
     e->from_codes = t[INPUT_TENSOR].itemsize == 1;
-    e->has_float_sums = job->is.method != CODES;
+    e->has_float_sums = job->is.method > BYTES;
     e->signed_residual = job->is.signed_residual;
     e->residual_first = job->is.residual_first;
     e->width = width;
@@ -56,7 +68,7 @@ INLINE void finish_codes(const Epilogue *restrict e, int rows, Sums sums, char *
             Floats scaled = to_floats(integer_sums(e, sums[row][v], v, has_float_sums)) *
                             e->table[MULTIPLIER][v];
             Floats clamped = at_most(at_least(scaled, e->table[LOW][v]), e->table[HIGH][v]);
-            codes[v] = round_to_ints(clamped) + round_to_ints(e->table[ZERO_POINT][v]);
+            codes[v] = round_to_ints(clamped) + e->zero_points[v];
             if (!residual) continue;
             Floats own = to_floats(codes[v]), own_ratio = e->table[OWN_RATIO][v],
                    total = e->table[OFFSET][v];
@@ -114,7 +126,7 @@ INLINE void finish_tile(const Epilogue *e, int64_t itemsize, int rows, Sums sums
 
 static Status check_epilogue(const Product *job) {
     const Tensor *t = job->operands, *table = &t[REQUANTIZATION];
-    for (int operand = INTEGER_BIAS; operand <= BIAS; operand++)
+    for (int operand = WEIGHT_SUMS; operand <= BIAS; operand++)
         REQUIRE(!t[operand].data || t[operand].shape[0] == 1 || t[operand].shape[0] == job->is.filters);
     REQUIRE(t[OUTPUT].itemsize == (table->data ? 1 : 4));
     REQUIRE(!table->data || table->shape[0] == (t[RESIDUAL].data ? TABLE_ROWS : OWN_RATIO));

@@ -11,10 +11,9 @@ typedef struct {
 static int64_t stored_words(const Product *job) { return divide_up(job->depth * job->is.bits, 32); }
 static int64_t block_count(const Product *job) { return divide_up(job->depth, job->is.block); }
 
-/* The bytes of the next panel are far away in memory. Asking early hides that. */
-INLINE void prefetch(const char *from, int64_t bytes) {
-    for (int64_t at = 0; at < bytes; at += 64)
-        __builtin_prefetch((const void *)((uintptr_t)from + at), 0, 2);
+/* Asking early for the next panel hides the wait for memory. Any address may be asked for. */
+INLINE void prefetch(uintptr_t from, int64_t bytes) {
+    for (int64_t at = 0; at < bytes; at += 64) __builtin_prefetch((const void *)(from + at), 0, 0);
 }
 
 static void gather_blocks(const Product *job, char *to, const Tensor *t, int64_t first,
@@ -30,16 +29,12 @@ INLINE int64_t block_offset(const Tensor *t, int64_t block) {
     return t->strides[0] == 0 && t->strides[1] == 0 ? 0 : block * PANEL_BYTES;
 }
 
-static StoredPanel read_stored(const Product *job, char *spare, int64_t first, int64_t width) {
-    const Tensor *w = &job->operands[WEIGHTS], *scales = &job->operands[WEIGHT_SCALES];
+static StoredPanel read_parameters(const Product *job, char *spare, int64_t first, int64_t width) {
+    const Tensor *scales = &job->operands[WEIGHT_SCALES];
     int64_t parameter_bytes = block_count(job) * PANEL_BYTES;
     StoredPanel panel = {spare + 2 * parameter_bytes, spare, spare + parameter_bytes};
     gather_blocks(job, panel.scales, scales, first, width);
     gather_blocks(job, panel.zero_points, &job->operands[WEIGHT_ZERO_POINTS], first, width);
-    if (job->is.weights_by_row) {
-        const char *rows = w->data + first * w->shape[1];
-        gather_panel(panel.words, rows, width, stored_words(job), w->shape[1], 4);
-    }
     return panel;
 }
 
@@ -117,7 +112,7 @@ static void round_rows(const Product *job, char *to, const char *from, int64_t s
                 UNROLLED for (int i = 0; i < ROUNDED_CHUNK; i += sizeof(Words)) {
                     Words reordered = evens_then_odds(load_words(codes + i));
                     store_words(chunk->codes + i, reordered);
-                    sums = (Words)add_byte_products((Halves)sums, 0x01010101 + (Words){0}, reordered);
+                    sums = (Words)((Halves)sums + byte_products(0x01010101 + (Words){0}, reordered));
                 }
                 chunk->sums[0] = (int16_t)sum_of_lanes(to_floats((Ints)(sums << 16) >> 16));
                 chunk->sums[1] = (int16_t)sum_of_lanes(to_floats((Ints)sums >> 16));
@@ -126,59 +121,103 @@ static void round_rows(const Product *job, char *to, const char *from, int64_t s
         }
 }
 
-static void split_nibbles(const Product *job, WeightChunk *chunks, StoredPanel stored, int64_t first) {
-    const Tensor *w = &job->operands[WEIGHTS], *scales = &job->operands[WEIGHT_SCALES];
+INLINE Halves negated_halves(Floats zero_points) {
+    Words negated = (Words)round_to_ints(-zero_points);
+    return (Halves)((negated & 0xffff) | negated << 16);
+}
+
+static void split_nibbles(const Product *job, WeightChunk *chunks, StoredPanel stored) {
     int64_t count = job->depth / ROUNDED_CHUNK, per_block = job->is.block / ROUNDED_CHUNK;
-    const char *next = w->data + smaller(first + PANEL, w->shape[0] - 1) * w->shape[1];
-    const char *next_scales = scales->data + smaller(first + PANEL, w->shape[0] - 1) * scales->strides[0];
-    for (int64_t index = 0, block = 0, used = 0; index < count; index++) {
+    for (int64_t index = 0; index < count; index++) {
         WeightChunk *chunk = &chunks[index];
-        prefetch(next + index * PANEL * ROUNDED_CHUNK / 2, PANEL * ROUNDED_CHUNK / 2);
-        prefetch(next_scales + block * PANEL_BYTES, PANEL_BYTES);
+        const char *words = stored.words + index * ROUNDED_CHUNK / 8 * PANEL_BYTES;
+        int64_t block = (uint32_t)index / (uint32_t)per_block;
+        const char *scales = stored.scales + block_offset(&job->operands[WEIGHT_SCALES], block);
+        const char *zero_points = stored.zero_points + block_offset(&job->operands[WEIGHT_ZERO_POINTS], block);
         EACH_VECTOR {
-            int64_t at = v * sizeof(Words);
             UNROLLED for (int word = 0; word < ROUNDED_CHUNK / 8; word++) {
-                Words codes = load_words(stored.words + (index * ROUNDED_CHUNK / 8 + word) * PANEL_BYTES + at);
+                Words codes = load_words(words + word * PANEL_BYTES + v * sizeof(Words));
                 chunk->codes[2 * word][v] = codes & 0x0f0f0f0f;
                 chunk->codes[2 * word + 1][v] = codes >> 4 & 0x0f0f0f0f;
             }
-            Floats zero_points = load(stored.zero_points + block_offset(&job->operands[WEIGHT_ZERO_POINTS], block) + at);
-            Words negated = (Words)round_to_ints(-zero_points);
-            chunk->negated_zero_points[v] = (Halves)((negated & 0xffff) | negated << 16);
-            chunk->scales[v] = load(stored.scales + block_offset(scales, block) + at);
+            chunk->negated_zero_points[v] = negated_halves(load(zero_points + v * sizeof(Words)));
+            chunk->scales[v] = load(scales + v * sizeof(Words));
         }
-        if (++used == per_block) used = 0, block++;
     }
 }
 
-INLINE void rounded_products(int rows, const char *slab, const int32_t *pixels, const Patch *patch,
-                             const char *panel, Sums result, int unused) {
-    const WeightChunk *weights = (const WeightChunk *)panel;
+INLINE Floats add_chunk(Floats total, Halves sums, Floats weight_scales, const InputChunk *x) {
+    return multiply_add(to_floats((Ints)add_halves_of_lanes(sums)), weight_scales * x->scale, total);
+}
+
+INLINE void rounded_products(int rows, const char *slab, const int32_t *pixels, const Patch *patch, Sums result, int unused) {
+    const WeightChunk *weights = (const WeightChunk *)patch->panel;
     EACH_SUM result[row][v] = (Words){0};
     for (int64_t index = 0; index < patch->words; index++, weights++) {
         const InputChunk *x[ROWS];
         Halves sums[ROWS][VECTORS];
-        EACH_ROW {
-            x[row] = (const InputChunk *)(slab + pixels[row]) + index;
-            EACH_VECTOR sums[row][v] = (Halves)splat_word(x[row]->sums) * weights->negated_zero_points[v];
+        EACH_ROW x[row] = (const InputChunk *)(slab + pixels[row]) + index;
+        EACH_SUM sums[row][v] = (Halves)splat_word(x[row]->sums) * weights->negated_zero_points[v];
+#pragma GCC unroll 1 /* unrolled, it runs out of registers */
+        for (int word = 0; word < ROUNDED_CHUNK / 4; word++) {
+            Words codes[VECTORS];
+            EACH_VECTOR codes[v] = weights->codes[word][v];
+            EACH_ROW {
+                Words input = splat_word(x[row]->codes + 4 * word);
+                Halves products[VECTORS];
+                EACH_VECTOR products[v] = byte_products(codes[v], input);
+                EACH_VECTOR sums[row][v] = accumulate_halves(sums[row][v], products[v]);
+            }
         }
-        _Pragma("GCC unroll 1") for (int word = 0; word < ROUNDED_CHUNK / 4; word++) EACH_ROW {
-            Words codes = splat_word(x[row]->codes + 4 * word);
-            EACH_VECTOR sums[row][v] = add_byte_products(sums[row][v], weights->codes[word][v], codes);
-        }
-        EACH_SUM {
-            Words total = add_pair_products((Words){0}, (Words)sums[row][v], 0x10001 + (Words){0});
-            Floats scale = weights->scales[v] * x[row]->scale;
-            result[row][v] = (Words)multiply_add(to_floats((Ints)total), scale, (Floats)result[row][v]);
-        }
+        EACH_SUM result[row][v] = (Words)add_chunk((Floats)result[row][v], sums[row][v], weights->scales[v], x[row]);
     }
 }
 
 DEFINE_TILE(rounded_tile, rounded_products, 0)
 
+INLINE bool suits_one_row(const Product *job, int64_t rows, int64_t width) {
+    return job->is.method == LOW_BITS_ROUNDED && rows == 1 && width == PANEL && job->depth % (8 * LANES) == 0;
+}
+
+/* One row reads each weight once, so the panel is never written out. The sums are the tile's. */
+static void one_rounded_row(const Product *job, char *scratch, int64_t first, Sums result) {
+    const Tensor *w = &job->operands[WEIGHTS], *scales = &job->operands[WEIGHT_SCALES];
+    const Tensor *zero_points = &job->operands[WEIGHT_ZERO_POINTS];
+    StoredPanel stored = read_parameters(job, scratch + job->spare_at, first, PANEL);
+    int64_t row_bytes = w->shape[1], per_block = job->is.block / ROUNDED_CHUNK, bytes = job->depth / 2;
+    int64_t scale_step = block_offset(scales, 1), zero_step = block_offset(zero_points, 1);
+    uintptr_t ahead = (uintptr_t)w->data + (uintptr_t)((first + PANEL) * row_bytes);
+    prefetch((uintptr_t)scales->data + (uintptr_t)((first + 2 * PANEL) * scales->strides[0]), block_count(job) * PANEL_BYTES);
+    for (int v = 0; v < VECTORS; v++) {
+        const char *rows = w->data + (first + v * LANES) * row_bytes;
+        const char *scale = stored.scales + v * sizeof(Words), *zero = stored.zero_points + v * sizeof(Words);
+        const InputChunk *x = (const InputChunk *)scratch;
+        Floats total = {0};
+        for (int64_t at = 0, used = 0; at < bytes; at += sizeof(Words), ahead += LANES * sizeof(Words)) {
+            prefetch(ahead, LANES * sizeof(Words));
+            Words words[LANES];
+            UNROLLED for (int i = 0; i < LANES; i++) words[i] = load_words(rows + i * row_bytes + at);
+            transpose(words);
+            UNROLLED for (int start = 0; start < LANES; start += ROUNDED_CHUNK / 8, x++) {
+                Halves sums = (Halves)splat_word(x->sums) * negated_halves(load(zero));
+                UNROLLED for (int i = 0; i < ROUNDED_CHUNK / 8; i++) {
+                    sums += byte_products(words[start + i] & 0x0f0f0f0f, splat_word(x->codes + 8 * i));
+                    sums += byte_products(words[start + i] >> 4 & 0x0f0f0f0f, splat_word(x->codes + 8 * i + 4));
+                }
+                total = add_chunk(total, sums, load(scale), x);
+                if (++used == per_block) used = 0, scale += scale_step, zero += zero_step;
+            }
+        }
+        result[0][v] = (Words)total;
+    }
+}
+
 static void expand_low_bits(const Product *job, char *to, char *spare, int64_t first, int64_t width) {
-    StoredPanel stored = read_stored(job, spare, first, width);
-    if (job->is.method == LOW_BITS_ROUNDED) split_nibbles(job, (WeightChunk *)to, stored, first);
+    const Tensor *w = &job->operands[WEIGHTS];
+    StoredPanel stored = read_parameters(job, spare, first, width);
+    if (job->is.weights_by_row)
+        gather_panel(stored.words, w->data + first * w->shape[1], width, stored_words(job), w->shape[1], 4);
+    if (job->is.method == LOW_BITS_ROUNDED) split_nibbles(job, (WeightChunk *)to, stored);
     else if (job->is.bits == 2) dequantize_panel(job, to, stored, first, width, 2);
     else if (job->is.bits == 4) dequantize_panel(job, to, stored, first, width, 4);
     else dequantize_panel(job, to, stored, first, width, 8);

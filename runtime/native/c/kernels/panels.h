@@ -25,48 +25,83 @@ static void gather_panel(char *to, const char *from, int64_t width, int64_t dept
     }
 }
 
-/* The same for 8-bit codes, which stay narrow: [depth / 2][PANEL][2]. */
-static void gather_code_panel(char *restrict to, const char *restrict from, int64_t width,
-                              int64_t depth, int64_t column_stride, int64_t depth_stride) {
-    for (int64_t k = 0; k < depth; k += 2, to += 2 * PANEL) {
-        const char *first = from + k * depth_stride;
-        const char *second = k + 1 < depth ? first + depth_stride : first; /* meets only zeros */
-        if (width == PANEL && column_stride == 1)
+/* The same for 8-bit codes, `per_word` of them together: [depth / per_word][PANEL][per_word]. */
+INLINE void gather_code_panel(char *restrict to, const char *restrict from, int64_t width, int64_t depth, int64_t column_stride, int64_t depth_stride, int per_word) {
+    if (per_word == 4 && depth_stride == 1 && depth % 4 == 0) {
+        gather_panel(to, from, width, depth / 4, column_stride, 4);
+        return;
+    }
+    for (int64_t k = 0; k < depth; k += per_word, to += per_word * PANEL) {
+        const char *row = from + k * depth_stride;
+        if (width == PANEL && k + per_word <= depth && column_stride == 1)
             for (int column = 0; column < PANEL; column++)
-                to[2 * column] = first[column], to[2 * column + 1] = second[column];
+                for (int i = 0; i < per_word; i++) to[per_word * column + i] = row[column + i * depth_stride];
         else
-            for (int column = 0; column < PANEL; column++) {
-                to[2 * column] = column < width ? first[column * column_stride] : 0;
-                to[2 * column + 1] = column < width ? second[column * column_stride] : 0;
-            }
+            for (int column = 0; column < PANEL; column++)
+                for (int i = 0; i < per_word; i++)
+                    to[per_word * column + i] = column < width && k + i < depth ? row[column * column_stride + i * depth_stride] : 0;
     }
 }
 
-/* Pack: (weights [sets, filters, channels, taps], packed [sets, panels, taps, depth, PANEL]).
- * A set is a group of a convolution or one matrix of a stack. Codes have an even depth. */
+/* Pack: (weights [sets, filters, channels, taps], packed [sets, panels, taps, words, PANEL, per
+ * word]). A set is a group of a convolution, or one matrix of a stack. */
 
 static void pack_task(const void *job, int64_t task, Worker *worker) {
     const Tensor *w = job, *packed = w + 1;
     int64_t set = task / packed->shape[1], first = task % packed->shape[1] * PANEL;
-    int64_t tap_bytes = packed->shape[3] * PANEL * w->itemsize;
-    for (int64_t tap = 0; tap < w->shape[3]; tap++)
-        (w->itemsize == 1 ? gather_code_panel : gather_panel)(
-            packed->data + (task * w->shape[3] + tap) * tap_bytes,
-            w->data + set * w->strides[0] + first * w->strides[1] + tap * w->strides[3],
-            smaller(PANEL, w->shape[1] - first), w->shape[2], w->strides[1], w->strides[2]);
+    int64_t width = smaller(PANEL, w->shape[1] - first), per_word = packed->shape[5];
+    int64_t tap_bytes = packed->shape[3] * PANEL * per_word * w->itemsize;
+    for (int64_t tap = 0; tap < w->shape[3]; tap++) {
+        char *to = packed->data + (task * w->shape[3] + tap) * tap_bytes;
+        const char *from = w->data + set * w->strides[0] + first * w->strides[1] + tap * w->strides[3];
+        if (per_word == 1) gather_panel(to, from, width, w->shape[2], w->strides[1], w->strides[2]);
+        else if (per_word == 2) gather_code_panel(to, from, width, w->shape[2], w->strides[1], w->strides[2], 2);
+        else gather_code_panel(to, from, width, w->shape[2], w->strides[1], w->strides[2], 4);
+    }
 }
 
 static Status pack(const Tensor *operands, int threads) {
     const Tensor *w = operands, *packed = w + 1;
-    REQUIRE(packed->itemsize == w->itemsize && (w->itemsize == 1 || w->itemsize == 4));
+    int64_t per_word = packed->shape[5];
+    REQUIRE(per_word == 1 || per_word == 2 || per_word == 4);
+    REQUIRE(packed->itemsize == w->itemsize && w->itemsize == (per_word == 1 ? 4 : 1));
     REQUIRE(packed->shape[0] == w->shape[0] && packed->shape[1] == divide_up(w->shape[1], PANEL));
     REQUIRE(packed->shape[2] == w->shape[3] && packed->shape[4] == PANEL);
-    REQUIRE(packed->shape[3] == round_up(w->shape[2], w->itemsize == 1 ? 2 : 1));
-    return run_tasks(pack_task, operands, packed->shape[0] * packed->shape[1],
-                     (double)element_count(w), 0, threads);
+    REQUIRE(packed->shape[3] == divide_up(w->shape[2], per_word));
+    return run_tasks(pack_task, operands, packed->shape[0] * packed->shape[1], (double)element_count(w), 0, threads);
 }
 
-static const Kernel pack_kernel = {"pack", pack, {{ANY, 4, 0}, {ANY, 5, CONTIGUOUS | WRITTEN}}};
+static const Kernel pack_kernel = {"pack", pack, {{ANY, 4, 0}, {ANY, 6, CONTIGUOUS | WRITTEN}}};
+
+/* Survey: (signed bytes packed as [panels, words, PANEL * 4], risky [panels, words], sums [panels,
+ * PANEL]). Two products with unsigned bytes can leave 16 bits only if their weights add up to more
+ * than 128 in size. A word is risky if that is so anywhere in the panel. */
+
+static void survey_task(const void *job, int64_t panel, Worker *worker) {
+    const Tensor *operands = job;
+    int64_t words = operands[0].shape[1];
+    Words sums[VECTORS] = {{0}};
+    for (int64_t word = panel * words; word < (panel + 1) * words; word++) {
+        Words risky = {0};
+        EACH_VECTOR {
+            Words weights = load_words(operands[0].data + word * PANEL_BYTES + v * sizeof(Words));
+            Halves pairs = byte_products(0x01010101 + (Words){0}, weights);
+            risky |= (Words)(pairs + 128 > 256);
+            sums[v] += add_halves_of_lanes(pairs);
+        }
+        operands[1].data[word] = any((Ints)(risky != 0));
+    }
+    memcpy(operands[2].data + panel * PANEL_BYTES, sums, PANEL_BYTES);
+}
+
+static Status survey(const Tensor *operands, int threads) {
+    int64_t panels = operands[0].shape[0], words = operands[0].shape[1];
+    REQUIRE(operands[0].shape[2] == PANEL_BYTES && element_count(&operands[1]) == panels * words);
+    REQUIRE(element_count(&operands[2]) == panels * PANEL);
+    return run_tasks(survey_task, operands, panels, (double)(4 * panels * words), 0, threads);
+}
+
+static const Kernel survey_kernel = {"survey", survey, {{1, 3, CONTIGUOUS}, {1, 2, CONTIGUOUS | WRITTEN}, {4, 2, CONTIGUOUS | WRITTEN}}};
 
 /* Widens a packed panel and subtracts its zero points, once for all the tiles that read it. */
 INLINE void center_panel(char *to, const char *from, int64_t words, const float *zero_points,

@@ -12,7 +12,7 @@ static const char *prepare_panel(const Product *job, char *scratch, int64_t pane
                                  int64_t width) {
     const Tensor *w = &job->operands[WEIGHTS];
     char *to = scratch + job->panel_at;
-    if (job->is.method == FLOATS || job->is.method == DEPTHWISE)
+    if (job->is.method == BYTES || job->is.method == FLOATS || job->is.method == DEPTHWISE)
         return w->data + panel * job->words * PANEL_BYTES;
     if (job->is.method == CODES) {
         float zero_points[PANEL];
@@ -24,6 +24,39 @@ static const char *prepare_panel(const Product *job, char *scratch, int64_t pane
         expand_low_bits(job, to, scratch + job->spare_at, first, width);
     }
     return to;
+}
+
+/* The second halves of a panel's risky words, each a run of its own. */
+static Patch excess_patch(const Product *job, const Patch *whole, int32_t *offsets, int64_t panel) {
+    const Tensor *t = job->operands;
+    const int32_t *starts = (const int32_t *)t[EXCESS_STARTS].data + panel;
+    const int32_t *words = (const int32_t *)t[EXCESS_WORDS].data + starts[0];
+    int32_t count = starts[1] - starts[0], per_run = (int32_t)whole->words;
+    for (int32_t i = 0; i < count; i++)
+        offsets[i] = whole->offsets[words[i] / per_run] + 4 * (words[i] % per_run);
+    return (Patch){offsets, count, 1, t[EXCESS_WEIGHTS].data + (int64_t)starts[0] * PANEL_BYTES};
+}
+
+static Status check_excess(const Product *job) {
+    const Tensor *t = job->operands;
+    if (!t[EXCESS_STARTS].data) return NULL;
+    REQUIRE(job->is.method == BYTES && !job->is.stacked && t[EXCESS_WORDS].data &&
+            t[EXCESS_WEIGHTS].data);
+    int64_t panels = job->is.groups * job->panels, count = t[EXCESS_WORDS].shape[0];
+    REQUIRE(t[EXCESS_STARTS].shape[0] == panels + 1 &&
+            element_count(&t[EXCESS_WEIGHTS]) == count * PANEL_BYTES);
+    const int32_t *starts = (const int32_t *)t[EXCESS_STARTS].data;
+    REQUIRE(starts[0] == 0 && starts[panels] == count);
+    for (int64_t panel = 0; panel < panels; panel++)
+        REQUIRE(starts[panel] <= starts[panel + 1] &&
+                starts[panel + 1] <= starts[panel] + job->words);
+    uint32_t largest = 0;
+    for (int64_t i = 0; i < count; i++) {
+        uint32_t word = ((const uint32_t *)t[EXCESS_WORDS].data)[i];
+        largest = word > largest ? word : largest;
+    }
+    REQUIRE(largest < job->words);
+    return NULL;
 }
 
 static void product_task(const void *data, int64_t task, Worker *worker) {
@@ -57,15 +90,26 @@ static void product_task(const void *data, int64_t task, Worker *worker) {
         int64_t width =
             smaller(PANEL, smaller(job->group_filters - panel * PANEL, is->filters - first));
         int64_t stored = (is->stacked ? image : group) * job->panels + panel;
-        const char *weights = prepare_panel(job, worker->scratch, stored, first, width);
         Epilogue epilogue;
         load_epilogue(job, &epilogue, first, width);
         int64_t at = ((image * is->outputs[0] + line) * job->line_pixels * is->filters + first) *
                      output->itemsize;
+        Sums sums;
+        if (suits_one_row(job, count, width)) {
+            one_rounded_row(job, worker->scratch, first, sums);
+            finish_tile(&epilogue, output->itemsize, 1, sums, output->data + at,
+                        residual->data ? residual->data + at : NULL);
+            continue;
+        }
+        patch.panel = prepare_panel(job, worker->scratch, stored, first, width);
+        Patch excess = {0};
+        if (job->operands[EXCESS_STARTS].data)
+            excess =
+                excess_patch(job, &patch, (int32_t *)(worker->scratch + job->panel_at), stored);
+        patch.then = excess.runs ? &excess : NULL;
         for (int64_t pixel = 0; pixel < count; pixel += ROWS, at += ROWS * epilogue.row_bytes) {
             int rows = (int)smaller(ROWS, count - pixel);
-            Sums sums;
-            job->tile(rows, worker->scratch, pixels + pixel, &patch, weights, sums);
+            job->tile(rows, worker->scratch, pixels + pixel, &patch, sums);
             finish_tile(&epilogue, output->itemsize, rows, sums, output->data + at,
                         residual->data ? residual->data + at : NULL);
         }
@@ -87,6 +131,7 @@ static Status read_geometry(Product *job) {
     job->batch = x->shape[0], job->batch_stride = x->strides[0];
     job->channels = x->shape[channel_axis], job->channel_stride = x->strides[channel_axis];
     job->zero_point = zero_point->data ? byte_at(zero_point->data, is->signed_input) : 0;
+    if (is->method == BYTES && is->signed_input) job->zero_point += 128;
     double taps = 1, results = (double)job->batch * (double)is->filters;
     for (int axis = 0; axis < AXES; axis++) {
         bool present = axis < x->rank - 2;
@@ -110,8 +155,8 @@ static Status read_geometry(Product *job) {
 }
 
 static Status choose_method(Product *job) {
-    static const Tile tiles[] = {integer_tile,   float_tile,    float_tile,   rounded_tile,
-                                 depthwise_tile, sum_pool_tile, max_pool_tile};
+    static const Tile tiles[] = {halves_tile,  bytes_tile,     float_tile,    float_tile,
+                                 rounded_tile, depthwise_tile, sum_pool_tile, max_pool_tile};
     Settings *is = &job->is;
     const Tensor *w = &job->operands[WEIGHTS], *zero_points = &job->operands[WEIGHT_ZERO_POINTS];
     int64_t input_size = job->operands[INPUT_TENSOR].itemsize;
@@ -127,9 +172,10 @@ static Status choose_method(Product *job) {
         job->words = job->taps;
     } else {
         REQUIRE(job->channels % is->groups == 0 && is->filters % is->groups == 0);
-        REQUIRE(input_size == (is->method == CODES ? 1 : 4) && (!is->stacked || is->groups == 1));
+        REQUIRE(input_size == (is->method <= BYTES ? 1 : 4) && (!is->stacked || is->groups == 1));
         job->depth = job->channels / is->groups, job->group_filters = is->filters / is->groups;
         int64_t per_word = is->method == CODES              ? 2
+                           : is->method == BYTES            ? 4
                            : is->method == LOW_BITS_ROUNDED ? ROUNDED_CHUNK
                                                             : 1;
         int64_t words = divide_up(job->depth, per_word);
@@ -176,6 +222,7 @@ static double divide_work(Product *job, int threads) {
     bool low_bits = is->method == LOW_BITS || is->method == LOW_BITS_ROUNDED;
     int64_t word_bytes = is->method == LOW_BITS_ROUNDED    ? (int64_t)sizeof(WeightChunk)
                          : is->method == CODES || low_bits ? PANEL_BYTES
+                         : is->method == BYTES             ? 4
                                                            : 0;
     job->pixels_at = round_up((int64_t)slab_bytes, PANEL_BYTES);
     job->runs_at = job->pixels_at + 4 * job->lines * job->line_pixels;
@@ -189,6 +236,7 @@ static Status product(const Tensor *operands, int threads) {
     Product job = {.operands = operands};
     Status status = read_geometry(&job);
     if (!status) status = choose_method(&job);
+    if (!status) status = check_excess(&job);
     if (!status) status = check_epilogue(&job);
     if (status) return status;
     double scratch_bytes = divide_work(&job, (int)larger(threads, 1));
@@ -210,8 +258,13 @@ static const Kernel product_kernel = {"product",
                                        [WEIGHTS] = {ANY, ANY, OPTIONAL | CONTIGUOUS},
                                        [WEIGHT_ZERO_POINTS] = {4, ANY, OPTIONAL},
                                        [WEIGHT_SCALES] = {4, 2, OPTIONAL},
+                                       [EXCESS_WEIGHTS] = {1, 2, OPTIONAL | CONTIGUOUS},
+                                       [EXCESS_WORDS] = {4, 1, OPTIONAL | CONTIGUOUS},
+                                       [EXCESS_STARTS] = {4, 1, OPTIONAL | CONTIGUOUS},
+                                       [WEIGHT_SUMS] = {4, 1, OPTIONAL},
                                        [INTEGER_BIAS] = {4, 1, OPTIONAL},
                                        [SCALE] = {4, 1, OPTIONAL},
+                                       [SCALE_FACTOR] = {4, 1, OPTIONAL},
                                        [BIAS] = {4, 1, OPTIONAL},
                                        [REQUANTIZATION] = {4, 2, OPTIONAL},
                                        [RESIDUAL] = {ANY, ANY, OPTIONAL | CONTIGUOUS}}};

@@ -2,7 +2,16 @@
  * at a time: the input that the block needs is staged in a padded, channels-last slab, and tiles
  * combine it with one panel of weights after another. A matrix product is a window of size 1. */
 
-typedef enum { CODES, FLOATS, LOW_BITS, LOW_BITS_ROUNDED, DEPTHWISE, SUM_POOL, MAX_POOL } Method;
+typedef enum {
+    CODES,
+    BYTES,
+    FLOATS,
+    LOW_BITS,
+    LOW_BITS_ROUNDED,
+    DEPTHWISE,
+    SUM_POOL,
+    MAX_POOL
+} Method;
 
 enum { AXES = 3 }; /* spatial ones. Those that the input lacks have size 1 */
 
@@ -25,8 +34,15 @@ enum {
     WEIGHTS,
     WEIGHT_ZERO_POINTS,
     WEIGHT_SCALES,
+    /* For BYTES. The half of each risky word that was taken out of WEIGHTS, which word of the
+     * patch that is, and where each panel's share of both begins. */
+    EXCESS_WEIGHTS,
+    EXCESS_WORDS,
+    EXCESS_STARTS,
+    WEIGHT_SUMS, /* BYTES are not centered, so this corrects for the input's zero point */
     INTEGER_BIAS,
     SCALE,
+    SCALE_FACTOR,
     BIAS,
     REQUANTIZATION,
     RESIDUAL,
@@ -38,7 +54,7 @@ typedef struct {
     Tile tile;
     /* The input, in bytes. */
     int64_t batch, channels, sizes[AXES], batch_stride, channel_stride, steps[AXES];
-    int zero_point;
+    int zero_point; /* for BYTES, that of the input made unsigned */
     /* One group of it in the slab. */
     int64_t depth, pixel_bytes, padded[AXES], slab_steps[AXES];
     int64_t taps, merged_taps, words; /* `words` is the length of a whole patch */

@@ -1,35 +1,49 @@
 /* Copies the input of one block into the slab: centered, widened, padded and channels last. */
 
-typedef enum { CODES_AS_HALVES, CODES_AS_FLOATS, FLOATS_AS_FLOATS } Staging;
+typedef enum { CODES_AS_BYTES, CODES_AS_HALVES, CODES_AS_FLOATS, FLOATS_AS_FLOATS } Staging;
+
+INLINE Words stage_vector(const char *from, int zero_point, Staging staging, bool is_signed) {
+    switch (staging) {
+    case CODES_AS_BYTES: return load_words(from) ^ (is_signed ? 0x80808080 : 0);
+    case CODES_AS_HALVES:
+        return (Words)(load_bytes_as_halves(from, is_signed) - (uint16_t)zero_point);
+    case CODES_AS_FLOATS: return (Words)to_floats(load_bytes(from, is_signed) - zero_point);
+    default: return load_words(from);
+    }
+}
+
+INLINE void stage_element(void *to, const char *from, int zero_point, Staging staging,
+                          bool is_signed) {
+    switch (staging) {
+    case CODES_AS_BYTES: *(uint8_t *)to = (uint8_t)*from ^ (is_signed ? 0x80 : 0); break;
+    case CODES_AS_HALVES: *(int16_t *)to = (int16_t)(byte_at(from, is_signed) - zero_point); break;
+    case CODES_AS_FLOATS: *(float *)to = (float)(byte_at(from, is_signed) - zero_point); break;
+    default: memcpy(to, from, 4);
+    }
+}
 
 INLINE void stage_pixels(const Product *job, char *to, const char *from, int64_t step,
                          int64_t count, int64_t channels, Staging staging, bool is_signed) {
     int64_t stride = job->channel_stride, pixel_bytes = job->pixel_bytes;
-    int64_t size = staging == CODES_AS_HALVES ? 2 : 4, per_vector = sizeof(Words) / size;
+    int64_t size = staging == CODES_AS_BYTES ? 1 : staging == CODES_AS_HALVES ? 2 : 4;
+    int64_t per_vector = sizeof(Words) / size, input_size = staging == FLOATS_AS_FLOATS ? 4 : 1;
     int zero_point = job->zero_point;
-    bool adjacent = stride == (staging == FLOATS_AS_FLOATS ? 4 : 1) && channels >= per_vector;
     if (channels * size < pixel_bytes) memset(to, 0, (size_t)(count * pixel_bytes));
+    else if (stride == input_size && step == channels * stride) channels *= count, count = 1;
+    bool adjacent = stride == input_size && channels >= per_vector;
     for (int64_t pixel = 0; adjacent && pixel < count; pixel++)
         for (int64_t next = 0; next < channels; next += per_vector) {
             int64_t c = smaller(next, channels - per_vector); /* the last vector overlaps */
-            const char *source = from + pixel * step + c * stride;
-            Words v = staging == FLOATS_AS_FLOATS ? load_words(source)
-                      : staging == CODES_AS_FLOATS
-                          ? (Words)to_floats(load_bytes(source, is_signed) - zero_point)
-                          : (Words)(load_bytes_as_halves(source, is_signed) - (uint16_t)zero_point);
-            store_words(to + pixel * pixel_bytes + c * size, v);
+            store_words(
+                to + pixel * pixel_bytes + c * size,
+                stage_vector(from + pixel * step + c * input_size, zero_point, staging, is_signed));
         }
     /* Channels first: a few pixels at a time, so that both sides stay in the cache. */
     for (int64_t start = 0; !adjacent && start < count; start += 32)
         for (int64_t c = 0, end = smaller(start + 32, count); c < channels; c++)
-            for (int64_t pixel = start; pixel < end; pixel++) {
-                const char *source = from + pixel * step + c * stride;
-                void *target = to + pixel * pixel_bytes + c * size;
-                if (staging == FLOATS_AS_FLOATS) memcpy(target, source, 4);
-                else if (staging == CODES_AS_FLOATS)
-                    *(float *)target = (float)(byte_at(source, is_signed) - zero_point);
-                else *(int16_t *)target = (int16_t)(byte_at(source, is_signed) - zero_point);
-            }
+            for (int64_t pixel = start; pixel < end; pixel++)
+                stage_element(to + pixel * pixel_bytes + c * size, from + pixel * step + c * stride,
+                              zero_point, staging, is_signed);
 }
 
 static void round_rows(const Product *job, char *to, const char *from, int64_t step, int64_t count);
@@ -40,6 +54,7 @@ static void stage_run(const Product *job, char *to, const char *from, int64_t st
     (job->is.signed_input ? stage_pixels(job, to, from, step, count, channels, staging, true) \
                           : stage_pixels(job, to, from, step, count, channels, staging, false))
     if (job->is.method == LOW_BITS_ROUNDED) round_rows(job, to, from, step, count);
+    else if (job->is.method == BYTES) STAGE(channels, CODES_AS_BYTES);
     else if (job->is.method == CODES) STAGE(channels, CODES_AS_HALVES);
     else if (job->operands[INPUT_TENSOR].itemsize == 4) STAGE(channels, FLOATS_AS_FLOATS);
     else if (channels == PANEL) STAGE(PANEL, CODES_AS_FLOATS);
@@ -47,7 +62,8 @@ static void stage_run(const Product *job, char *to, const char *from, int64_t st
 }
 
 static void stage_padding(const Product *job, char *to, int64_t bytes) {
-    if (job->is.method != MAX_POOL) memset(to, 0, (size_t)bytes);
+    if (job->is.method != MAX_POOL)
+        memset(to, job->is.method == BYTES ? job->zero_point : 0, (size_t)bytes);
     else
         for (int64_t at = 0; at < bytes; at += sizeof(Words)) store(to + at, splat(-INFINITY));
 }

@@ -1,7 +1,8 @@
 /* The innermost loops. A tile is up to ROWS pixels by one panel of PANEL output channels.
  *
- * Both operands come in 32-bit words: a float, or two centered codes of 16 bits. Multiplying those
- * cannot saturate, which is the point: the faster 8-bit instruction can. */
+ * Both operands come in 32-bit words: one float, two centered codes of 16 bits, or four codes of 8.
+ * The 8-bit instruction is the fastest but can saturate, so it gets only weights for which that is
+ * impossible: see `survey` in panels.h. */
 
 enum { ROWS = 6, PANEL = 16, PANEL_BYTES = 4 * PANEL, VECTORS = PANEL / LANES };
 
@@ -12,62 +13,77 @@ enum { ROWS = 6, PANEL = 16, PANEL_BYTES = 4 * PANEL, VECTORS = PANEL / LANES };
 typedef Words Sums[ROWS][VECTORS];
 
 /* A pixel's patch is read where it lies, as `runs` stretches of `words` words. No copy is made. */
-typedef struct {
+typedef struct Patch {
     const int32_t *offsets; /* of each run from the pixel, in bytes */
     int64_t runs, words;
+    const char *panel;        /* the weights */
+    const struct Patch *then; /* more terms of the same sums, or NULL */
 } Patch;
 
 /* `pixels` holds each row's offset in `slab`. */
 typedef void (*Tile)(int rows, const char *slab, const int32_t *pixels, const Patch *patch,
-                     const char *panel, Sums result);
+                     Sums result);
 
 /* Defines a `Tile` from an inline function, compiled once for each number of rows. */
-#define DEFINE_TILE(name, body, ...)                                                        \
+#define DEFINE_TILE(name, body, variant)                                                    \
     static void name(int rows, const char *slab, const int32_t *pixels, const Patch *patch, \
-                     const char *panel, Sums result) {                                      \
+                     Sums result) {                                                         \
         switch (rows) {                                                                     \
-        case 1: body(1, slab, pixels, patch, panel, result, __VA_ARGS__); break;            \
-        case 2: body(2, slab, pixels, patch, panel, result, __VA_ARGS__); break;            \
-        case 3: body(3, slab, pixels, patch, panel, result, __VA_ARGS__); break;            \
-        case 4: body(4, slab, pixels, patch, panel, result, __VA_ARGS__); break;            \
-        case 5: body(5, slab, pixels, patch, panel, result, __VA_ARGS__); break;            \
-        default: body(6, slab, pixels, patch, panel, result, __VA_ARGS__);                  \
+        case 1: body(1, slab, pixels, patch, result, variant); break;                       \
+        case 2: body(2, slab, pixels, patch, result, variant); break;                       \
+        case 3: body(3, slab, pixels, patch, result, variant); break;                       \
+        case 4: body(4, slab, pixels, patch, result, variant); break;                       \
+        case 5: body(5, slab, pixels, patch, result, variant); break;                       \
+        default: body(6, slab, pixels, patch, result, variant);                             \
         }                                                                                   \
     }
 
-INLINE void dot_products(int rows, const char *slab, const int32_t *pixels, const Patch *patch,
-                         const char *panel, Sums result, bool integers) {
-    Sums sums;
-    EACH_SUM sums[row][v] = (Words){0};
-    int64_t run = 0, bytes = 4 * patch->words;
-    do {
-        const char *from[ROWS];
-        EACH_ROW from[row] = slab + pixels[row] + patch->offsets[run];
-        int64_t at = 0;
-        do {
-            Words weights[VECTORS];
-            EACH_VECTOR weights[v] = load_words(panel + v * sizeof(Words));
-            EACH_ROW {
-                Words x = splat_word(from[row] + at);
-                EACH_VECTOR
-                    sums[row][v] = integers ? add_pair_products(sums[row][v], x, weights[v])
-                                            : (Words)multiply_add((Floats)x, (Floats)weights[v],
-                                                                  (Floats)sums[row][v]);
-            }
-            panel += PANEL_BYTES;
-        } while ((at += 4) < bytes);
-    } while (++run < patch->runs);
-    EACH_SUM result[row][v] = sums[row][v];
+typedef enum { ONE_FLOAT, TWO_HALVES, FOUR_BYTES } Word;
+
+INLINE void add_products(Words sums[VECTORS], Words x, const Words weights[VECTORS], Word word) {
+    Words products[VECTORS];
+    EACH_VECTOR products[v] =
+            word == TWO_HALVES ? pair_products(x, weights[v]) : (Words)byte_products(x, weights[v]);
+    if (word == FOUR_BYTES) EACH_VECTOR products[v] = add_halves_of_lanes((Halves)products[v]);
+    EACH_VECTOR sums[v] = accumulate(sums[v], products[v]);
 }
 
-DEFINE_TILE(integer_tile, dot_products, true)
-DEFINE_TILE(float_tile, dot_products, false)
+INLINE void dot_products(int rows, const char *slab, const int32_t *pixels, const Patch *patch,
+                         Sums result, Word word) {
+    Sums sums;
+    Floats reals[ROWS][VECTORS]; /* only one of the two is used, and stays in registers */
+    EACH_SUM sums[row][v] = (Words){0}, reals[row][v] = splat(0);
+    const char *from[ROWS];
+    EACH_ROW from[row] = slab + pixels[row];
+    do {
+        const char *panel = patch->panel;
+        const int32_t *run = patch->offsets, *last_run = run + patch->runs;
+        do {
+            int64_t at = *run, end = at + 4 * patch->words;
+            do {
+                Words weights[VECTORS];
+                EACH_VECTOR weights[v] = load_words(panel + v * sizeof(Words));
+                EACH_ROW {
+                    Words x = splat_word(from[row] + at);
+                    if (word != ONE_FLOAT) add_products(sums[row], x, weights, word);
+                    else EACH_VECTOR reals[row][v] = multiply_add((Floats)x, (Floats)weights[v], reals[row][v]);
+                }
+                panel += PANEL_BYTES;
+            } while ((at += 4) < end);
+        } while (++run < last_run);
+    } while (word == FOUR_BYTES && (patch = patch->then));
+    EACH_SUM result[row][v] = word == ONE_FLOAT ? (Words)reals[row][v] : sums[row][v];
+}
+
+DEFINE_TILE(float_tile, dot_products, ONE_FLOAT)
+DEFINE_TILE(halves_tile, dot_products, TWO_HALVES)
+DEFINE_TILE(bytes_tile, dot_products, FOUR_BYTES)
 
 typedef enum { WEIGH_TAPS, ADD_TAPS, LARGEST_TAP } Combination;
 
 /* Depthwise convolution and pooling. The slab has PANEL floats per pixel, and a run is one tap. */
 INLINE void per_channel(int rows, const char *slab, const int32_t *pixels, const Patch *patch,
-                        const char *panel, Sums result, Combination combination) {
+                        Sums result, Combination combination) {
     Floats sums[ROWS][VECTORS];
     const char *from[ROWS];
     EACH_SUM sums[row][v] = splat(combination == LARGEST_TAP ? -INFINITY : 0);
@@ -78,7 +94,7 @@ INLINE void per_channel(int rows, const char *slab, const int32_t *pixels, const
         EACH_VECTOR {
             Floats weight = {0};
             if (combination == WEIGH_TAPS)
-                weight = load(panel + tap * PANEL_BYTES + v * sizeof(Words));
+                weight = load(patch->panel + tap * PANEL_BYTES + v * sizeof(Words));
             EACH_ROW {
                 Floats x = load(from[row] + offset + v * sizeof(Words));
                 sums[row][v] = combination == WEIGH_TAPS ? multiply_add(x, weight, sums[row][v])

@@ -1,0 +1,69 @@
+"""Runs a series of reshapes, slices and transposes with fixed parameters as one cheap step.
+
+They move no data, so what they cost is Python: in a small transformer, as much as the arithmetic.
+"""
+
+from collections.abc import Callable
+from operator import itemgetter, methodcaller
+from typing import Any
+
+from quantir.runtime import primitives as p
+from quantir.runtime.ir.dtypes import Array
+from quantir.runtime.ir.graph import Op
+from quantir.runtime.ir.types import Ints, normalize_axes
+from quantir.runtime.ir.uses import Uses
+from quantir.runtime.plan.steps import Step
+
+_MAX_VIEWS = 8
+
+
+def _reshaper(sizes: Ints, copy_zeros: bool) -> Callable[[Array], Any]:
+    if not (copy_zeros and 0 in sizes):
+        return methodcaller("reshape", sizes)
+    return lambda x: x.reshape([size or x.shape[axis] for axis, size in enumerate(sizes)])
+
+
+def _view(op: Op) -> Callable[[Array], Any] | None:
+    """The operation as a function of its first operand alone."""
+    if op.primitive not in (p.TRANSPOSE, p.RESHAPE, p.SLICE, p.SQUEEZE, p.UNSQUEEZE):
+        return None
+    x, *others = op.inputs
+    parameters = [ints for value in others if (ints := value.ints()) is not None]
+    if len(parameters) < len(others) or x.shape is None or op.output.shape is None:
+        return None
+    if op.primitive is p.TRANSPOSE:
+        return methodcaller("transpose", op.attributes["perm"])
+    if op.primitive is p.RESHAPE:
+        return _reshaper(parameters[0], op.attributes["copy_zeros"])
+    if op.primitive is p.SQUEEZE:
+        return methodcaller("squeeze", *parameters)
+    index: list[slice | None] = [slice(None)] * op.output.rank
+    if op.primitive is p.UNSQUEEZE:
+        for axis in normalize_axes(parameters[0], op.output.rank):
+            index[axis] = None
+    else:
+        for start, end, axis, step in zip(*parameters, strict=True):
+            if step <= 0:  # Python clamps a reversed slice differently
+                return None
+            index[axis] = slice(start, end, step)
+    return itemgetter((*index, ...))
+
+
+def views(op: Op, uses: Uses) -> Step | None:
+    ops: list[Op] = []
+    functions: list[Callable[[Array], Any]] = []
+    current: Op | None = op
+    while current and len(ops) < _MAX_VIEWS and (function := _view(current)):
+        ops.insert(0, current)
+        functions.insert(0, function)
+        source = current.inputs[0]
+        current = uses.producers.get(source) if uses.is_private(source) else None
+    if not ops or ops[0].inputs[0].constant is not None:
+        return None
+
+    def run(x: Array) -> Any:
+        for function in functions:
+            x = function(x)
+        return x
+
+    return Step("view", tuple(ops), ops[0].inputs[:1], run if len(ops) > 1 else functions[0])
