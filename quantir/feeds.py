@@ -8,8 +8,8 @@ from numpy.typing import ArrayLike
 
 from quantir.runtime.errors import InputError
 from quantir.runtime.ir.dtypes import BOOL, Array, DType, integer_range, is_float, is_integer
-from quantir.runtime.ir.graph import Graph
-from quantir.runtime.ir.types import format_shape, shapes_conflict
+from quantir.runtime.ir.graph import Graph, Value
+from quantir.runtime.ir.types import format_shape
 
 
 def checked_inputs(graph: Graph, inputs: Mapping[str, ArrayLike]) -> list[Array]:
@@ -22,12 +22,14 @@ def checked_inputs(graph: Graph, inputs: Mapping[str, ArrayLike]) -> list[Array]
     arrays = []
     for value in graph.inputs:
         array = as_type(inputs[value.name], value.dtype, f"input '{value.name}'")
-        if shapes_conflict(array.shape, value.shape):
-            raise InputError(
-                f"input '{value.name}' has shape {format_shape(array.shape)}; expected {value.type}"
-            )
-        for symbol, size in zip(value.shape or (), array.shape, strict=False):
-            if isinstance(symbol, str):
+        shape = value.shape
+        if shape is not None and len(shape) != array.ndim:
+            raise _wrong_shape(value, array)
+        for symbol, size in zip(shape or (), array.shape, strict=False):
+            if isinstance(symbol, int):
+                if symbol != size:
+                    raise _wrong_shape(value, array)
+            elif symbol is not None:
                 first_size, first = sizes.setdefault(symbol, (size, value.name))
                 if size != first_size:
                     raise InputError(
@@ -36,6 +38,11 @@ def checked_inputs(graph: Graph, inputs: Mapping[str, ArrayLike]) -> list[Array]
                     )
         arrays.append(array)
     return arrays
+
+
+def _wrong_shape(value: Value, array: Array) -> InputError:
+    shape = format_shape(array.shape)
+    return InputError(f"input '{value.name}' has shape {shape}; expected {value.type}")
 
 
 def _wrong_names(graph: Graph, inputs: Mapping[str, ArrayLike]) -> InputError:

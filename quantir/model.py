@@ -135,7 +135,7 @@ def _independent(results: list[Array]) -> list[Array]:
     owners = set()
     independent = []
     for array in results:
-        owner = id(array if array.base is None else array.base)
+        owner = id(array.base if isinstance(array.base, np.ndarray) else array)
         shared = owner in owners or not (array.flags.writeable and array.flags.c_contiguous)
         independent.append(np.array(array, order="C") if shared else array)
         owners.add(owner)

@@ -126,6 +126,9 @@ def _scale(fused: FusedProduct, op: Op, position: int, uses: Uses) -> FusedProdu
 
 def _add(fused: FusedProduct, op: Op, position: int, uses: Uses) -> FusedProduct | None:
     other = op.inputs[1 - position]
+    if op.output.dtype == INT32 and Slot.INTEGER_BIAS not in fused.product.sources:
+        fits = fused.product.is_per_channel(other)
+        return fused.then(op, slot=Slot.INTEGER_BIAS, operand=other) if fits else None
     if op.output.dtype != FLOAT32 or fused.residual is not None:
         return None
     if Slot.BIAS not in fused.product.sources and fused.product.is_per_channel(other):

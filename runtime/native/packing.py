@@ -1,7 +1,7 @@
 """Lays weights out in panels for the product kernel, and picks the instruction that they allow."""
 
 from collections.abc import Hashable
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -11,8 +11,10 @@ from quantir.runtime.native.products import Method, Product, Slot
 
 PANEL = 16
 _MAX_RISKY_SHARE = 0.25  # beyond this, multiplying risky words twice costs more than widening
+_MAX_RISKY_PAIRS = 0.15  # likewise, more than adding words in pairs saves
 
-Prepared: TypeAlias = tuple[Method, dict[Slot, Array | None]]
+Prepared: TypeAlias = tuple[dict[str, Any], dict[Slot, Array | None]]
+"""Changes to the settings, and operands."""
 
 
 class Packer:
@@ -37,7 +39,7 @@ class Packer:
         return packed if self._pack(sets, packed) else None
 
     def prepare(self, product: Product) -> Prepared:
-        """The method and the operands for a product's constant weights."""
+        """What the kernel needs for a product's constant weights."""
         settings, weights = product.settings, product.sources[Slot.WEIGHTS][0]
         zero_point = product.sources.get(Slot.WEIGHT_ZERO_POINTS, (weights,))[0].constant
         w = np.asarray(weights.constant)
@@ -47,7 +49,7 @@ class Packer:
         if key not in self._prepared:
             as_bytes = self._as_bytes(w, np.asarray(zero_point), product) if centerable else None
             self._prepared[key] = as_bytes or (
-                settings.method,
+                {},
                 {Slot.WEIGHTS: self.pack(w, product)},
             )
         return self._prepared[key]
@@ -72,19 +74,39 @@ class Packer:
             return None
         groups, panels = packed.shape[:2]
         words = packed.reshape(groups * panels, -1, 4 * PANEL)
-        risky, sums = np.empty(words.shape[:2], BOOL), np.empty((groups, panels * PANEL), INT32)
-        if not self._survey(words, risky, sums) or risky.mean() > _MAX_RISKY_SHARE:
+        risky, sums = self._risky_spans(words, 1)
+        if risky.mean() > _MAX_RISKY_SHARE:
             return None
+        panels_at, words_at = risky.nonzero()
+        excess = words[panels_at, words_at] >> 1
+        words[panels_at, words_at] -= excess
+        paired = packed.shape[3] % 2 == 0 and risky.mean() < _MAX_RISKY_PAIRS / 8
+        if paired and (
+            paired := (risky := self._risky_spans(words, 2)[0]).mean() < _MAX_RISKY_PAIRS
+        ):
+            more_panels, pairs = risky.nonzero()  # of each, the second word moves out whole
+            excess = np.concatenate([excess, words[more_panels, 2 * pairs + 1]])
+            words[more_panels, 2 * pairs + 1] = 0
+            panels_at, words_at = (
+                np.append(panels_at, more_panels),
+                np.append(words_at, 2 * pairs + 1),
+            )
         filters = len(w) // groups if product.window else w.shape[1]
         operands: dict[Slot, Array | None] = {
             Slot.WEIGHTS: packed,
-            Slot.WEIGHT_SUMS: sums[:, :filters].ravel(),
+            Slot.WEIGHT_SUMS: sums.reshape(groups, -1)[:, :filters].ravel(),
         }
-        if risky.any():
-            places = risky.nonzero()
-            operands[Slot.EXCESS_WEIGHTS] = excess = words[places] >> 1
-            words[places] -= excess
-            operands[Slot.EXCESS_WORDS] = places[1].astype(INT32)
-            starts = places[0].searchsorted(np.arange(len(words) + 1))
+        if excess.size:
+            order = panels_at.argsort(stable=True)
+            starts = panels_at[order].searchsorted(np.arange(len(words) + 1))
+            operands[Slot.EXCESS_WEIGHTS] = excess[order]
+            operands[Slot.EXCESS_WORDS] = words_at[order].astype(INT32)
             operands[Slot.EXCESS_STARTS] = starts.astype(INT32)
-        return Method.BYTES, operands
+        return {"method": Method.BYTES, "paired": paired}, operands
+
+    def _risky_spans(self, words: Array, span: int) -> tuple[Array, Array]:
+        """Which spans of words could overflow 16 bits, and the sum of each filter's weights."""
+        risky = np.ones((len(words), words.shape[1] // span), BOOL)  # so, if the survey declines
+        sums = np.empty((len(words), PANEL), INT32)
+        self._survey(words, risky, sums)
+        return risky, sums

@@ -70,8 +70,8 @@ def _launcher(
     if settings.method in _PACKED and (stored is None or settings.stacked):
         pack = partial(packer.pack, product=product)
     elif settings.method in _PACKED:
-        method, prepared = packer.prepare(product)
-        settings, panels = settings._replace(method=method), prepared[Slot.WEIGHTS]
+        changes, prepared = packer.prepare(product)
+        settings, panels = settings._replace(**changes), prepared[Slot.WEIGHTS]
         for slot in prepared.keys() - {Slot.WEIGHTS}:
             template[slot] = prepared[slot]
     kernel, geometry = library("product"), _geometry(settings, window)

@@ -55,6 +55,7 @@ class Settings(NamedTuple):
     block: int = 0
     rounded_block: int = 0
     weights_by_row: bool = False
+    paired: bool = False
     signed_residual: bool = False
     residual_first: bool = False
 

@@ -50,7 +50,6 @@ INLINE Halves accumulate_halves(Halves sums, Halves v) {
     return sums;
 }
 
-
 INLINE Words evens_then_odds(Words bytes) {
     __m128i order = _mm_setr_epi8(0, 2, 4, 6, 1, 3, 5, 7, 8, 10, 12, 14, 9, 11, 13, 15);
     return (Words)_mm256_shuffle_epi8((__m256i)bytes, _mm256_broadcastsi128_si256(order));

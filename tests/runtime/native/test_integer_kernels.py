@@ -90,14 +90,15 @@ def test_the_8_bit_instruction_never_saturates(
 ):
     """Weights at the very edge of what it can add, and a few beyond, meet the largest inputs."""
     (window, sizes), b = geometry, Twins(rng)
-    w = rng.choice([-64, 64], (groups * filters, 51, *window.kernel))
+    edge, depth = rng.choice([(64, 51), (32, 56)]).tolist()  # for two products, and for four
+    w = rng.choice([-edge, edge], (groups * filters, depth, *window.kernel))
     for _ in range(risks):
         first = rng.integers(0, 50, endpoint=True) // 2 * 2
         w[rng.integers(len(w)), first : first + 2, *[-1] * window.rank] = rng.choice(
-            [-128, 65, 127]
+            [-128, edge + 1, 127]
         )
     zero = 128 if w_dtype == np.uint8 else 0
-    x = np.full((1, groups * 51, *sizes), np.iinfo(dtype).max, dtype)
+    x = np.full((1, groups * depth, *sizes), np.iinfo(dtype).max, dtype)
     x[rng.random(x.shape) < 0.2] = 3
     operands = (
         b.fed(x),
@@ -107,6 +108,15 @@ def test_the_8_bit_instruction_never_saturates(
     )
     steps = b.check(b.emit(p.CONV_INTEGER, *operands, window=window, group=groups))
     assert steps[0].kernel == "native conv bytes"
+
+
+def test_one_panel_may_hold_all_the_risky_weights(rng):
+    b, w = Twins(rng), np.zeros((512, 1024), np.int8)
+    w[:, 20] = -128
+    x, zero = b.fed(np.full((7, 512), 255, np.uint8)), b.constant(9, np.uint8)
+    sums = b.emit(p.MATMUL_INTEGER, x, zero, b.constant(w), b.constant(0, np.int8))
+    (step,) = b.check(b.add(sums, b.fed(codes(rng, 1024, np.int32))))
+    assert step.kernel == "native matmul bytes"
 
 
 def test_the_largest_products_do_not_saturate_and_sums_wrap(rng):

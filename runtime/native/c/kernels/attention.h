@@ -1,18 +1,19 @@
 /* Softmax, attention without the whole matrix of scores, and rotary position embedding. */
 
-/* Writes exp(x - max x), which may be in place, and returns their sum. */
-static float shifted_powers(float *to, const float *x, int64_t length) {
-    Floats peaks = splat(-INFINITY);
-    for (int64_t i = 0; i < length; i += LANES)
-        peaks = at_least(load_some(x + i, length - i, -INFINITY), peaks);
-    float peak = largest_lane(peaks);
+/* Writes exp(x - peak), which may be in place, and returns their sum. */
+INLINE float shifted_powers(float *to, const float *x, int64_t length, float peak) {
     double total = 0;
     for (int64_t start = 0; start < length; start += SUMMED_IN_FLOATS * LANES) {
         Floats sums = {0};
-        for (int64_t i = start, end = smaller(start + SUMMED_IN_FLOATS * LANES, length); i < end;
-             i += LANES) {
-            Floats powers = exponential(load_some(x + i, length - i, -INFINITY) - peak);
-            store_some(to + i, length - i, powers);
+        int64_t i = start, end = smaller(start + SUMMED_IN_FLOATS * LANES, length);
+        for (; i + LANES <= end; i += LANES) {
+            Floats powers = exponential(load(x + i) - peak);
+            store(to + i, powers);
+            sums += powers;
+        }
+        if (i < end) {
+            Floats powers = exponential(load_some(x + i, end - i, -INFINITY) - peak);
+            store_some(to + i, end - i, powers);
             sums += powers;
         }
         total += sum_of_lanes(sums);
@@ -27,7 +28,11 @@ static void softmax_task(const void *job, int64_t task, Worker *worker) {
     int64_t length = operands[0].shape[1], rows = rows_per_task(length);
     for (int64_t row = task * rows; row < smaller((task + 1) * rows, operands[0].shape[0]); row++) {
         float *to = (float *)operands[1].data + row * length;
-        float total = shifted_powers(to, (const float *)operands[0].data + row * length, length);
+        const float *x = (const float *)operands[0].data + row * length;
+        Floats peaks = splat(-INFINITY);
+        for (int64_t i = 0; i < length; i += LANES)
+            peaks = at_least(load_some(x + i, length - i, -INFINITY), peaks);
+        float total = shifted_powers(to, x, length, largest_lane(peaks));
         for (int64_t i = 0; i < length; i += LANES)
             store_some(to + i, length - i, load_some(to + i, length - i, 0) / total);
     }
@@ -70,18 +75,25 @@ static void load_head(const Attention *job, char *scratch, int64_t batch, int64_
                      smaller(PANEL, v->shape[3] - column), job->keys, v->strides[3], v->strides[2]);
 }
 
-/* Turns one row of scores into unnormalised weights, and returns their sum. */
-static float weigh_keys(const Attention *job, float *scores, const char *bias) {
-    int64_t keys = job->keys, stride = job->bias.strides[3];
-    float *copy = scores + ROWS * job->padded_keys;
+/* Scales and masks one row of scores, fills its padding with -infinity, and returns the largest. */
+static float finish_scores(const Attention *job, float *scores, const char *bias) {
+    int64_t keys = job->keys, stride = job->bias.strides[3], i = 0;
+    float *copy = scores + ROWS * job->padded_keys, scale = job->scale;
     if (bias && stride != 4) read_floats(copy, bias, stride, keys, FLOAT_ELEMENTS);
     const float *offsets = stride == 4 ? (const float *)bias : copy;
-    for (int64_t i = 0; i < keys; i += LANES) {
-        Floats scaled = load(scores + i) * job->scale;
-        store(scores + i, bias ? scaled + load_some(offsets + i, keys - i, 0) : scaled);
+    Floats peaks = splat(-INFINITY);
+    for (; i + LANES <= keys; i += LANES) {
+        Floats finished =
+            bias ? load(scores + i) * scale + load(offsets + i) : load(scores + i) * scale;
+        store(scores + i, finished);
+        peaks = at_least(finished, peaks);
     }
-    for (int64_t i = keys; i % LANES; i++) scores[i] = -INFINITY;
-    return shifted_powers(scores, scores, round_up(keys, LANES));
+    float peak = largest_lane(peaks);
+    for (; i % LANES || i < keys; i++) {
+        scores[i] = i < keys ? scores[i] * scale + (bias ? offsets[i] : 0) : -INFINITY;
+        peak = scores[i] > peak ? scores[i] : peak;
+    }
+    return peak;
 }
 
 static void attention_task(const void *data, int64_t task, Worker *worker) {
@@ -98,7 +110,7 @@ static void attention_task(const void *data, int64_t task, Worker *worker) {
         int rows = (int)smaller(ROWS, job->queries - first);
         int32_t query_rows[ROWS], score_rows[ROWS], no_offset = 0;
         int64_t heads[ROWS], positions[ROWS];
-        float inverses[ROWS];
+        float peaks[ROWS], inverses[ROWS];
         Sums sums;
         for (int row = 0; row < rows; row++) {
             heads[row] = key_head * job->group + (first + row) / length,
@@ -117,7 +129,12 @@ static void attention_task(const void *data, int64_t task, Worker *worker) {
         for (int row = 0; row < rows; row++) {
             const char *bias =
                 job->bias.data ? row_of(&job->bias, batch, heads[row], positions[row]) : NULL;
-            inverses[row] = 1 / weigh_keys(job, scores + row * job->padded_keys, bias);
+            peaks[row] = finish_scores(job, scores + row * job->padded_keys, bias);
+        }
+        for (int row = 0; row < rows; row++) {
+            float *weights = scores + row * job->padded_keys;
+            inverses[row] =
+                1 / shifted_powers(weights, weights, round_up(job->keys, LANES), peaks[row]);
         }
         for (int64_t column = 0, width = job->v->shape[3]; column < width; column += PANEL) {
             float_tile(rows, (char *)scores, score_rows,

@@ -38,39 +38,34 @@ static StoredPanel read_parameters(const Product *job, char *spare, int64_t firs
     return panel;
 }
 
-INLINE void dequantize_panel(const Product *job, char *to, StoredPanel stored, int64_t first,
-                             int64_t width, int bits) {
-    const Tensor *w = &job->operands[WEIGHTS];
-    uint32_t mask = (1u << bits) - 1;
-    uint32_t flip = job->is.signed_weights ? 1u << (bits - 1) : 0; /* makes the codes unsigned */
+/* A panel's codes for one position along the summed axis, each in the low bits of a lane. */
+INLINE Words codes_at(const char *from, uint64_t k, int v, int bits, bool by_row) {
     int per_word = 32 / bits;
+    if (by_row)
+        return load_words(from + k / per_word * PANEL_BYTES + v * sizeof(Words)) >>
+               (uint32_t)(k % per_word * bits);
+    if (bits == 8) return (Words)load_bytes(from + v * LANES, false);
     Words shifts;
-    for (int lane = 0; lane < LANES; lane++) shifts[lane] = (uint32_t)(lane * bits % 32);
-    bool by_row = job->is.weights_by_row;
-    int64_t row_bytes = w->shape[1], depth = job->depth, size = job->is.block;
+    UNROLLED for (int lane = 0; lane < LANES; lane++) shifts[lane] = (uint32_t)((v * LANES + lane) % per_word * bits);
+    return splat_word(from + v * LANES / per_word * 4) >> shifts;
+}
+
+/* `from` has the words that `gather_panel` wrote if `by_row`, or else rows that are `step` apart. */
+INLINE void dequantize_panel(const Product *job, char *to, StoredPanel stored, const char *from, int64_t step, int bits, bool by_row) {
+    uint32_t flip = job->is.signed_weights ? 1u << (bits - 1) : 0; /* makes the codes unsigned */
+    int64_t depth = job->depth, size = job->is.block;
     for (int64_t block = 0; block * size < depth; block++) {
-        Floats scales[VECTORS], zero_points[VECTORS];
+        Floats scales[VECTORS], offsets[VECTORS];
         const char *scale_row = stored.scales + block_offset(&job->operands[WEIGHT_SCALES], block);
-        const char *zero_row =
-            stored.zero_points + block_offset(&job->operands[WEIGHT_ZERO_POINTS], block);
+        const char *zero_row = stored.zero_points + block_offset(&job->operands[WEIGHT_ZERO_POINTS], block);
         EACH_VECTOR scales[v] = load(scale_row + v * sizeof(Words));
-        EACH_VECTOR zero_points[v] = load(zero_row + v * sizeof(Words)) + (float)flip;
-        for (uint64_t k = (uint64_t)(block * size),
-                      end = (uint64_t)smaller((block + 1) * size, depth);
-             k < end; k++) {
-            char last_panel[PANEL] = {0};
-            const char *row = by_row ? NULL : w->data + k * row_bytes + first * bits / 8;
-            if (!by_row && width < PANEL)
-                row = memcpy(last_panel, row, (size_t)divide_up(width * bits, 8));
+        EACH_VECTOR offsets[v] = load(zero_row + v * sizeof(Words)) + (0x1p23f + (float)flip);
+        for (int64_t k = block * size, end = smaller(k + size, depth); k < end; k++) {
+            if (!by_row) __builtin_prefetch((const void *)((uintptr_t)(from + k * step) + 64), 0, 2);
             EACH_VECTOR {
-                Words codes = by_row      ? load_words(stored.words + k / per_word * PANEL_BYTES +
-                                                       v * sizeof(Words)) >>
-                                                (uint32_t)(k % per_word * bits)
-                              : bits == 8 ? (Words)load_bytes(row + v * LANES, false)
-                                          : splat_word(row + v * LANES / per_word * 4) >>
-                                                (shifts + (uint32_t)(v * LANES % per_word * bits));
-                Floats centered = to_floats((Ints)((codes & mask) ^ flip)) - zero_points[v];
-                store(to + k * PANEL_BYTES + v * sizeof(Words), centered * scales[v]);
+                Words codes = codes_at(from + k * step, (uint64_t)k, v, bits, by_row) & ((1u << bits) - 1);
+                Floats shifted = (Floats)(codes ^ (flip | 0x4b000000)); /* 2^23 plus the code */
+                store(to + k * PANEL_BYTES + v * sizeof(Words), (shifted - offsets[v]) * scales[v]);
             }
         }
     }
@@ -215,12 +210,21 @@ static void one_rounded_row(const Product *job, char *scratch, int64_t first, Su
 static void expand_low_bits(const Product *job, char *to, char *spare, int64_t first, int64_t width) {
     const Tensor *w = &job->operands[WEIGHTS];
     StoredPanel stored = read_parameters(job, spare, first, width);
-    if (job->is.weights_by_row)
-        gather_panel(stored.words, w->data + first * w->shape[1], width, stored_words(job), w->shape[1], 4);
+    int64_t bits = job->is.bits, step = w->shape[1];
+    const char *from = w->data + (job->is.weights_by_row ? first * step : first * bits / 8);
+    if (job->is.weights_by_row) {
+        gather_panel(stored.words, from, width, stored_words(job), step, 4);
+    } else if (width < PANEL) { /* the last panel's rows are copied, so as not to read past them */
+        memset(stored.words, 0, (size_t)(job->depth * 2 * bits));
+        for (int64_t k = 0; k < job->depth; k++)
+            memcpy(stored.words + k * 2 * bits, from + k * step, (size_t)divide_up(width * bits, 8));
+        from = stored.words, step = 2 * bits;
+    }
+#define DEQUANTIZE(bits) (job->is.weights_by_row ? dequantize_panel(job, to, stored, stored.words, 0, bits, true) : dequantize_panel(job, to, stored, from, step, bits, false))
     if (job->is.method == LOW_BITS_ROUNDED) split_nibbles(job, (WeightChunk *)to, stored);
-    else if (job->is.bits == 2) dequantize_panel(job, to, stored, first, width, 2);
-    else if (job->is.bits == 4) dequantize_panel(job, to, stored, first, width, 4);
-    else dequantize_panel(job, to, stored, first, width, 8);
+    else if (bits == 2) DEQUANTIZE(2);
+    else if (bits == 4) DEQUANTIZE(4);
+    else DEQUANTIZE(8);
 }
 
 static Status check_low_bits(const Product *job) {

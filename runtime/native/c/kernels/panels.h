@@ -73,30 +73,38 @@ static Status pack(const Tensor *operands, int threads) {
 
 static const Kernel pack_kernel = {"pack", pack, {{ANY, 4, 0}, {ANY, 6, CONTIGUOUS | WRITTEN}}};
 
-/* Survey: (signed bytes packed as [panels, words, PANEL * 4], risky [panels, words], sums [panels,
- * PANEL]). Two products with unsigned bytes can leave 16 bits only if their weights add up to more
- * than 128 in size. A word is risky if that is so anywhere in the panel. */
+/* Survey: (signed bytes packed as [panels, words, PANEL * 4], risky [panels, words / span], sums
+ * [panels, PANEL]). Products with unsigned bytes stay within 16 bits if the positive weights among
+ * them add up to at most 128, and the negative ones likewise. A span of words is risky if that
+ * fails for any half of a lane. */
 
 static void survey_task(const void *job, int64_t panel, Worker *worker) {
+    typedef int8_t Bytes __attribute__((vector_size(sizeof(Words))));
     const Tensor *operands = job;
-    int64_t words = operands[0].shape[1];
+    int64_t spans = operands[1].shape[1], span = operands[0].shape[1] / spans;
+    const Words ones = 0x01010101 + (Words){0};
     Words sums[VECTORS] = {{0}};
-    for (int64_t word = panel * words; word < (panel + 1) * words; word++) {
+    for (int64_t index = panel * spans; index < (panel + 1) * spans; index++) {
         Words risky = {0};
         EACH_VECTOR {
-            Words weights = load_words(operands[0].data + word * PANEL_BYTES + v * sizeof(Words));
-            Halves pairs = byte_products(0x01010101 + (Words){0}, weights);
-            risky |= (Words)(pairs + 128 > 256);
-            sums[v] += add_halves_of_lanes(pairs);
+            Halves total = {0}, positive = {0};
+            for (int64_t word = index * span; word < (index + 1) * span; word++) {
+                Bytes weights = (Bytes)load_words(operands[0].data + word * PANEL_BYTES + v * sizeof(Words));
+                total += byte_products(ones, (Words)weights);
+                positive += byte_products(ones, (Words)(weights & (weights > 0)));
+            }
+            risky |= (Words)((positive > 128) | (positive - total > 128));
+            sums[v] += add_halves_of_lanes(total);
         }
-        operands[1].data[word] = any((Ints)(risky != 0));
+        operands[1].data[index] = any((Ints)(risky != 0));
     }
     memcpy(operands[2].data + panel * PANEL_BYTES, sums, PANEL_BYTES);
 }
 
 static Status survey(const Tensor *operands, int threads) {
     int64_t panels = operands[0].shape[0], words = operands[0].shape[1];
-    REQUIRE(operands[0].shape[2] == PANEL_BYTES && element_count(&operands[1]) == panels * words);
+    REQUIRE(operands[0].shape[2] == PANEL_BYTES && operands[1].shape[0] == panels);
+    REQUIRE(operands[1].shape[1] == words || 2 * operands[1].shape[1] == words);
     REQUIRE(element_count(&operands[2]) == panels * PANEL);
     return run_tasks(survey_task, operands, panels, (double)(4 * panels * words), 0, threads);
 }

@@ -26,7 +26,7 @@ static const char *prepare_panel(const Product *job, char *scratch, int64_t pane
     return to;
 }
 
-/* The second halves of a panel's risky words, each a run of its own. */
+/* What was taken out of a panel's risky words, each a run of its own. */
 static Patch excess_patch(const Product *job, const Patch *whole, int32_t *offsets, int64_t panel) {
     const Tensor *t = job->operands;
     const int32_t *starts = (const int32_t *)t[EXCESS_STARTS].data + panel;
@@ -49,7 +49,7 @@ static Status check_excess(const Product *job) {
     REQUIRE(starts[0] == 0 && starts[panels] == count);
     for (int64_t panel = 0; panel < panels; panel++)
         REQUIRE(starts[panel] <= starts[panel + 1] &&
-                starts[panel + 1] <= starts[panel] + job->words);
+                starts[panel + 1] <= starts[panel] + 2 * job->words);
     uint32_t largest = 0;
     for (int64_t i = 0; i < count; i++) {
         uint32_t word = ((const uint32_t *)t[EXCESS_WORDS].data)[i];
@@ -75,13 +75,15 @@ static void product_task(const void *data, int64_t task, Worker *worker) {
         list_offsets(job, runs, is->kernel, is->dilations);
         for (int64_t run = 0; run < patch.runs; run++) runs[run] = runs[run * job->merged_taps];
     }
-    if (worker->loaded != slab) {
-        const char *from = job->operands[INPUT_TENSOR].data + image * job->batch_stride;
-        stage_axis(job, worker->scratch, from + group * job->depth * job->channel_stride, 0,
-                   line * is->strides[0] - is->pads[0], (int64_t)covered(is, 0, lines),
+    const char *from = job->operands[INPUT_TENSOR].data + image * job->batch_stride +
+                       group * job->depth * job->channel_stride;
+    const char *staged =
+        job->in_place ? from + line * is->strides[0] * job->steps[0] : worker->scratch;
+    if (!job->in_place && worker->loaded != slab)
+        stage_axis(job, worker->scratch, from, 0, line * is->strides[0] - is->pads[0],
+                   (int64_t)covered(is, 0, lines),
                    smaller(job->depth, job->channels - group * job->depth));
-        worker->loaded = slab;
-    }
+    worker->loaded = slab;
     int64_t count = lines * job->line_pixels,
             start = task % job->tasks_per_block * job->panels_per_task;
     for (int64_t panel = start; panel < smaller(start + job->panels_per_task, job->panels);
@@ -107,9 +109,10 @@ static void product_task(const void *data, int64_t task, Worker *worker) {
             excess =
                 excess_patch(job, &patch, (int32_t *)(worker->scratch + job->panel_at), stored);
         patch.then = excess.runs ? &excess : NULL;
-        for (int64_t pixel = 0; pixel < count; pixel += ROWS, at += ROWS * epilogue.row_bytes) {
-            int rows = (int)smaller(ROWS, count - pixel);
-            job->tile(rows, worker->scratch, pixels + pixel, &patch, sums);
+        int rows;
+        for (int64_t pixel = 0; pixel < count; pixel += rows, at += rows * epilogue.row_bytes) {
+            rows = rows_of_tile(count - pixel);
+            job->tile(rows, staged, pixels + pixel, &patch, sums);
             finish_tile(&epilogue, output->itemsize, rows, sums, output->data + at,
                         residual->data ? residual->data + at : NULL);
         }
@@ -183,6 +186,8 @@ static Status choose_method(Product *job) {
             words * (is->method == LOW_BITS_ROUNDED ? (int64_t)sizeof(InputChunk) : 4);
         job->words = words * job->taps;
     }
+    REQUIRE(!is->paired || (is->method == BYTES && job->pixel_bytes % 8 == 0));
+    if (is->paired) job->tile = paired_bytes_tile;
     job->panels = divide_up(job->group_filters, PANEL);
     if (is->method == SUM_POOL || is->method == MAX_POOL) return NULL;
     REQUIRE(w->data);
@@ -194,6 +199,21 @@ static Status choose_method(Product *job) {
     REQUIRE(is->method != CODES || zero_points->shape[0] == 1 ||
             zero_points->shape[0] == is->filters);
     return NULL;
+}
+
+static bool needs_no_staging(const Product *job) {
+    const Settings *is = &job->is;
+    int64_t itemsize = job->operands[INPUT_TENSOR].itemsize;
+    bool same = is->method == FLOATS || is->method == LOW_BITS ||
+                (is->method == BYTES && !is->signed_input);
+    same &= job->taps == 1 && job->channel_stride == itemsize &&
+            job->depth * itemsize == job->pixel_bytes;
+    double reach = (double)job->pixel_bytes;
+    for (int axis = 0; axis < AXES; axis++) {
+        same &= is->pads[axis] == 0 && job->padded[axis] <= job->sizes[axis];
+        reach += fabs((double)job->steps[axis]) * (double)job->sizes[axis];
+    }
+    return same && reach < INT32_MAX;
 }
 
 /* Returns the size of a worker's scratch, or infinity for one too large to address. */
@@ -219,11 +239,14 @@ static double divide_work(Product *job, int threads) {
 
     double slab_bytes = covered(is, 0, job->lines) * line_bytes;
     if (slab_bytes > INT32_MAX) return INFINITY;
+    if ((job->in_place = needs_no_staging(job))) {
+        memcpy(job->slab_steps, job->steps, sizeof job->steps);
+        slab_bytes = 0;
+    }
     bool low_bits = is->method == LOW_BITS || is->method == LOW_BITS_ROUNDED;
-    int64_t word_bytes = is->method == LOW_BITS_ROUNDED    ? (int64_t)sizeof(WeightChunk)
-                         : is->method == CODES || low_bits ? PANEL_BYTES
-                         : is->method == BYTES             ? 4
-                                                           : 0;
+    int64_t word_bytes = is->method == CODES || low_bits ? PANEL_BYTES : 0; /* of a prepared panel */
+    if (is->method == LOW_BITS_ROUNDED) word_bytes = sizeof(WeightChunk);
+    if (is->method == BYTES) word_bytes = 2 * sizeof(int32_t); /* the offsets of the excess */
     job->pixels_at = round_up((int64_t)slab_bytes, PANEL_BYTES);
     job->runs_at = job->pixels_at + 4 * job->lines * job->line_pixels;
     job->panel_at = round_up(job->runs_at + 4 * job->taps, PANEL_BYTES);

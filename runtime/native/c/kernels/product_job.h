@@ -20,6 +20,7 @@ typedef struct {
     int64_t method, groups, filters, channels_last, signed_input, signed_weights;
     int64_t stacked;                                    /* each batch entry has its own weights */
     int64_t bits, block, rounded_block, weights_by_row; /* for LOW_BITS */
+    int64_t paired; /* for BYTES: two words' products fit in 16 bits too */
     int64_t signed_residual;
     int64_t residual_first; /* the order of the quantized addends, which moves ties */
     int64_t kernel[AXES], strides[AXES], dilations[AXES], pads[AXES];
@@ -34,7 +35,7 @@ enum {
     WEIGHTS,
     WEIGHT_ZERO_POINTS,
     WEIGHT_SCALES,
-    /* For BYTES. The half of each risky word that was taken out of WEIGHTS, which word of the
+    /* For BYTES. What was taken out of WEIGHTS to make them safe, which word of the
      * patch that is, and where each panel's share of both begins. */
     EXCESS_WEIGHTS,
     EXCESS_WORDS,
@@ -58,6 +59,7 @@ typedef struct {
     /* One group of it in the slab. */
     int64_t depth, pixel_bytes, padded[AXES], slab_steps[AXES];
     int64_t taps, merged_taps, words; /* `words` is the length of a whole patch */
+    bool in_place;                    /* the input is already laid out as its slab would be */
     /* The division of the work. */
     int64_t group_filters, panels, lines, blocks, line_pixels, panels_per_task, tasks_per_block;
     /* Where things are in a worker's scratch, after the slab. */

@@ -24,6 +24,11 @@ typedef struct Patch {
 typedef void (*Tile)(int rows, const char *slab, const int32_t *pixels, const Patch *patch,
                      Sums result);
 
+/* A tile of very few rows waits on its own sums, so the last two tiles share what is left. */
+INLINE int rows_of_tile(int64_t left) {
+    return (int)(left <= ROWS ? left : smaller(ROWS, (left + 1) / 2));
+}
+
 /* Defines a `Tile` from an inline function, compiled once for each number of rows. */
 #define DEFINE_TILE(name, body, variant)                                                    \
     static void name(int rows, const char *slab, const int32_t *pixels, const Patch *patch, \
@@ -42,7 +47,8 @@ typedef enum { ONE_FLOAT, TWO_HALVES, FOUR_BYTES } Word;
 
 INLINE void add_products(Words sums[VECTORS], Words x, const Words weights[VECTORS], Word word) {
     Words products[VECTORS];
-    EACH_VECTOR products[v] =
+    EACH_VECTOR
+        products[v] =
             word == TWO_HALVES ? pair_products(x, weights[v]) : (Words)byte_products(x, weights[v]);
     if (word == FOUR_BYTES) EACH_VECTOR products[v] = add_halves_of_lanes((Halves)products[v]);
     EACH_VECTOR sums[v] = accumulate(sums[v], products[v]);
@@ -66,7 +72,9 @@ INLINE void dot_products(int rows, const char *slab, const int32_t *pixels, cons
                 EACH_ROW {
                     Words x = splat_word(from[row] + at);
                     if (word != ONE_FLOAT) add_products(sums[row], x, weights, word);
-                    else EACH_VECTOR reals[row][v] = multiply_add((Floats)x, (Floats)weights[v], reals[row][v]);
+                    else EACH_VECTOR
+                            reals[row][v] =
+                                multiply_add((Floats)x, (Floats)weights[v], reals[row][v]);
                 }
                 panel += PANEL_BYTES;
             } while ((at += 4) < end);
@@ -78,6 +86,45 @@ INLINE void dot_products(int rows, const char *slab, const int32_t *pixels, cons
 DEFINE_TILE(float_tile, dot_products, ONE_FLOAT)
 DEFINE_TILE(halves_tile, dot_products, TWO_HALVES)
 DEFINE_TILE(bytes_tile, dot_products, FOUR_BYTES)
+
+/* Where the weights are smaller still, the products of two words are added before they are widened.
+ * That takes more registers, so it goes three rows at a time. */
+INLINE void add_paired_products(int rows, const char *slab, const int32_t *pixels,
+                                const Patch *patch, Words (*result)[VECTORS]) {
+    Sums sums;
+    const char *from[ROWS], *panel = patch->panel;
+    EACH_SUM sums[row][v] = patch->then ? result[row][v] : (Words){0};
+    EACH_ROW from[row] = slab + pixels[row];
+    const int32_t *run = patch->offsets, *last_run = run + patch->runs;
+    do {
+        int64_t at = *run, end = at + 4 * patch->words;
+        do {
+            Words first[VECTORS], second[VECTORS];
+            EACH_VECTOR first[v] = load_words(panel + v * sizeof(Words));
+            EACH_VECTOR second[v] = load_words(panel + PANEL_BYTES + v * sizeof(Words));
+            EACH_ROW {
+                Halves products[VECTORS], more[VECTORS];
+                EACH_VECTOR products[v] = byte_products(splat_word(from[row] + at), first[v]);
+                EACH_VECTOR more[v] = byte_products(splat_word(from[row] + at + 4), second[v]);
+                EACH_VECTOR products[v] = accumulate_halves(products[v], more[v]);
+                EACH_VECTOR products[v] = (Halves)add_halves_of_lanes(products[v]);
+                EACH_VECTOR sums[row][v] = accumulate(sums[row][v], (Words)products[v]);
+            }
+            panel += 2 * PANEL_BYTES;
+        } while ((at += 8) < end);
+    } while (++run < last_run);
+    EACH_SUM result[row][v] = sums[row][v];
+}
+
+INLINE void paired_products(int rows, const char *slab, const int32_t *pixels, const Patch *patch,
+                            Sums result, int unused) {
+    int some = rows > 3 ? (rows + 1) / 2 : rows;
+    if (patch->then) bytes_tile(rows, slab, pixels, patch->then, result);
+    add_paired_products(some, slab, pixels, patch, result);
+    if (some < rows) add_paired_products(rows - some, slab, pixels + some, patch, result + some);
+}
+
+DEFINE_TILE(paired_bytes_tile, paired_products, 0)
 
 typedef enum { WEIGH_TAPS, ADD_TAPS, LARGEST_TAP } Combination;
 

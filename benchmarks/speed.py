@@ -1,0 +1,171 @@
+"""Time quantir beside ONNX Runtime on the models that make_models.py builds.
+
+    python -m benchmarks.speed [--folder FOLDER] [--threads N] [--rounds N] [NAME ...]
+
+All contestants run in this process, in alternating rounds with a pause between them, so that idle
+threads have stopped spinning. Times are medians. Loading is measured in fresh processes.
+"""
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+
+import numpy as np
+
+WORKLOADS = [
+    ("resnet50_qoperator", "batch1"),
+    ("resnet50_qdq", "batch1"),
+    ("mobilenetv2_qoperator", "batch1"),
+    ("minilm_dynamic", "tokens128"),
+    ("minilm_fused", "tokens128"),
+    ("minilm_int4_blockwise", "tokens128"),
+    ("minilm_dynamic", "tokens16"),
+    ("smollm2_int4", "decode1"),
+    ("smollm2_int4", "prefill64"),
+    ("kokoro_dynamic", "phonemes12"),
+    ("distilbert_dynamic", "tokens128"),
+    ("whisper_encoder_dynamic", "seconds30"),
+    ("piper_dynamic", "phonemes60"),
+]
+CONTESTANTS = ("quantir", "exact ORT", "default ORT", "numpy only")
+BATCHED = ("resnet50_qoperator", "mobilenetv2_qoperator", "minilm_dynamic")
+PAUSE_SECONDS = 0.25
+ROUND_SECONDS = 0.3
+LOADS = 5
+
+# No saturating 8-bit products, and no rounding of activations that the model keeps in floats.
+EXACT = {"session.x64quantprecision": "1", "session.qdq_matmulnbits_accuracy_level": "1"}
+
+
+def loader(contestant, threads):
+    """A function that loads a file and returns a function that runs it."""
+    if contestant in ("quantir", "numpy only"):
+        import quantir
+
+        kernels = "native" if contestant == "quantir" else "numpy"
+        return lambda path: quantir.load(path, kernels=kernels, threads=threads).run
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = threads, 3
+    for key, value in EXACT.items() if contestant == "exact ORT" else ():
+        options.add_session_config_entry(key, value)
+
+    def load(path):
+        session = onnxruntime.InferenceSession(path, options)
+        return lambda inputs: session.run(None, inputs)
+
+    return load
+
+
+def median_times(calls, rounds):
+    """Milliseconds per call: the median over the rounds of each round's median."""
+    medians = [[] for _ in calls]
+    for _ in range(rounds):
+        for call, results in zip(calls, medians, strict=True):
+            time.sleep(PAUSE_SECONDS)
+            call()  # wakes the threads and warms the caches
+            times = []
+            while sum(times) < ROUND_SECONDS:
+                start = time.perf_counter()
+                call()
+                times.append(time.perf_counter() - start)
+            results.append(statistics.median(times))
+    return [1000 * statistics.median(results) for results in medians]
+
+
+def footprint(contestant, path, inputs, threads):
+    """Seconds to load, and the peak megabytes of a process that loads and runs. Linux only."""
+    load = loader(contestant, threads)
+    start = time.perf_counter()
+    run = load(path)
+    seconds = time.perf_counter() - start
+    for _ in range(3):
+        run(dict(np.load(inputs)))
+    peak = Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]
+    return seconds, int(peak) / 1024
+
+
+def footprint_in_new_process(*arguments):
+    code = f"from benchmarks.speed import *; print(json.dumps(footprint(*{arguments!r})))"
+    return json.loads(subprocess.check_output([sys.executable, "-c", code]))
+
+
+def print_row(*cells):
+    print("| " + " | ".join(cells) + " |", flush=True)
+
+
+def print_header(*titles):
+    print()
+    print_row(*titles)
+    print_row("---", *["--:"] * (len(titles) - 1))
+
+
+def report_speed(folder, workloads, threads, rounds, contestants):
+    print_header("Workload", *(f"{name}, ms" for name in contestants), "quantir / exact ORT")
+    ratios = []
+    for name, workload in workloads:
+        inputs = dict(np.load(folder / name / f"{workload}.npz"))
+        runs = [loader(each, threads)(folder / name / "model.onnx") for each in contestants]
+        times = median_times([lambda run=run, x=inputs: run(x) for run in runs], rounds)
+        ratios.append(times[0] / times[1])
+        print_row(f"`{name}` {workload}", *(f"{ms:.1f}" for ms in times), f"{ratios[-1]:.2f}")
+    print_row("Geometric mean", *[""] * len(contestants), f"{statistics.geometric_mean(ratios):.2f}")
+
+
+def report_loading(folder, workloads, threads):
+    print_header("Model", "Load, s", "Exact ORT", "Ratio", "Peak, MB", "Exact ORT", "Ratio")
+    for name, workload in dict(workloads).items():
+        files = str(folder / name / "model.onnx"), str(folder / name / f"{workload}.npz")
+        samples = [
+            [footprint_in_new_process(each, *files, threads) for each in CONTESTANTS[:2]]
+            for _ in range(LOADS)
+        ]
+        seconds, peaks = np.median(samples, 0).T
+        print_row(
+            f"`{name}`",
+            *(f"{figure:.2f}" for figure in (*seconds, seconds[0] / seconds[1])),
+            *(f"{figure:.0f}" for figure in peaks),
+            f"{peaks[0] / peaks[1]:.2f}",
+        )
+
+
+def report_batches(folder, workloads, threads, rounds):
+    sizes = (1, 2, 5, 10)
+    print_header("Model", *(f"Batch {size}, ms per sample" for size in sizes))
+    for name, workload in dict(reversed(workloads)).items():
+        if name in BATCHED:
+            run = loader("quantir", threads)(folder / name / "model.onnx")
+            one = np.load(folder / name / f"{workload}.npz")
+            batches = [{key: one[key].repeat(size, 0) for key in one} for size in sizes]
+            times = median_times([lambda x=x, run=run: run(x) for x in batches], rounds)
+            print_row(f"`{name}`", *(f"{ms / n:.1f}" for ms, n in zip(times, sizes, strict=True)))
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("names", nargs="*", metavar="NAME", help="only these models")
+    parser.add_argument("--folder", type=Path, default=Path.home() / ".cache/quantir-models")
+    parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--only", choices=["speed", "ratio", "loading", "batches"])
+    given = parser.parse_args()
+    workloads = [pair for pair in WORKLOADS if pair[0] in given.names or not given.names]
+    if given.only in (None, "speed", "ratio"):
+        contestants = CONTESTANTS[:2] if given.only == "ratio" else CONTESTANTS
+        report_speed(given.folder, workloads, given.threads, given.rounds, contestants)
+    if given.only in (None, "loading"):
+        report_loading(given.folder, workloads, given.threads)
+    if given.only in (None, "batches"):
+        report_batches(given.folder, workloads, given.threads, given.rounds)
+
+
+if __name__ == "__main__":
+    main()
