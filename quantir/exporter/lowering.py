@@ -11,7 +11,7 @@ from quantir.exporter.opsets import lowest_opset
 from quantir.runtime import primitives as p
 from quantir.runtime.errors import DATA_ERRORS, QuantirError, UnsupportedError, explain
 from quantir.runtime.ir.builder import END, Builder
-from quantir.runtime.ir.dtypes import FLOAT32, INT32, INT64, DType, is_float
+from quantir.runtime.ir.dtypes import FLOAT32, INT32, INT64, DType, bit_width, is_float
 from quantir.runtime.ir.folding import evaluate
 from quantir.runtime.ir.graph import Graph, Op, Origin, Value
 from quantir.runtime.ir.primitive import Primitive
@@ -23,6 +23,7 @@ Pattern: TypeAlias = Callable[["Lowering", Op], Value | None]
 
 # Stored weights pass through these at export, so that a quantized one is a plain initializer.
 _REARRANGING = (p.UNPACK, p.RESHAPE, p.SLICE, p.BITCAST)
+_KEEP_TYPES = ("BitCast", "Cast", "DequantizeLinear", "Identity", "If", "Loop", "QuantizeLinear")
 
 
 @dataclass
@@ -139,8 +140,7 @@ class Lowering(Builder):
         attributes = {name: value for name, value in attributes.items() if value is not None}
         while inputs and inputs[-1] is None:
             inputs = inputs[:-1]
-        # Where no version takes a narrow type, the node works in a wider one that holds it.
-        for carrier in (lambda dtype: dtype, _wider):
+        for carrier in _carriers(op_type, [value.dtype for value in inputs if value]):
             taken = tuple(value and carrier(value.dtype) for value in inputs)
             given = tuple(carrier(each.dtype) for each in types)
             start = max(since, self.opset)
@@ -149,8 +149,6 @@ class Lowering(Builder):
                 outputs = tuple(Value(replace(t, dtype=carrier(t.dtype))) for t in types)
                 self._nodes.append(Node(op_type, operands, outputs, attributes, opset, self.origin))
                 return tuple(self.cast(v, t.dtype) for v, t in zip(outputs, types, strict=True))
-            if op_type in ("Cast", "BitCast", "QuantizeLinear"):  # here the type is the meaning
-                break
         listed = ", ".join(str(value.dtype) for value in inputs if value)
         raise UnsupportedError(f"no version of ONNX's {op_type} takes ({listed})")
 
@@ -159,6 +157,18 @@ class Lowering(Builder):
 
     def caveat(self, reason: str) -> None:
         self._open[-1][1].append(reason)
+
+
+def _carriers(op_type: str, dtypes: list[DType]) -> list[Callable[[DType], DType]]:
+    """Where no version takes a narrow type, a node works in a wider one that holds it."""
+    if op_type in _KEEP_TYPES:
+        return [_same]
+    # The standard lets a few operators move elements of under 8 bits, but runtimes do not.
+    return [_wider] if any(bit_width(dtype) < 8 for dtype in dtypes) else [_same, _wider]
+
+
+def _same(dtype: DType) -> DType:
+    return dtype
 
 
 def _wider(dtype: DType) -> DType:

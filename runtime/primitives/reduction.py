@@ -11,6 +11,7 @@ from quantir.runtime.ir.dtypes import (
     FLOAT64,
     FLOAT_TYPES,
     INT64,
+    UINT32,
     Array,
     is_integer,
     value_range,
@@ -97,6 +98,8 @@ def _export_reduce(
     op_type, listed = f"Reduce{kind.value.capitalize()}", axes.ints() if axes else None
     if listed == ():
         return x
+    if kind is Reduction.SUM and x.dtype == UINT32:  # ONNX Runtime has no such sum
+        return w.cast(w.emit(REDUCE, w.cast(x, INT64), axes, kind=kind, keepdims=keepdims), UINT32)
     if axes is not None and listed is None:
         return w.node(op_type, x, axes, keepdims=keepdims, noop_with_empty_axes=1)
     if kind is Reduction.SUM or w.opset >= 18:
