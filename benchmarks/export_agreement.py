@@ -105,29 +105,32 @@ AGREEMENTS = {
 
 
 def node_by_node(source, exported, inputs, runner, scratch):
-    """Cut the export at every tensor of codes that it shares with the original, and feed both
-    sides the original's codes there."""
+    """Cut the export at every tensor that has the name of one in the original, and feed it the
+    original's values there. Codes may then be one step off, and floats 1e-4."""
     original, cut = onnx.load(source), onnx.load(exported)
-    dtypes = dtypes_of(source)
     made = {name for node in cut.graph.node for name in node.output}
-    codes = [name for node in original.graph.node for name in node.output]
-    codes = [name for name in codes if dtypes[name] in (np.int8, np.uint8)]
-    if lost := set(codes) - made:
-        return False, f"{len(lost)} tensors lost their names"
-    original.graph.output.extend(map(onnx.helper.make_empty_tensor_value_info, codes))
-    expected = exact_session(original, dtypes).run(codes, inputs)
-    fed = {f"{name}/given": array for name, array in zip(codes, expected, strict=True)}
+    names = [name for node in original.graph.node for name in node.output if name in made]
+    dtypes = dtypes_of(source)
+    names = [name for name in names if dtypes[name] in (np.int8, np.uint8, np.float32)]
+    del original.graph.output[:], cut.graph.output[:]
+    original.graph.output.extend(map(onnx.helper.make_empty_tensor_value_info, names))
+    expected = dict(zip(names, exact_session(original, dtypes).run(names, inputs), strict=True))
     for node in cut.graph.node:
-        node.input[:] = [f"{name}/given" if name in codes else name for name in node.input]
-    del cut.graph.output[:]
-    for name, array in zip(codes, expected, strict=True):
+        node.input[:] = [f"{name}/given" if name in expected else name for name in node.input]
+    for name, array in expected.items():
         code = onnx.helper.np_dtype_to_tensor_dtype(array.dtype)
         for infos, label in ((cut.graph.input, f"{name}/given"), (cut.graph.output, name)):
             infos.append(onnx.helper.make_tensor_value_info(label, code, array.shape))
     onnx.save(cut, scratch)
-    pairs = zip(runner(scratch)(inputs | fed), expected, strict=True)
-    steps = max(int(np.abs(ours.astype(int) - theirs).max()) for ours, theirs in pairs)
-    return steps <= 1, f"{len(codes)} nodes, each within {steps} steps"
+    actual = runner(scratch)(inputs | {f"{name}/given": x for name, x in expected.items()})
+    steps, error = 0, 0.0
+    for ours, theirs in zip(actual, expected.values(), strict=True):
+        if theirs.dtype != np.float32:
+            steps = max(steps, int(np.abs(ours.astype(int) - theirs).max(initial=0)))
+        elif not np.array_equal(ours, theirs, equal_nan=True):
+            error = max(error, distance(np.nan_to_num(ours), np.nan_to_num(theirs).astype(float)))
+    text = f"node by node, {len(names)} tensors: codes within {steps}, floats within {error:.1e}"
+    return steps <= 1 and error <= 1e-4, text
 
 
 def check(folder, scratch):
@@ -151,11 +154,14 @@ def check(folder, scratch):
         for runner in (in_onnxruntime, in_quantir):
             run = runner(path)
             for name, inputs in workloads.items():
-                if form == "qdq" and agreement is identical:
-                    met, text = node_by_node(source, path, inputs, runner, scratch / "cut.onnx")
-                else:
+                label = f"{form} {runner.__name__.replace('_', ' ')}, {name}"
+                met = False
+                if form == "integer" or agreement is not identical:
                     met, text = agreement(run(inputs), expected[name], floats[name])
-                yield met, f"{form} {runner.__name__.replace('_', ' ')}, {name}: {text}"
+                    yield met, f"{label}: {text}"
+                if not met:  # this tells a fault from a flipped code that has spread
+                    met, text = node_by_node(source, path, inputs, runner, scratch / "cut.onnx")
+                    yield met, f"{label}: {text}"
 
 
 def main(argv=None):

@@ -1,5 +1,6 @@
 """Finds in ONNX's schemas the lowest opset that has a node."""
 
+from collections.abc import Sequence
 from functools import cache
 
 import onnx
@@ -27,7 +28,7 @@ def lowest_opset(
     return None
 
 
-def _accepts(formals: list[onnx.defs.OpSchema.FormalParameter], dtypes: _Types) -> bool:
+def _accepts(formals: Sequence[onnx.defs.OpSchema.FormalParameter], dtypes: _Types) -> bool:
     return all(
         dtype is None or _type_name(dtype) in formals[min(index, len(formals) - 1)].types
         for index, dtype in enumerate(dtypes)

@@ -88,9 +88,9 @@ def _unpacked_codes(w: Lowering, op: Op) -> Value | None:
     unpack = w.made_by(codes, p.UNPACK)
     if unpack is None or not is_integer(codes.dtype):
         return None
-    wide = write_elements(w, *unpack.inputs, **unpack.attributes)
+    wide = write_elements(w, unpack.inputs[0], **unpack.attributes)
     packed = w.made_by(zero_point, p.UNPACK)
-    offset = write_elements(w, *packed.inputs, **packed.attributes) if packed else zero_point
+    offset = write_elements(w, packed.inputs[0], **packed.attributes) if packed else zero_point
     return w.dequantize(wide, scale, w.cast(offset, wide.dtype), op.attributes["blocks"])
 
 

@@ -71,22 +71,28 @@ def qdq_product(w: Lowering, op: Op) -> Value | None:
     return write_quantize(w, _in_floats(w, product, x_scale, w_scale), *output)
 
 
+def _splits(w: Lowering, product: Op, factor: Value) -> list[tuple[Value, ...]]:
+    """The ways to take a factor for the input's scale times the weight's."""
+    if scales := w.made_by(factor, p.MUL, shared=True):  # the input's is the dynamic one
+        return sorted([scales.inputs, scales.inputs[::-1]], key=lambda s: s[0].constant is not None)
+    if known := parameters_of(w, product.inputs[0]):  # two constants, which were folded
+        return [(known[0], w.div(factor, known[0]))]
+    return [(w.like(1, factor), factor)]
+
+
 def scaled_product(w: Lowering, op: Op) -> Value | None:
     """The same for sums that are cast to floats and scaled, as dynamic quantization leaves them."""
     for floats, factor in (op.inputs, op.inputs[::-1]):
-        cast = w.made_by(floats, p.CAST) if floats.dtype == FLOAT32 else None
-        if cast is None or (product := _product_behind(w, cast.inputs[0])) is None:
+        if floats.dtype != FLOAT32 or (cast := w.made_by(floats, p.CAST)) is None:
             continue
-        if scales := w.made_by(factor, p.MUL, shared=True):
-            splits = [scales.inputs, scales.inputs[::-1]]
-            splits.sort(key=lambda split: split[0].constant is not None)  # the input's is dynamic
-        else:  # the two scales were constants, and only their product is left
-            known = parameters_of(w, product.inputs[0])
-            x_scale = known[0] if known else w.like(1, factor)
-            splits = [(x_scale, w.div(factor, x_scale) if known else factor)]
-        for split in splits:
+        biased = w.made_by(cast.inputs[0], p.ADD)  # a bias that was quantized at run time
+        sums, bias = biased.inputs if biased else (cast.inputs[0], None)
+        if (product := _product_behind(w, sums)) is None:
+            continue
+        for split in _splits(w, product, factor):
             if _fits(product, *split):
-                return _in_floats(w, product, *split)
+                real = _in_floats(w, product, *split)
+                return w.add(real, bias and w.mul(w.cast(bias, FLOAT32), factor))
     return None
 
 

@@ -144,7 +144,7 @@ def _check(x: Array, condition: Array, *, message: str) -> Array:
 
 
 def _export_check(w: Writer, x: Value, condition: Value, *, message: str) -> Value:
-    w.caveat(f"ONNX cannot raise an error, so this one is left out: {message}")
+    w.caveat(f"bad input is no longer refused ({message})")
     return x
 
 

@@ -1,4 +1,4 @@
-"""Exports in compilers that refuse the originals. QUANTIR_MODELS names the reference models' folder.
+"""Exports in compilers that refuse the originals. QUANTIR_MODELS holds the reference models.
 
 Uninstall openvino-telemetry before running these.
 """
