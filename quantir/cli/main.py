@@ -1,7 +1,7 @@
 """Parses the command line and turns errors into exit statuses."""
 
 import argparse
-import importlib.util
+import importlib
 import os
 import sys
 from collections.abc import Sequence
@@ -26,8 +26,6 @@ def build_parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=version)
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for name in COMMANDS:
-        if not importlib.util.find_spec(f"quantir.cli.{name.replace('-', '_')}"):
-            continue
         module = importlib.import_module(f"quantir.cli.{name.replace('-', '_')}")
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         module.add_arguments(command)

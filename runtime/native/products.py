@@ -114,7 +114,7 @@ def find_product(op: Op, uses: Uses) -> Product | None:
     integer = op.primitive in (p.CONV_INTEGER, p.MATMUL_INTEGER)
     x, w = op.inputs[0], op.inputs[2 if integer else 1]
     window = op.attributes.get("window")
-    if x.shape is None or w.shape is None or w.rank < 2:
+    if x.shape is None or w.shape is None or w.rank < 2 or 0 in w.shape:
         return None
     if any(value.dtype not in (EIGHT_BIT if integer else [FLOAT32]) for value in (x, w)):
         return None

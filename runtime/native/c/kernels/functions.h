@@ -40,9 +40,11 @@ INLINE Floats sigmoid(Floats x) { return 1 / (1 + exponential(-x)); }
 
 INLINE Floats hyperbolic_tangent(Floats x) {
     Words n;
-    Floats fraction = reduced_expm1(2 * clamp_keeping_nan(x, -10, 10), &n);
+    Floats fraction = reduced_expm1(2 * at_most(splat(10), magnitude(x)), &n);
     Floats expm1 = multiply_add(fraction, power_of_two(n), power_of_two(n) - 1);
-    return expm1 / (expm1 + 2);
+    Ints large = expm1 > 2; /* there, the distance from 1 is the more accurate quotient */
+    Floats quotient = choose(large, splat(2), expm1) / (expm1 + 2);
+    return (Floats)((Ints)choose(large, 1 - quotient, quotient) | ((Ints)x & INT32_MIN));
 }
 
 /* The formula of primitives/special.py. */

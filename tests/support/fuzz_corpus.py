@@ -1,0 +1,73 @@
+"""The valid models and inputs that the fuzzer starts from."""
+
+import warnings
+
+import numpy as np
+import onnx
+from onnx.backend.test.loader import load_model_tests
+
+from tests.support import digits
+from tests.support.models import Case
+from tests.support.quantized import Sampler
+from tests.support.random_graphs import RandomNetwork
+
+
+def node_tests():
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # the generators overflow and divide by zero on purpose
+        cases = load_model_tests(kind="node")
+    corpus = []
+    for case in cases:
+        arrays = [
+            onnx.numpy_helper.to_array(data) if isinstance(data, onnx.TensorProto) else data
+            for data in case.data_sets[0][0]
+        ]
+        small = all(isinstance(a, np.ndarray | np.generic) and a.size < 20_000 for a in arrays)
+        if small and len(case.model.graph.node) < 40:
+            names = [info.name for info in case.model.graph.input]
+            corpus.append((case.model, dict(zip(names, map(np.asarray, arrays), strict=True))))
+    return corpus
+
+
+def networks():
+    generated = [RandomNetwork(Sampler(seed)) for seed in range(60)]
+    corpus = [(network.model(), network.inputs) for network in generated]
+    return corpus + [(onnx.load(path), digits.samples(2)) for path in (digits.MODEL, digits.FLOAT_MODEL)]
+
+
+def contrib_operators():
+    """Those that neither the node tests nor the random networks have."""
+    s = Sampler(0)
+    x, gain, pair = s.reals((2, 3, 64)), s.reals(64), s.parameters(np.uint8)
+    codes, w, table = s.codes(np.uint8, (2, 3, 64)), s.codes(np.int8, (64, 192)), s.reals((9, 8))
+    ids, lengths, past = np.ones((2, 3), np.int32), np.int32([4, 4]), s.reals((2, 2, 2, 16))
+    nibbles, tables = s.codes(np.uint8, (32, 2, 16)), [s.codes(np.uint8, n) for n in ((9, 8),) * 3 + (8, 8)]
+    recurrent = [s.codes(np.int8, (1, size, 16)) for size in (64, 4)], (s.scales(1), np.int8([0]))
+    sizes = {"K": 64, "N": 32, "block_size": 32}
+    operators = [
+        ("Attention", [x, s.reals((64, 192)), s.reals(192), ids], {"num_heads": 4}),
+        ("BiasGelu", [x, gain], {}),
+        ("DynamicQuantizeLSTM", [x, *recurrent[0], *[None] * 5, *recurrent[1] * 2], {"hidden_size": 4}),
+        ("DynamicQuantizeMatMul", [x, w, s.scales(192), None, s.reals(192)], {}),
+        ("EmbedLayerNormalization", [ids, ids, table, table, table, gain[:8], gain[:8], ids], {}),
+        ("FusedConv", [x, s.reals((4, 3, 3))], {"activation": "Relu"}),
+        ("FusedMatMul", [x, x], {"transB": 1, "alpha": 0.5}),
+        ("GatherBlockQuantized", [nibbles.reshape(32, 32), ids, s.scales((32, 2))], {"block_size": 32}),
+        ("GroupQueryAttention", [x, x[..., :32], x[..., 32:], past, past, lengths, np.int32(5), table, table],
+         {"num_heads": 4, "kv_num_heads": 2, "do_rotary": 1, "outputs": 3}),
+        ("MatMulBnb4", [x, nibbles.ravel(), s.scales(64)], {**sizes, "quant_type": 1}),
+        ("MatMulIntegerToFloat", [codes, w, pair[0], s.scales(192), pair[1]], {}),
+        ("MatMulNBits", [x, nibbles, s.scales((32, 2)), s.codes(np.uint8, (32, 1))], sizes),
+        ("MatMulNBits", [x[:1, :1], nibbles, s.scales((32, 2))], {**sizes, "accuracy_level": 4}),
+        ("MultiHeadAttention", [x, x, x, None, ids], {"num_heads": 4}),
+        ("NhwcMaxPool", [codes], {"kernel_shape": [2]}),
+        ("QAttention", [codes, w, s.reals(192), pair[0], pair[0], ids, pair[1]], {"num_heads": 4}),
+        ("QEmbedLayerNormalization", [ids, ids, *tables, ids, *[pair[0]] * 5, *[pair[1]] * 5], {}),
+        ("QLinearGlobalAveragePool", [codes, *pair, *pair], {}),
+        ("QLinearReduceMean", [codes, *pair, *pair], {"axes": [1], "keepdims": 0}),
+        ("QLinearWhere", [x > 0, codes, *pair, codes, *pair, *s.parameters(np.uint8)], {}),
+        ("RotaryEmbedding", [x, ids.astype(np.int64), table, table], {"num_heads": 4}),
+        ("SkipLayerNormalization", [x, x, gain, gain, gain], {}),
+    ]  # fmt: skip
+    cases = [Case(f"com.microsoft.{name}", *operands, **more) for name, operands, more in operators]
+    return [(case.model, case.inputs) for case in cases]
