@@ -92,7 +92,7 @@ class Reader:
 
 def quantized_by_onnxruntime(path, batches, method, tuned, op_types):
     import_onnxruntime()
-    from onnxruntime import quantization  # noqa: PLC0415 (only once telemetry is off)
+    from onnxruntime import quantization
 
     model = onnx.load(path)
     if model.opset_import[0].version < 13:  # per-channel weights need it

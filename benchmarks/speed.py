@@ -117,7 +117,9 @@ def report_speed(folder, workloads, threads, rounds, contestants):
         times = median_times([lambda run=run, x=inputs: run(x) for run in runs], rounds)
         ratios.append(times[0] / times[1])
         print_row(f"`{name}` {workload}", *(f"{ms:.1f}" for ms in times), f"{ratios[-1]:.2f}")
-    print_row("Geometric mean", *[""] * len(contestants), f"{statistics.geometric_mean(ratios):.2f}")
+    print_row(
+        "Geometric mean", *[""] * len(contestants), f"{statistics.geometric_mean(ratios):.2f}"
+    )
 
 
 def report_loading(folder, workloads, threads):

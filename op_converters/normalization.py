@@ -51,7 +51,8 @@ def _along_channels(b: Builder, parameter: Value, x: Value) -> Value:
     return b.unsqueeze(b.cast(parameter, x.dtype), range(1, x.rank - 1))
 
 
-@converter("LayerNormalization", versions=(17,))
+# Version 1 is ONNX Runtime's own, which its optimizer writes below opset 17.
+@converter("LayerNormalization", versions=(1, 17))
 def layer_normalization(
     b: Builder, x: Value, scale: Value, bias: Value | None = None, /, *, node: Node,
     axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1,

@@ -32,7 +32,9 @@ def node_tests():
 def networks():
     generated = [RandomNetwork(Sampler(seed)) for seed in range(60)]
     corpus = [(network.model(), network.inputs) for network in generated]
-    return corpus + [(onnx.load(path), digits.samples(2)) for path in (digits.MODEL, digits.FLOAT_MODEL)]
+    return corpus + [
+        (onnx.load(path), digits.samples(2)) for path in (digits.MODEL, digits.FLOAT_MODEL)
+    ]
 
 
 def contrib_operators():
@@ -41,19 +43,25 @@ def contrib_operators():
     x, gain, pair = s.reals((2, 3, 64)), s.reals(64), s.parameters(np.uint8)
     codes, w, table = s.codes(np.uint8, (2, 3, 64)), s.codes(np.int8, (64, 192)), s.reals((9, 8))
     ids, lengths, past = np.ones((2, 3), np.int32), np.int32([4, 4]), s.reals((2, 2, 2, 16))
-    nibbles, tables = s.codes(np.uint8, (32, 2, 16)), [s.codes(np.uint8, n) for n in ((9, 8),) * 3 + (8, 8)]
+    nibbles, tables = (
+        s.codes(np.uint8, (32, 2, 16)),
+        [s.codes(np.uint8, n) for n in ((9, 8),) * 3 + (8, 8)],
+    )
     recurrent = [s.codes(np.int8, (1, size, 16)) for size in (64, 4)], (s.scales(1), np.int8([0]))
     sizes = {"K": 64, "N": 32, "block_size": 32}
     operators = [
         ("Attention", [x, s.reals((64, 192)), s.reals(192), ids], {"num_heads": 4}),
         ("BiasGelu", [x, gain], {}),
-        ("DynamicQuantizeLSTM", [x, *recurrent[0], *[None] * 5, *recurrent[1] * 2], {"hidden_size": 4}),
+        ("DynamicQuantizeLSTM", [x, *recurrent[0], *[None] * 5, *recurrent[1] * 2],
+         {"hidden_size": 4}),
         ("DynamicQuantizeMatMul", [x, w, s.scales(192), None, s.reals(192)], {}),
         ("EmbedLayerNormalization", [ids, ids, table, table, table, gain[:8], gain[:8], ids], {}),
         ("FusedConv", [x, s.reals((4, 3, 3))], {"activation": "Relu"}),
         ("FusedMatMul", [x, x], {"transB": 1, "alpha": 0.5}),
-        ("GatherBlockQuantized", [nibbles.reshape(32, 32), ids, s.scales((32, 2))], {"block_size": 32}),
-        ("GroupQueryAttention", [x, x[..., :32], x[..., 32:], past, past, lengths, np.int32(5), table, table],
+        ("GatherBlockQuantized", [nibbles.reshape(32, 32), ids, s.scales((32, 2))],
+         {"block_size": 32}),
+        ("GroupQueryAttention", [x, x[..., :32], x[..., 32:], past, past, lengths,
+                                 np.int32(5), table, table],
          {"num_heads": 4, "kv_num_heads": 2, "do_rotary": 1, "outputs": 3}),
         ("MatMulBnb4", [x, nibbles.ravel(), s.scales(64)], {**sizes, "quant_type": 1}),
         ("MatMulIntegerToFloat", [codes, w, pair[0], s.scales(192), pair[1]], {}),

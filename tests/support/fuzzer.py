@@ -24,7 +24,26 @@ from tests.support.kernel_builds import served
 
 LIMITS = quantir.Limits(tensor_bytes=1 << 22, expanded_nodes=2000, loop_iterations=300)
 HANG_SECONDS = 60
-INTEGERS = [-(2**63), -(2**31), -5, -2, -1, 0, 0, 1, 1, 2, 3, 4, 7, 16, 1000, 2**31 - 1, 2**40, 2**63 - 1]
+INTEGERS = [
+    -(2**63),
+    -(2**31),
+    -5,
+    -2,
+    -1,
+    0,
+    0,
+    1,
+    1,
+    2,
+    3,
+    4,
+    7,
+    16,
+    1000,
+    2**31 - 1,
+    2**40,
+    2**63 - 1,
+]
 FLOATS = [0.0, -0.0, -1.0, 0.5, 3.0, 1e-45, 1e9, 3e38, np.inf, -np.inf, np.nan]
 DTYPES = [np.bool_, np.int8, np.uint8, np.int32, np.int64, np.float16, np.float32, np.float64]
 
@@ -60,11 +79,13 @@ class Mutant:
         return self.pick([node, *nested])
 
     def rearrange_inputs(self):
-        """Store some inputs and hide the sizes of others, so that faults get past the first checks."""
+        """Store some inputs and hide others' sizes, so that faults get past the first checks."""
         for info in list(self.graph.input):
             roll, tensor = self.random.random(), info.type.tensor_type
             if roll < 0.3 and self.inputs[info.name].dtype != object:
-                self.graph.initializer.append(numpy_helper.from_array(self.inputs.pop(info.name), info.name))
+                self.graph.initializer.append(
+                    numpy_helper.from_array(self.inputs.pop(info.name), info.name)
+                )
             elif roll < 0.4:
                 tensor.ClearField("shape")
             elif roll < 0.8:
@@ -83,7 +104,9 @@ class Mutant:
         if roll < 0.9 and array.ndim:
             shape = list(array.shape)
             axis = self.random.randrange(array.ndim)
-            shape[axis] = self.pick([0, 1, shape[axis] + 1, max(shape[axis] - 1, 0), 2 * shape[axis], 17])
+            shape[axis] = self.pick(
+                [0, 1, shape[axis] + 1, max(shape[axis] - 1, 0), 2 * shape[axis], 17]
+            )
             return np.resize(array, shape)
         others = [array[None], array[..., None], array.ravel(), array.T]
         return self.pick([*others, np.zeros(array.shape, self.pick(DTYPES)) + True])
@@ -126,13 +149,21 @@ class Mutant:
 
     def fill(self, attribute):
         attribute.i, attribute.f = self.pick(INTEGERS), self.pick(FLOATS)
-        attribute.s = self.pick([b"", b"\xff", b"SAME_UPPER", b"reflect", b"linear", b"reverse", b"max"])
+        attribute.s = self.pick(
+            [b"", b"\xff", b"SAME_UPPER", b"reflect", b"linear", b"reverse", b"max"]
+        )
         for numbers, options in ((attribute.ints, INTEGERS), (attribute.floats, FLOATS)):
             start = self.random.randrange(len(numbers) + 1)
-            numbers[start : start + 1] = [self.pick(options) for _ in range(self.pick([1, 1, 1, 0, 2]))]
+            numbers[start : start + 1] = [
+                self.pick(options) for _ in range(self.pick([1, 1, 1, 0, 2]))
+            ]
 
     def new_attribute(self):
-        node, name, kind = self.node(), self.pick(["axis", "strides", "group", "x"]), self.random.randrange(15)
+        node, name, kind = (
+            self.node(),
+            self.pick(["axis", "strides", "group", "x"]),
+            self.random.randrange(15),
+        )
         if onnx.defs.has(node.op_type) and (known := onnx.defs.get_schema(node.op_type).attributes):
             name = self.pick(sorted(known))
             kind = self.pick([int(known[name].type)] * 9 + [kind])
@@ -177,7 +208,8 @@ def outcomes(seed):
             model = Model(graph, engine)
             results = model.run(mutant.inputs)
         except quantir.QuantirError as error:
-            assert "native kernel" not in str(error), error  # the guard lets nothing unfit through
+            if "native kernel" in str(error):  # the guard must let nothing unfit through
+                raise
             found.append("stopped")
             continue
         for info, result in zip(model.outputs, results.values(), strict=False):

@@ -52,7 +52,13 @@ class RandomNetwork(Sketch):
         if not qdq:
             return self.node("QLinearConv", name, *source, *w, *target, bias, **window), shape
         real_bias = self.node("DequantizeLinear", bias, source[0] * w[1], axis=0)
-        y = self.node("Conv", self.real(tensor), self.node("DequantizeLinear", *w, axis=0), real_bias, **window)
+        y = self.node(
+            "Conv",
+            self.real(tensor),
+            self.node("DequantizeLinear", *w, axis=0),
+            real_bias,
+            **window,
+        )
         return self.quantize(self.node("Relu", y) if self.s.flip() else y, target), shape
 
     def partner(self):
@@ -83,16 +89,22 @@ class RandomNetwork(Sketch):
         a, b = self.partner()
         shape = (a[2][0], 2 * a[2][1], *a[2][2:])
         if qdq:
-            return self.quantize(self.node("Concat", self.real(a), self.real(b), axis=1), target), shape
+            return self.quantize(
+                self.node("Concat", self.real(a), self.real(b), axis=1), target
+            ), shape
         return self.contrib("QLinearConcat", *target, a[0], *a[1], b[0], *b[1], axis=1), shape
 
     def classifier(self, qdq, target):
         name, source, shape = self.tensors[-1]
         flat, w = self.node("Flatten", name), self.weights((10, int(np.prod(shape[1:]))))
         if not qdq:
-            return self.contrib("QGemm", flat, *source, *w, np.zeros(10, np.int32), *target, transB=1), None
+            return self.contrib(
+                "QGemm", flat, *source, *w, np.zeros(10, np.int32), *target, transB=1
+            ), None
         real_weights = self.node("DequantizeLinear", *w, axis=0)
-        return self.quantize(self.node("Gemm", self.real((flat, source)), real_weights, transB=1), target), None
+        return self.quantize(
+            self.node("Gemm", self.real((flat, source)), real_weights, transB=1), target
+        ), None
 
     def whole(self):
         """The model, with every stage's result as an output and a symbolic batch size."""

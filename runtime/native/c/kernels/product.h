@@ -244,7 +244,8 @@ static double divide_work(Product *job, int threads) {
         slab_bytes = 0;
     }
     bool low_bits = is->method == LOW_BITS || is->method == LOW_BITS_ROUNDED;
-    int64_t word_bytes = is->method == CODES || low_bits ? PANEL_BYTES : 0; /* of a prepared panel */
+    int64_t word_bytes =
+        is->method == CODES || low_bits ? PANEL_BYTES : 0; /* of a prepared panel */
     if (is->method == LOW_BITS_ROUNDED) word_bytes = sizeof(WeightChunk);
     if (is->method == BYTES) word_bytes = 2 * sizeof(int32_t); /* the offsets of the excess */
     job->pixels_at = round_up((int64_t)slab_bytes, PANEL_BYTES);

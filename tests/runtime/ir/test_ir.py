@@ -1,0 +1,77 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import quantir
+from quantir.runtime import primitives as p
+from quantir.runtime.ir.builder import Builder
+from quantir.runtime.ir.graph import Origin, Value
+from quantir.runtime.ir.types import TensorType, broadcast_shapes
+from quantir.runtime.ir.verifier import verify
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "expected"),
+    [
+        (("n", 1), (3,), ("n", 3)),
+        (("n",), ("n",), ("n",)),
+        (("n",), ("m",), (None,)),  # either may be 1
+        (("n",), (4,), (4,)),
+        ((None,), (1,), (None,)),
+        ((0,), (1,), (0,)),
+        (None, (2,), None),
+    ],
+)
+def test_broadcasting_keeps_what_is_certain(first, second, expected):
+    assert broadcast_shapes(first, second) == broadcast_shapes(second, first) == expected
+
+
+def test_symbols_survive_shape_arithmetic():
+    b = Builder()
+    x = b.input("x", np.float32, ["batch", "length", 384])
+    heads = b.reshape(x, [b.dim(x, 0), b.dim(x, 1), -1, 32])
+    assert heads.shape == ("batch", "length", 12, 32)
+    assert b.reshape(heads, [0, -1, 384], copy_zeros=True).shape == x.shape
+    assert b.arange(b.dim(x, 1)).shape == ("length",)
+    assert b.dim(heads, 2).ints() == (12,)
+
+
+def test_the_builder_refuses_what_is_ill_typed():
+    b = Builder()
+    x = b.input("x", np.float32, [2, 3])
+    with pytest.raises(quantir.ModelError, match="float32 and int64"):
+        b.add(x, b.constant([1, 2, 3]))
+    with pytest.raises(quantir.ModelError, match=r"\[2, 3\] and \[2\] do not broadcast"):
+        b.add(x, b.constant([1, 2], np.float32))
+
+
+def two_steps():
+    b = Builder(Origin("Softplus", name="soft\x1b[0m"))
+    x = b.input("x", np.float32, ["n", 3])
+    return b.finish({"y": b.add(b.emit(p.EXP, x), 1)})
+
+
+def test_the_printout_shows_types_and_origins_and_escapes_names():
+    assert str(two_steps()).splitlines() == [
+        "graph graph(%x: float32[n, 3]) {",
+        r"  %0: float32[n, 3] = exp(%x)  # Softplus soft\x1b[0m",
+        r"  %1: float32[n, 3] = add(%0, float32(1))  # Softplus soft\x1b[0m",
+        "  return %1",
+        "}",
+    ]
+
+
+def test_the_verifier_finds_each_kind_of_fault():
+    graph = two_steps()
+    verify(graph)
+    first, second = graph.ops
+    mistyped = replace(second, outputs=(Value(TensorType(np.dtype(np.float32), ("n", 4))),))
+    for ops, message in [
+        ((second, first), "used before it is defined"),
+        ((first, first, second), "defined twice"),
+        ((first, mistyped), r"is typed float32\[n, 4\], not float32\[n, 3\]"),
+        ((first,), "the graph's outputs"),
+    ]:
+        with pytest.raises(quantir.ModelError, match=message):
+            quantir.load(replace(graph, ops=ops))

@@ -1,0 +1,61 @@
+"""Runs the examples of the README and the manual, and follows their links."""
+
+import re
+import shlex
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from quantir.cli.main import main
+from tests.support import digits
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+GUIDE = "adding-a-converter.md"  # test_new_converter.py follows it from start to finish
+
+
+def examples(page):
+    """Python blocks, and the `quantir` commands of shell blocks, in order."""
+    blocks = re.findall(r"^```(\w*)\n(.*?)^```", page.read_text("utf-8"), re.DOTALL | re.MULTILINE)
+    for language, code in blocks:
+        if language == "python":
+            yield code
+        elif language == "sh":
+            lines = (
+                shlex.split(line, comments=True) for line in code.replace("\\\n", "").splitlines()
+            )
+            yield from (words[1:] for words in lines if words[:1] == ["quantir"])
+
+
+@pytest.mark.parametrize(
+    "page",
+    [page for page in PAGES if page.name != GUIDE and any(examples(page))],
+    ids=lambda p: p.name,
+)
+def test_the_examples_run(page, tmp_path, monkeypatch):
+    for file in (digits.MODEL, digits.FLOAT_MODEL, digits.INPUTS):
+        shutil.copy(file, tmp_path)
+    shutil.copytree(digits.FOLDER, tmp_path / "examples/digits")
+    (tmp_path / "data").mkdir()
+    for index, batch in enumerate(np.split(digits.samples(32)["pixels"], 4)):
+        np.savez(tmp_path / "data" / f"{index}.npz", pixels=batch)
+    monkeypatch.chdir(tmp_path)
+    names = {"__name__": "example"}
+    for example in examples(page):
+        if isinstance(example, str):
+            exec(compile(example, page.name, "exec"), names)
+        else:
+            assert main(example) == 0, example
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_links_lead_somewhere(page):
+    prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text("utf-8"), flags=re.DOTALL)
+    for file, heading in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
+        target = page.parent / file if file else page
+        assert target.exists(), file
+        if heading:
+            titles = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE)
+            assert heading in [re.sub(r"[^\w\- ]", "", t.lower()).replace(" ", "-") for t in titles]

@@ -1,0 +1,82 @@
+"""Pins the names, signatures and flags that stay supported.
+
+Nothing in public_interface.txt may change or go. A new name, keyword or flag is added to it.
+"""
+
+import argparse
+import dataclasses
+import inspect
+from pathlib import Path
+
+import quantir
+from quantir import backend, quantizer
+from quantir.cli.main import build_parser
+from quantir.comparison.differences import Difference
+from quantir.comparison.results import Comparison, NodeComparison
+from quantir.comparison.saturation import SaturatingLayer, Saturation
+from quantir.coverage.report import Blocker, NodeReport, Report
+from quantir.op_converters import registry
+from quantir.runtime import primitives
+from quantir.runtime.ir.builder import Builder
+from quantir.runtime.ir.graph import Graph, Op, Value
+from quantir.runtime.ir.primitive import Primitive
+from quantir.runtime.ir.types import TensorType
+from quantir.session import ModelMetadata, NodeArg
+
+RESULTS = [
+    Blocker, Comparison, Difference, ModelMetadata, NodeArg, NodeComparison, NodeReport, Report,
+    SaturatingLayer, Saturation,
+]  # fmt: skip
+FOR_CONVERTERS = [
+    Builder,
+    Graph,
+    Op,
+    Primitive,
+    TensorType,
+    Value,
+    registry.Node,
+    registry.converter,
+]
+
+
+def signature(function):
+    bare = [p.replace(annotation=p.empty) for p in inspect.signature(function).parameters.values()]
+    return str(inspect.Signature(bare))
+
+
+def described(name, item):
+    if inspect.ismodule(item):
+        yield name
+    elif not inspect.isclass(item):
+        yield name + signature(item)
+    elif issubclass(item, Exception):
+        yield f"{name} < {item.__base__.__name__}"
+    else:
+        if dataclasses.is_dataclass(item):
+            yield f"{name}: {', '.join(field.name for field in dataclasses.fields(item))}"
+        elif item is not quantir.Model:  # only `load` makes one
+            yield name + signature(item)
+        for key, member in vars(item).items():
+            if not key.startswith("_") and inspect.isfunction(getattr(member, "__func__", member)):
+                yield f"{name}.{key}{signature(getattr(item, key))}"
+            elif not key.startswith("_") and hasattr(member, "fget") | hasattr(member, "attrname"):
+                yield f"{name}.{key}"
+
+
+def interface():
+    for module in (quantir, backend, quantizer):
+        for name in module.__all__:
+            yield from described(f"{module.__name__}.{name}", getattr(module, name))
+    for item in RESULTS + FOR_CONVERTERS:
+        yield from described(item.__name__, item)
+    yield from (f"primitives.{name}" for name in sorted(vars(primitives)) if name[0].isupper())
+    (commands,) = (a for a in build_parser()._actions if isinstance(a, argparse._SubParsersAction))
+    for name, command in commands.choices.items():
+        for action in command._actions[1:]:
+            choices = f" {{{','.join(action.choices)}}}" if action.choices else ""
+            yield f"quantir {name} {' '.join(action.option_strings) or action.metavar}{choices}"
+
+
+def test_the_interface_is_the_pinned_one():
+    pinned = Path(__file__).with_name("public_interface.txt").read_text("utf-8").splitlines()
+    assert list(interface()) == pinned
