@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from quantir.runtime import primitives as p
 from quantir.runtime.errors import ModelError
-from quantir.runtime.ir.dtypes import FLOAT32, INT64, DType
+from quantir.runtime.ir.dtypes import FLOAT32, INT64, DType, integer_range, is_integer
 from quantir.runtime.ir.folding import evaluate
 from quantir.runtime.ir.graph import Graph, Op, Origin, Value
 from quantir.runtime.ir.primitive import Primitive
@@ -94,7 +94,13 @@ class Builder:
             return Value.of(array if dtype is None else array.astype(dtype, copy=False))
 
     def like(self, operand: Operand, other: Value) -> Value:
-        return operand if isinstance(operand, Value) else self.constant(operand, other.dtype)
+        if isinstance(operand, Value):
+            return operand
+        if is_integer(other.dtype):
+            low, high = integer_range(other.dtype)
+            if not low <= operand <= high or operand % 1:
+                raise ModelError(f"{operand} cannot be combined with {other.label} ({other.type})")
+        return self.constant(operand, other.dtype)
 
     def sizes(self, sizes: Sizes) -> Value:
         """An int64 vector, from numbers, scalars and vectors."""

@@ -9,7 +9,7 @@ import quantir
 from tests.support.models import assert_identical, make_model
 from tests.support.standard import normal, run
 
-X, W = normal(1, 40), normal(40, 3)
+X, W = (np.rint(50 * normal(*shape)) for shape in ((1, 40), (40, 3)))  # exact sums in any order
 
 
 def save(folder, **entries):

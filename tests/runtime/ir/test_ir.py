@@ -46,6 +46,13 @@ def test_the_builder_refuses_what_is_ill_typed():
         b.add(x, b.constant([1, 2], np.float32))
 
 
+@pytest.mark.parametrize("number", [0.5, 256, -1, np.nan, np.inf])
+def test_a_number_is_never_truncated_to_fit_an_integer_operand(number):
+    b = Builder()
+    with pytest.raises(quantir.ModelError, match="cannot be combined with 'x'"):
+        b.mul(b.input("x", np.uint8, [2]), number)
+
+
 def two_steps():
     b = Builder(Origin("Softplus", name="soft\x1b[0m"))
     x = b.input("x", np.float32, ["n", 3])

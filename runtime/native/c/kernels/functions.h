@@ -47,11 +47,11 @@ INLINE Floats hyperbolic_tangent(Floats x) {
     return (Floats)((Ints)choose(large, 1 - quotient, quotient) | ((Ints)x & INT32_MIN));
 }
 
-/* The formula of primitives/special.py. */
+/* The formula of primitives/special.py, with the 1 of the last coefficient added last. */
 INLINE Floats error_function(Floats x) {
     Floats factor = POLYNOMIAL(x * x, 5.42098532e-09f, 2.75910757e-08f, -4.79473717e-06f, 8.45971164e-05f,
-                               -6.14839267e-04f, -1.95287276e-04f, 0.102769864f, 1.12837925f);
-    return hyperbolic_tangent(x * factor);
+                               -6.14839267e-04f, -1.95287276e-04f, 0.102769864f, 0.12837925f);
+    return hyperbolic_tangent(multiply_add(x, factor, x));
 }
 
 INLINE Floats sine(Floats x, bool cosine) {
