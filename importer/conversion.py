@@ -98,7 +98,7 @@ def convert(file: ModelFile) -> tuple[Graph | None, list[Blocker]]:
 
 class _Conversion:
     def __init__(self, file: ModelFile) -> None:
-        self.reader = TensorReader(file.path)
+        self.reader = TensorReader(file.path, file.detached)
         self.functions = {
             (canonical_domain(function.domain), function.name, function.overload): function
             for function in file.proto.functions

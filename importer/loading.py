@@ -1,15 +1,18 @@
 """Reads a model's protobuf, leaving external weights on disk."""
 
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeAlias
+from typing import BinaryIO, TypeAlias
 
 import onnx
 from google.protobuf.message import DecodeError
 
+from quantir.importer.detaching import detach_weights
 from quantir.importer.hub import SCHEME, HubFile
 from quantir.runtime.errors import InputError, ModelError
+from quantir.runtime.ir.dtypes import Array
 
 Source: TypeAlias = str | os.PathLike[str] | bytes | onnx.ModelProto
 
@@ -19,9 +22,12 @@ class ModelFile:
     proto: onnx.ModelProto
     path: Path | None = None
     """Where external data is looked for. None for a model that was passed in memory."""
+    detached: Sequence[Array] = ()
+    """Weights that were cut out of `proto`, which only a `TensorReader` then finds."""
 
 
-def read_model(source: Source | ModelFile) -> ModelFile:
+def read_model(source: Source | ModelFile, *, detach: bool = False) -> ModelFile:
+    """`detach` is faster for callers that need just the IR, but leaves `proto` incomplete."""
     if isinstance(source, ModelFile):
         return source
     if isinstance(source, onnx.ModelProto):
@@ -34,15 +40,22 @@ def read_model(source: Source | ModelFile) -> ModelFile:
         )
     if isinstance(source, str) and source.startswith(SCHEME):
         remote = HubFile.named(source)
-        file = read_model(remote.download())
+        file = read_model(remote.download(), detach=detach)
         remote.download_external_data(file.proto)
         return file
     path = Path(source)
     try:
-        data = path.read_bytes()
+        with path.open("rb") as stream:
+            data, detached = (detach and detach_weights(stream)) or (_from_start(stream), [])
     except (OSError, ValueError) as error:
         raise InputError(f"cannot read '{path}': {getattr(error, 'strerror', error)}") from error
-    return ModelFile(_parse(data, f"'{path}'"), path.absolute())
+    return ModelFile(_parse(data, f"'{path}'"), path.absolute(), detached)
+
+
+def _from_start(stream: BinaryIO) -> bytes:
+    if stream.seekable():
+        stream.seek(0)
+    return stream.read()
 
 
 def _parse(data: bytes, what: str) -> onnx.ModelProto:

@@ -23,7 +23,7 @@ class Imported:
 
 def import_as_written(source: Source | ModelFile) -> Graph:
     """The graph before any pass. Raises one error that lists every blocker."""
-    graph, blockers = convert(read_model(source))
+    graph, blockers = convert(read_model(source, detach=True))
     if graph is None:
         raise blocked_error(blockers)
     return graph
@@ -33,8 +33,8 @@ def optimize(graph: Graph, *, fuse_qdq: bool = True) -> Imported:
     unfused: dict[Origin, str] = {}
     graph = fold_constants(graph)
     if fuse_qdq:
-        graph, unfused = fuse_qdq_groups(graph)
-        graph = fold_constants(graph)
+        fused, unfused = fuse_qdq_groups(graph)
+        graph = graph if fused is graph else fold_constants(fused)
     graph = share_common_subexpressions(gather_early(graph))
     verify(graph)
     return Imported(graph, unfused)

@@ -3,25 +3,29 @@
 import math
 import mmap
 import os
+from collections.abc import Sequence
 from pathlib import Path, PurePath
 
 import numpy as np
 import onnx
 
+from quantir.importer.detaching import DETACHED
 from quantir.runtime import primitives as p
 from quantir.runtime.errors import DATA_ERRORS, ModelError, UnsupportedError
 from quantir.runtime.ir import dtypes
 from quantir.runtime.ir.builder import Builder
-from quantir.runtime.ir.dtypes import BOOL, UINT8, Array
+from quantir.runtime.ir.dtypes import BOOL, EIGHT_BIT, FLOAT32, INDEX_TYPES, UINT8, Array
 from quantir.runtime.ir.graph import Value
 from quantir.runtime.ir.types import MAX_RANK
 from quantir.runtime.primitives.casting import packed_bytes, unpack
 
 _UNPACKED_ELEMENTS = 64  # so few are a zero point or the like, which passes must be able to read
+_STORED_AS_NUMBERS = (FLOAT32, *EIGHT_BIT, *INDEX_TYPES)  # the typed fields hold others' bits
 
 
 class TensorReader:
-    def __init__(self, model_path: Path | None) -> None:
+    def __init__(self, model_path: Path | None, detached: Sequence[Array] = ()) -> None:
+        self._detached = detached
         self._model_path = model_path
         self._files: dict[str, Array] = {}
 
@@ -49,6 +53,8 @@ class TensorReader:
         size = packed_bytes(math.prod(shape), dtype)
         if tensor.data_location == onnx.TensorProto.EXTERNAL:
             data = self._external(tensor, size)
+        elif self._detached and (entries := tensor.external_data) and entries[-1].key == DETACHED:
+            data = self._detached[int(entries[-1].value)]
         else:
             data = np.frombuffer(tensor.raw_data or _typed_fields_as_raw(tensor), UINT8)
         if data.size != size:
@@ -101,9 +107,12 @@ def _mapped(path: Path) -> Array:
 
 
 def _typed_fields_as_raw(tensor: onnx.TensorProto) -> bytes:
-    if not getattr(tensor, onnx.helper.tensor_dtype_to_field(tensor.data_type)):
+    numbers = getattr(tensor, onnx.helper.tensor_dtype_to_field(tensor.data_type))
+    if not numbers:
         return b""
     try:
+        if (dtype := dtypes.from_onnx(tensor.data_type)) in _STORED_AS_NUMBERS:
+            return np.array(numbers[:]).astype(dtype).tobytes()
         return onnx.numpy_helper.from_array(onnx.numpy_helper.to_array(tensor)).raw_data
     except DATA_ERRORS as error:
         raise ModelError(f"the data does not fill shape {list(tensor.dims)}: {error}") from error

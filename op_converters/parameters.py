@@ -18,7 +18,8 @@ class Parameters(NamedTuple):
 
 def simplest(b: Builder, parameter: Value) -> Value:
     """Exporters write a per-tensor parameter with shape [1] as often as with shape []."""
-    return b.reshape(parameter, []) if element_count(parameter.shape) == 1 else parameter
+    single = parameter.shape and element_count(parameter.shape) == 1
+    return b.reshape(parameter, []) if single else parameter
 
 
 def zero_point_of(b: Builder, zero_point: Value | None, dtype: DType) -> Value:

@@ -22,13 +22,22 @@ def _new_rule() -> Rewrite:
     sizes = NamedSizes()
 
     def share(b: Rewriter, op: Op) -> tuple[Value, ...] | None:
-        sizes.visit(op)
         if not op.primitive.deterministic:
             return None
+        call = op.primitive, tuple(map(_identity, op.inputs)), tuple(op.attributes.items())
+        if call not in seen:
+            sizes.visit(op)
+            seen[call] = first_with_meaning(b, op)
+        return None if seen[call] is op.outputs else seen[call]
+
+    def first_with_meaning(b: Rewriter, op: Op) -> tuple[Value, ...]:
         if op.primitive is p.RESHAPE and (softmax := _unflattened_softmax(b, op, sizes)):
             return (softmax,)
-        earlier = seen.setdefault(_meaning(op, sizes), op.outputs)
-        return None if earlier is op.outputs else earlier
+        contents = sizes[op.output].contents if op.primitive.track else None
+        if contents is None or None in (dims := tuple(contents.flat)):
+            return op.outputs
+        # The same sizes, from whichever tensor they were read.
+        return seen.setdefault((op.output.type, dims), op.outputs)
 
     return share
 
@@ -51,14 +60,7 @@ def _unflattened_softmax(b: Rewriter, op: Op, sizes: NamedSizes) -> Value | None
     return result
 
 
-def _meaning(op: Op, sizes: NamedSizes) -> Hashable:
-    contents = sizes[op.output].contents if len(op.outputs) == 1 else None
-    if contents is not None and None not in (dims := tuple(contents.flat)):
-        return op.output.type, dims  # the same sizes, from whichever tensor they were read
-    return op.primitive, tuple(map(_identity, op.inputs)), tuple(op.attributes.items())
-
-
 def _identity(value: Value) -> Hashable:
     if value.constant is not None and value.constant.nbytes <= _COMPARED_BYTES:
-        return value.type, value.constant.tobytes()
+        return value.constant.dtype, value.constant.shape, value.constant.tobytes()
     return value

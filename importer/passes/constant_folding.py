@@ -14,7 +14,7 @@ def fold_constants(graph: Graph) -> Graph:
 
     def fold(b: Rewriter, op: Op) -> list[Value] | None:
         nonlocal budget
-        if not op.primitive.foldable:
+        if not op.primitive.foldable or (op.inputs and op.inputs[0].constant is None):
             return None
         # Twice the operands lets float16 weights widen once, and keeps 8-bit weights as they are.
         arrays = evaluate(op, min(budget, max(_SMALL_BYTES, 2 * _bytes(set(op.inputs)))))

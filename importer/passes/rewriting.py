@@ -38,9 +38,10 @@ def rewrite(graph: Graph, new_rule: Callable[[], Rewrite]) -> Graph:
     replaced: dict[Value, Value] = {}
     for original in graph.ops:
         op = original
-        inputs = tuple([replaced.get(value, value) for value in op.inputs])
-        nested = {key: rewrite(subgraph, new_rule) for key, subgraph in op.subgraphs().items()}
-        if nested or inputs != op.inputs:
+        subgraphs = op.subgraphs()
+        if subgraphs or not replaced.keys().isdisjoint(op.inputs):
+            inputs = tuple(replaced.get(value, value) for value in op.inputs)
+            nested = {key: rewrite(subgraph, new_rule) for key, subgraph in subgraphs.items()}
             op = Op(op.primitive, inputs, {**op.attributes, **nested}, op.outputs, op.origin)
         b.origin = op.origin
         results = rule(b, op)

@@ -73,7 +73,7 @@ def check(source: Source, *, fuse_qdq: bool = True, limits: Limits | None = None
     A file that is no model at all, or that exceeds `limits`, raises as it does in `load`.
     """
     with enforcing(limits):
-        graph, blockers = convert(read_model(source))
+        graph, blockers = convert(read_model(source, detach=True))
         if graph is None:
             return Report([_described(blocker) for blocker in blockers], [])
         imported = optimize(graph, fuse_qdq=fuse_qdq)

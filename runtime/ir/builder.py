@@ -89,8 +89,8 @@ class Builder:
         return outputs
 
     def constant(self, data: ArrayLike, dtype: DTypeLike | None = None) -> Value:
+        array = np.asarray(data)
         with np.errstate(over="ignore"):
-            array = np.asarray(data)
             return Value.of(array if dtype is None else array.astype(dtype, copy=False))
 
     def like(self, operand: Operand, other: Value) -> Value:
@@ -106,8 +106,8 @@ class Builder:
         """An int64 vector, from numbers, scalars and vectors."""
         if isinstance(sizes, Value):
             sizes = [sizes]
-        if not any(isinstance(size, Value) for size in sizes):
-            return self.constant(np.array(sizes, INT64))
+        if Value not in map(type, sizes):
+            return Value.of(np.array(sizes, INT64))
         pieces = [
             self.cast(size, INT64) if isinstance(size, Value) else self.constant([size], INT64)
             for size in sizes
@@ -176,7 +176,7 @@ class Builder:
         """Rank 0, from any tensor with one element."""
         if element_count(x.shape) not in (1, None):
             raise ModelError(f"{what} must have one element, but is {x.type}")
-        return self.reshape(x, [])
+        return x if x.shape == () else self.reshape(x, [])
 
     def squeeze(self, x: Value, axes: Sizes) -> Value:
         vector = self.sizes(axes)

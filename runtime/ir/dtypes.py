@@ -35,6 +35,7 @@ FLOAT_TYPES = (FLOAT16, BFLOAT16, FLOAT32, FLOAT64)
 """The float types that arithmetic is done in. The narrower ones only store quantized codes."""
 
 
+@cache
 def from_onnx(code: int) -> DType:
     """The dtype of a `TensorProto.DataType` code."""
     if code == onnx.TensorProto.UNDEFINED or code not in onnx.TensorProto.DataType.values():

@@ -25,8 +25,9 @@ def evaluate(op: Op, max_bytes: int) -> tuple[Array, ...] | None:
 
     A failure is left for run time to report: the operation may be in a branch that is never taken.
     """
-    if any(value.constant is None for value in op.inputs):
-        return None
+    for value in op.inputs:
+        if value.constant is None:
+            return None
     size = result_bytes(op)
     if size is None or size > min(max_bytes, active_limits().tensor_bytes):
         return None

@@ -119,6 +119,8 @@ class Op:
         return str(self.origin or self.primitive.name)
 
     def subgraphs(self) -> dict[str, Graph]:
+        if Graph not in map(type, self.attributes.values()):  # the quick answer for nearly all
+            return {}
         return {key: value for key, value in self.attributes.items() if isinstance(value, Graph)}
 
 

@@ -97,6 +97,8 @@ def either_shape(first: Shape | None, second: Shape | None) -> Shape | None:
 
 
 def broadcast_shapes(*shapes: Shape | None) -> Shape | None:
+    if len(shapes) == 1 or (len(shapes) == 2 and shapes[1] in ((), shapes[0])):
+        return shapes[0]
     known = [shape for shape in shapes if shape is not None]
     if len(known) < len(shapes):
         return None
