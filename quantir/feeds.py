@@ -21,8 +21,12 @@ def checked_inputs(graph: Graph, inputs: Mapping[str, ArrayLike]) -> list[Array]
     sizes: dict[str, tuple[int, str]] = {}
     arrays = []
     for value in graph.inputs:
-        array = as_type(inputs[value.name], value.dtype, f"input '{value.name}'")
-        shape = value.shape
+        array, dtype, shape = inputs[value.name], value.type.dtype, value.type.shape
+        if type(array) is np.ndarray and array.dtype is dtype and array.flags.carray:
+            array = array.view()  # the short way, since a decoder has dozens of inputs per token
+            array.setflags(write=False)
+        else:
+            array = as_type(array, dtype, f"input '{value.name}'")
         if shape is not None and len(shape) != array.ndim:
             raise _wrong_shape(value, array)
         for symbol, size in zip(shape or (), array.shape, strict=False):

@@ -1,8 +1,7 @@
 """Runs a graph's steps in order, freeing each intermediate after its last use."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
-from operator import attrgetter
 from time import perf_counter
 from typing import Any, TypeAlias
 
@@ -13,7 +12,7 @@ from quantir.runtime.ir.dtypes import Array
 from quantir.runtime.ir.folding import evaluate
 from quantir.runtime.ir.graph import Graph, Value
 from quantir.runtime.ir.uses import needed_ops
-from quantir.runtime.plan.guard import check_step
+from quantir.runtime.plan.guard import Guard
 from quantir.runtime.plan.steps import Rule, Step, choose_steps
 
 Timer: TypeAlias = Callable[[Step, float], None]
@@ -21,9 +20,6 @@ Timer: TypeAlias = Callable[[Step, float], None]
 
 _PRECOMPUTED_BYTES = 64 << 10  # dequantized biases and gains, but no weights
 _BLAS_KERNELS = ("attention", "conv", "conv_integer", "matmul", "matmul_integer")
-
-
-_shape_of = attrgetter("shape")
 
 
 @dataclass(slots=True)
@@ -34,7 +30,8 @@ class _Instruction:
     reads: list[int]
     writes: list[int]
     frees: list[int]
-    checked: list[tuple[int, ...]] | None = None
+    kind: int | None = None
+    checked: Hashable = None
     """The shapes that last passed the guard."""
 
 
@@ -46,6 +43,7 @@ class Interpreter:
         with np.errstate(all="ignore"):
             self.steps = choose_steps(graph, rules, lambda nested: Interpreter(nested, rules))
         self.relies_on_blas = any(step.kernel in _BLAS_KERNELS for step in self.steps)
+        self._guard = Guard()
         self._slots = {value: slot for slot, value in enumerate(graph.inputs)}
         self._initial: list[Any] = [None] * len(graph.inputs)
         self._instructions: list[_Instruction] = []
@@ -79,18 +77,31 @@ class Interpreter:
         arrays[: len(inputs)] = inputs
         if self._instructions:
             with np.errstate(all="ignore"):
-                _execute(self._instructions, arrays, timer)
+                _execute(self._instructions, self._guard, arrays, timer)
         return [arrays[slot] for slot in self._results]
 
 
-def _execute(instructions: list[_Instruction], arrays: list[Any], timer: Timer | None) -> None:
-    read = arrays.__getitem__
+def _execute(
+    instructions: list[_Instruction], guard: Guard, arrays: list[Any], timer: Timer | None
+) -> None:
+    """In a small model this loop costs as much as the kernels, hence the cases by operand count."""
     for instruction in instructions:
         start = timer and perf_counter()
         step = instruction.step
-        operands = [*map(read, instruction.reads)]
-        if (shapes := [*map(_shape_of, operands)]) != instruction.checked:
-            check_step(step, operands)
+        match instruction.reads:
+            case (first,):
+                operands: Sequence[Array] = (x := arrays[first],)
+                shapes: Hashable = x.shape
+            case (first, second):
+                operands = (x := arrays[first], y := arrays[second])
+                shapes = (x.shape, y.shape)
+            case reads:
+                operands = [arrays[slot] for slot in reads]
+                shapes = tuple([x.shape for x in operands])
+        if shapes != instruction.checked:
+            if instruction.kind is None:
+                instruction.kind = guard.kind_of(step)
+            guard.check(step, instruction.kind, operands, shapes)
             instruction.checked = shapes
         try:
             result = step.function(*operands)

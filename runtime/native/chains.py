@@ -3,6 +3,7 @@
 import heapq
 from collections.abc import Callable, Sequence
 from functools import lru_cache
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ from quantir.runtime.ir.graph import Op, Value
 from quantir.runtime.ir.types import Ints, Shape, TensorType
 from quantir.runtime.ir.uses import Uses
 from quantir.runtime.native.epilogues import find_fused_product
-from quantir.runtime.native.library import Library, empty, empty_like, flattened_pair
+from quantir.runtime.native.library import Library, allocator, empty_like, flattened_pair, stored
 from quantir.runtime.native.normalization import Normalization, find_normalization
 from quantir.runtime.native.programs import MAX_INPUTS, Opcode, Program, is_translatable
 from quantir.runtime.plan.prepared import function_table
@@ -24,32 +25,30 @@ _MAX_OPS = 12
 _NUMPY_ELEMENTS = 4096  # below this, one call to numpy is the quicker way to one operation
 
 
-@lru_cache(maxsize=4096)
-def _broadcast(shapes: tuple[Ints, ...]) -> tuple[Ints, int | None]:
-    """The result's shape, and which operand has it too."""
-    shape = np.broadcast_shapes(*shapes)
-    return shape, shapes.index(shape) if shape in shapes else None
+_shape_of = attrgetter("shape")
 
 
 def runner(
     library: Library, program: Program, arguments: Sequence[Value], dtype: DType
 ) -> Callable[..., Any]:
     """A function of the arrays of `arguments`, which are the program's inputs but for constants."""
-    kernel, code = library("elementwise"), program.code()
-    template = [value.constant for value in program.inputs]
-    places = [program.inputs.index(value) for value in arguments]
-    stored = tuple({array.shape for array in template if array is not None and array.ndim})
+    fixed = [value for value in program.inputs if value.constant is not None]
+    kernel, code = library("elementwise"), stored(program.code([*arguments, *fixed]))
+    views = [stored(value.constant) for value in fixed]
+
+    @lru_cache(maxsize=8)
+    def result_for(*shapes: Ints) -> tuple[Callable[[], Array], int | None]:
+        """Also tells which argument has the result's shape, and so decides its layout."""
+        shape = np.broadcast_shapes(
+            *shapes, *(view.shape or () for view in views if view is not None)
+        )
+        return allocator(shape, dtype), shapes.index(shape) if shape in shapes else None
 
     def run(*arrays: Array) -> Any:
-        operands = template.copy()
-        for place, array in zip(places, arrays):  # noqa: B905 (a hot path)
-            operands[place] = array
-        shape, widest = _broadcast((*[array.shape for array in arrays], *stored))
-        if widest is None or widest >= len(arrays):
-            result = empty(shape, dtype)
-        else:
-            result = empty_like(arrays[widest], dtype)
-        return result if kernel(code, result, *operands) else NotImplemented
+        new, widest = result_for(*map(_shape_of, arrays))
+        plain = widest is None or arrays[widest].flags.c_contiguous
+        result = new() if plain else empty_like(arrays[widest or 0], dtype)
+        return result if kernel(code, result, *arrays, *views) else NotImplemented
 
     return run
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import TypeAlias
 
 import numpy as np
@@ -19,7 +19,7 @@ else:
     """Those that this processor runs, the fastest first."""
 
 Kernel: TypeAlias = Callable[..., bool]
-"""Takes arrays and Nones, as its C source describes. False means that numpy should do the work."""
+"""Takes buffers and Nones, as its C source describes. False means that numpy should do the work."""
 Library: TypeAlias = Callable[[str], Kernel]
 """Gives a kernel by name."""
 
@@ -30,11 +30,24 @@ def open_library(instruction_set: str, threads: int) -> Library:
     return lambda name: bind(instruction_set, name, threads)
 
 
-def empty(shape: Ints, dtype: DType) -> Array:
+def allocator(shape: Ints, dtype: DType) -> Callable[[], Array]:
+    """Makes uninitialised arrays of one type."""
     size = math.prod(shape) * dtype.itemsize
-    return (
-        np.empty(shape, dtype) if size < _REUSED_BYTES else np.ndarray(shape, dtype, allocate(size))
-    )
+    if size < _REUSED_BYTES:
+        return partial(np.empty, shape, dtype)
+    return lambda: np.ndarray(shape, dtype, allocate(size))
+
+
+_kept_allocator = lru_cache(maxsize=1024)(allocator)
+
+
+def empty(shape: Ints, dtype: DType) -> Array:
+    return _kept_allocator(shape, dtype)()
+
+
+def stored(array: Array | None) -> memoryview | None:
+    """A constant operand. numpy describes an array anew for every call, and a view does not."""
+    return None if array is None else np.asarray(array).data
 
 
 @lru_cache(maxsize=1024)

@@ -3,16 +3,16 @@
 import math
 from collections.abc import Callable
 from functools import lru_cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from quantir.runtime.ir.dtypes import FLOAT32, Array
+from quantir.runtime.ir.dtypes import FLOAT32, Array, DType
 from quantir.runtime.ir.graph import Op, Value
 from quantir.runtime.ir.types import Ints
 from quantir.runtime.ir.uses import Uses
 from quantir.runtime.native.epilogues import FusedProduct, find_fused_product
-from quantir.runtime.native.library import Library, empty
+from quantir.runtime.native.library import Library, allocator, stored
 from quantir.runtime.native.packing import Packer
 from quantir.runtime.native.products import Method, Settings, Slot
 from quantir.runtime.plan.steps import Step, run_ops
@@ -31,76 +31,91 @@ def requantization_table(rows: tuple[Array, ...]) -> Array:
     return table
 
 
+class _Geometry(NamedTuple):
+    settings: memoryview | None
+    shape: Ints
+    """The output's, channels last."""
+    new_output: Callable[[], Array]
+    rows: Ints | None
+    """What a matrix product's input is reshaped to, unless it has that shape."""
+
+
 def _geometry(
-    settings: Settings, window: Window | None
-) -> Callable[[Ints, Ints], tuple[Array, Ints, Ints | None]]:
-    """From the shapes of input and weights: the settings, the output's shape, and the input's."""
-
-    @lru_cache(maxsize=8)
-    def geometry(x: Ints, w: Ints) -> tuple[Array, Ints, Ints | None]:
-        filters = settings.filters or w[0 if window else -1]
-        encoded, outputs = settings._replace(filters=filters).encoded(window, x[2:])
-        if window:
-            return encoded, (x[0], *outputs, filters), None
-        stack = math.prod(x[:-2])
-        rows = (stack, x[-2]) if settings.stacked else (1, stack * x[-2])
-        return encoded, (*x[:-1], filters), (*rows, x[-1])
-
-    return geometry
+    settings: Settings, window: Window | None, dtype: DType, w: Ints, x: Ints
+) -> _Geometry:
+    filters = settings.filters or w[0 if window else -1]
+    encoded, outputs = settings._replace(filters=filters).encoded(window, x[2:])
+    shape = (x[0], *outputs, filters) if window else (*x[:-1], filters)
+    stack = math.prod(x[:-2])
+    rows = (stack, *x[-2:]) if settings.stacked else (1, stack * x[-2], x[-1])
+    return _Geometry(
+        stored(encoded), shape, allocator(shape, dtype), None if window or rows == x else rows
+    )
 
 
 def _launcher(
     library: Library, packer: Packer, fused: FusedProduct
 ) -> tuple[Method, list[Value], Callable[..., Any]]:
     """The method, the values that vary by run, and a function of their arrays and the residual."""
-    product, dtype = fused.product, fused.output.dtype
+    product = fused.product
     settings, window = product.settings, product.window
-    template: list[Any] = [None] * len(Slot)
+    fixed: dict[Slot, Array | None] = {}
     inputs, feeds = [], []
     for slot, (value, prepare) in product.sources.items():
-        if value.constant is None:
+        if (
+            value.constant is None
+            or slot is Slot.INPUT
+            or (slot is Slot.WEIGHTS and settings.stacked)
+        ):
             inputs.append(value)
             feeds.append((int(slot), prepare))
         else:
-            template[slot] = prepare(value.constant) if prepare else value.constant
+            fixed[slot] = prepare(value.constant) if prepare else value.constant
     if fused.table:
-        template[Slot.REQUANTIZATION] = requantization_table(fused.table)
-    stored, pack = template[_WEIGHTS], None
-    panels = stored
-    if settings.method in _PACKED and (stored is None or settings.stacked):
-        pack = partial(packer.pack, product=product)
-    elif settings.method in _PACKED:
+        fixed[Slot.REQUANTIZATION] = requantization_table(fused.table)
+    weights = fixed.get(Slot.WEIGHTS)
+    if weights is not None and settings.method in _PACKED:
         changes, prepared = packer.prepare(product)
-        settings, panels = settings._replace(**changes), prepared[Slot.WEIGHTS]
-        for slot in prepared.keys() - {Slot.WEIGHTS}:
-            template[slot] = prepared[slot]
-    kernel, geometry = library("product"), _geometry(settings, window)
+        settings, fixed = settings._replace(**changes), fixed | prepared
+    template: list[Any] = [stored(fixed.get(slot)) for slot in Slot]
+    geometry = lru_cache(maxsize=8)(partial(_geometry, settings, window, fused.output.dtype))
+    weight_shape = () if weights is None else weights.shape
+    kernel, count = library("product"), len(feeds)
     rank = window.rank + 2 if window else 0
     to_last, to_first = (0, *range(2, rank), 1), (0, rank - 1, *range(1, rank - 1))
-    stacked = settings.stacked
 
     def launch(*arrays: Array) -> Any:
         operands = template.copy()
-        for (slot, prepare), array in zip(feeds, arrays):  # noqa: B905 (a residual is left over)
-            operands[slot] = prepare(array) if prepare else array
-        x, w = operands[_INPUT], operands[_WEIGHTS]
-        if stacked and x.shape[:-2] != w.shape[:-2]:
-            stack = np.broadcast_shapes(x.shape[:-2], w.shape[:-2])
-            x, w = (np.broadcast_to(array, stack + array.shape[-2:]) for array in (x, w))
-        operands[_SETTINGS], shape, rows = geometry(x.shape, w.shape)
-        if len(arrays) > len(feeds):
-            residual = arrays[-1].transpose(to_last) if window else arrays[-1]
+        for place, (slot, prepare) in enumerate(feeds):
+            operands[slot] = prepare(arrays[place]) if prepare else arrays[place]
+        x, shape = operands[_INPUT], weight_shape
+        if not shape:
+            x, w = (
+                _stacked_alike(x, operands[_WEIGHTS])
+                if settings.stacked
+                else (x, operands[_WEIGHTS])
+            )
+            operands[_WEIGHTS], shape = packer.pack(w, product), w.shape
+        operands[_SETTINGS], shape, new_output, rows = geometry(shape, x.shape)
+        if len(arrays) > count:
+            residual = arrays[count].transpose(to_last) if window else arrays[count]
             if residual.shape != shape:
                 return None
             operands[_RESIDUAL] = np.ascontiguousarray(residual)
-        operands[_INPUT] = x if window else x.reshape(rows)
-        operands[_WEIGHTS] = w = pack(w) if pack else panels
-        operands[_OUTPUT] = result = empty(shape, dtype)
-        if w is None or not kernel(*operands):
+        operands[_INPUT] = x.reshape(rows) if rows else x
+        operands[_OUTPUT] = result = new_output()
+        if operands[_WEIGHTS] is None or not kernel(*operands):
             return NotImplemented
         return result.transpose(to_first) if window else result
 
     return settings.method, inputs, launch
+
+
+def _stacked_alike(x: Array, w: Array) -> tuple[Array, Array]:
+    if x.shape[:-2] == w.shape[:-2]:
+        return x, w
+    stack = np.broadcast_shapes(x.shape[:-2], w.shape[:-2])
+    return np.broadcast_to(x, stack + x.shape[-2:]), np.broadcast_to(w, stack + w.shape[-2:])
 
 
 def fused_product(library: Library, packer: Packer, op: Op, uses: Uses) -> Step | None:

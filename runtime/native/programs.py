@@ -3,6 +3,7 @@
 A program computes in float32, which holds 8-bit codes and booleans exactly.
 """
 
+from collections.abc import Sequence
 from enum import IntEnum
 from typing import TypeAlias
 
@@ -121,10 +122,12 @@ class Program:
             )
         return emit(_SAME_NAME[op.primitive], *operands)
 
-    def code(self) -> Array:
-        words = [_ELEMENTS[value.dtype] for value in self.inputs]
+    def code(self, inputs: Sequence[Value]) -> Array:
+        """The program, for its inputs in this order."""
+        places = [inputs.index(value) for value in self.inputs]
+        words = [_ELEMENTS[value.dtype] for value in inputs]
         for opcode, *operands in self._instructions:
-            words += [opcode, *(len(self.inputs) + r if r >= 0 else -1 - r for r in operands)]
+            words += [opcode, *(len(inputs) + r if r >= 0 else places[-1 - r] for r in operands)]
         return np.array(words, INT32)
 
 

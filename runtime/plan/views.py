@@ -18,8 +18,12 @@ _MAX_VIEWS = 8
 
 
 def _reshaper(sizes: Ints, copy_zeros: bool) -> Callable[[Array], Any]:
-    if not (copy_zeros and 0 in sizes):
+    copied = sizes.count(0) if copy_zeros else 0
+    if not copied:
         return methodcaller("reshape", sizes)
+    if not any(sizes[:copied]):
+        rest = sizes[copied:]
+        return lambda x: x.reshape(x.shape[:copied] + rest)
     return lambda x: x.reshape([size or x.shape[axis] for axis, size in enumerate(sizes)])
 
 

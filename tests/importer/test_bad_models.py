@@ -48,7 +48,10 @@ def test_sources_that_cannot_be_read(tmp_path):
         (graph("y = Neg(x) y = Abs(x)"), "'y' is defined twice"),
         (graph("x = Neg(x) y = Abs(x)"), "'x' is defined twice"),
         (graph("y = Add(x, w)", "float w = {1}, float w = {2}"), "'w' is defined twice"),
-        (graph("y = Add(x, w)", "float[2, 3] w = {1, 2}"), "tensor 'w'.*needs 24 bytes, but the data has 8"),
+        (
+            graph("y = Add(x, w)", "float[2, 3] w = {1, 2}"),
+            "tensor 'w'.*needs 24 bytes, but the data has 8",
+        ),
         (graph("y = Add(x, w)", "float[2] w = {1, 2}"), "Add.*do not broadcast"),
         (graph("y = Add(x, w)", "int32 w = {1}"), "Add.*types differ"),
         (graph("y = Add(x)"), "Add.*required input"),

@@ -12,6 +12,7 @@ import subprocess
 from functools import cache
 from pathlib import Path
 
+import numpy as np
 from filelock import FileLock
 from numpy.lib.array_utils import byte_bounds
 
@@ -56,6 +57,7 @@ class Server:
         atexit.register(self.process.communicate)
 
     def call(self, instruction_set, kernel, threads, *operands):
+        operands = [None if buffer is None else np.asarray(buffer) for buffer in operands]
         if any(array is not None and array.ndim > MAX_RANK for array in operands):
             return False
         names = instruction_set.encode(), kernel.encode()

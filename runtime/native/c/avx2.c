@@ -20,6 +20,7 @@ INLINE Floats at_most(Floats x, Floats high) { return _mm256_min_ps(x, high); }
 INLINE Floats round_even(Floats x) { return _mm256_round_ps(x, _MM_FROUND_NINT); }
 INLINE Ints round_to_ints(Floats x) { return (Ints)_mm256_cvtps_epi32(x); }
 INLINE Floats square_root(Floats x) { return _mm256_sqrt_ps(x); }
+INLINE Floats four_then_rest(Floats a, Floats b) { return _mm256_blend_ps(a, b, 0xf0); }
 INLINE bool any(Ints mask) { return _mm256_movemask_ps((Floats)mask); }
 
 /* A tile needs all 16 registers. Given intrinsics, compilers reorder its steps and spill. */

@@ -12,6 +12,7 @@ INLINE Floats at_most(Floats x, Floats high) { return choose(x < high, x, high);
 INLINE Floats round_even(Floats x) { return vrndnq_f32(x); }
 INLINE Ints round_to_ints(Floats x) { return vcvtnq_s32_f32(x); }
 INLINE Floats square_root(Floats x) { return vsqrtq_f32(x); }
+INLINE Floats four_then_rest(Floats a, Floats b) { return a; }
 INLINE bool any(Ints mask) { return vmaxvq_u32((Words)mask); }
 
 INLINE Words pair_products(Words a, Words b) {

@@ -30,6 +30,7 @@ INLINE Floats square_root(Floats x) {
     return x;
 }
 
+INLINE Floats four_then_rest(Floats a, Floats b) { return a; }
 INLINE bool any(Ints mask) { return mask[0] | mask[1] | mask[2] | mask[3]; }
 
 INLINE Words low_halves(Words v) { return (Words)((Ints)(v << 16) >> 16); }

@@ -24,6 +24,8 @@ INLINE Floats round_even(Floats x);
 INLINE Ints round_to_ints(Floats x); /* for magnitudes below 2^22 */
 INLINE Floats square_root(Floats x);
 INLINE bool any(Ints mask);
+INLINE Floats four_then_rest(Floats a,
+                             Floats b); /* the first four lanes of `a`, any others of `b` */
 /* The steps of the innermost loops. Integer sums wrap. */
 INLINE Words pair_products(Words a, Words b); /* of each lane's two signed halves, added */
 /* The same for each half's two bytes, unsigned in `a` and signed in `b`. The caller has made sure
@@ -85,13 +87,14 @@ INLINE void store_some(float *to, int64_t count, Floats v) {
 INLINE float sum_of_lanes(Floats v) {
     float lanes[LANES];
     store(lanes, v);
-    UNROLLED for (int width = LANES / 2; width; width /= 2)
-        UNROLLED for (int lane = 0; lane < width; lane++) lanes[lane] += lanes[lane + width];
+    UNROLLED for (int width = LANES / 2; width; width /= 2) UNROLLED
+        for (int lane = 0; lane < width; lane++) lanes[lane] += lanes[lane + width];
     return lanes[0];
 }
 
 INLINE float largest_lane(Floats v) {
     float largest = v[0];
-    UNROLLED for (int lane = 1; lane < LANES; lane++) largest = v[lane] > largest ? v[lane] : largest;
+    UNROLLED for (int lane = 1; lane < LANES; lane++)
+        largest = v[lane] > largest ? v[lane] : largest;
     return largest;
 }

@@ -92,7 +92,7 @@ def test_damaged_operands_never_lead_out_of_bounds(instruction_set, rng):
     assert len({name for name, _ in calls}) == 10
     library = served("sanitized", instruction_set, 2)
     for name, operands in calls * 150:
-        operands = list(operands)
+        operands = [None if buffer is None else np.asarray(buffer) for buffer in operands]
         for index in {0 if rng.random() < 0.4 else rng.integers(len(operands)) for _ in range(2)}:
             operands[index] = damaged(rng, operands[index])
         try:

@@ -7,6 +7,7 @@
 #include "product_job.h"
 #include "staging.h"
 #include "low_bit.h"
+#include "one_row.h"
 #include "epilogue.h"
 #include "product.h"
 #include "attention.h"

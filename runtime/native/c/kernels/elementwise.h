@@ -265,13 +265,15 @@ static void look_up_task(const void *job, int64_t task, Worker *worker) {
     const uint8_t *codes = (const uint8_t *)operands[1].data;
     char *restrict output = operands[2].data;
     int64_t end = smaller((task + 1) * CODES_PER_TASK, operands[1].shape[0]);
-    UNROLLED for (int64_t i = task * CODES_PER_TASK; i < end; i++) output[i] = table[codes[i]];
+    UNROLLED for (int64_t i = task * CODES_PER_TASK; i < end; i++)
+        output[i] = table[codes[i]];
 }
 
 static Status look_up(const Tensor *operands, int threads) {
     int64_t size = operands[1].shape[0];
     REQUIRE(operands[0].shape[0] == 256 && operands[2].shape[0] == size);
-    return run_tasks(look_up_task, operands, divide_up(size, CODES_PER_TASK), (double)size, 0, threads);
+    return run_tasks(look_up_task, operands, divide_up(size, CODES_PER_TASK), (double)size, 0,
+                     threads);
 }
 
 static const Kernel look_up_kernel = {

@@ -80,7 +80,7 @@ INLINE void finish_codes(const Epilogue *restrict e, int rows, Sums sums, char *
             codes[v] = round_to_ints(
                 at_most(at_least(total, e->table[SUM_LOW][v]), e->table[SUM_HIGH][v]));
         }
-    UNROLLED for (int v = 0; v < VECTORS; v += 2)
+        UNROLLED for (int v = 0; v < VECTORS; v += 2)
             store_low_bytes(to + row * row_bytes + v * LANES, codes[v], codes[v + 1]);
     }
 }
@@ -89,16 +89,16 @@ INLINE void finish_codes(const Epilogue *restrict e, int rows, Sums sums, char *
 INLINE void finish_words(const Epilogue *restrict e, int rows, Sums sums, char *restrict to,
                          const char *residual, int64_t row_bytes) {
     for (int row = 0; row < rows; row++) EACH_VECTOR {
-        int64_t at = row * row_bytes + v * sizeof(Words);
-        Floats result = (Floats)sums[row][v];
-        if (e->from_codes) {
-            Ints total = integer_sums(e, sums[row][v], v, e->has_float_sums);
-            result = e->has_scale ? to_floats(total) : (Floats)total;
+            int64_t at = row * row_bytes + v * sizeof(Words);
+            Floats result = (Floats)sums[row][v];
+            if (e->from_codes) {
+                Ints total = integer_sums(e, sums[row][v], v, e->has_float_sums);
+                result = e->has_scale ? to_floats(total) : (Floats)total;
+            }
+            if (e->has_scale) result *= e->scale[v];
+            if (e->has_bias) result += e->bias[v];
+            store(to + at, residual ? result + load(residual + at) : result);
         }
-        if (e->has_scale) result *= e->scale[v];
-        if (e->has_bias) result += e->bias[v];
-        store(to + at, residual ? result + load(residual + at) : result);
-    }
 }
 
 static void finish_whole(const Epilogue *e, bool codes, int rows, Sums sums, char *to,
@@ -119,15 +119,18 @@ INLINE void finish_tile(const Epilogue *e, int64_t itemsize, int rows, Sums sums
     char results[ROWS][PANEL_BYTES], residuals[ROWS][PANEL_BYTES];
     size_t bytes = (size_t)(e->width * itemsize);
     if (residual) memset(residuals, 0, sizeof residuals);
-    for (int row = 0; residual && row < rows; row++) memcpy(residuals[row], residual + row * e->row_bytes, bytes);
-    finish_whole(e, itemsize == 1, rows, sums, (char *)results, residual ? (char *)residuals : NULL, PANEL_BYTES);
+    for (int row = 0; residual && row < rows; row++)
+        memcpy(residuals[row], residual + row * e->row_bytes, bytes);
+    finish_whole(e, itemsize == 1, rows, sums, (char *)results, residual ? (char *)residuals : NULL,
+                 PANEL_BYTES);
     for (int row = 0; row < rows; row++) memcpy(to + row * e->row_bytes, results[row], bytes);
 }
 
 static Status check_epilogue(const Product *job) {
     const Tensor *t = job->operands, *table = &t[REQUANTIZATION];
     for (int operand = WEIGHT_SUMS; operand <= BIAS; operand++)
-        REQUIRE(!t[operand].data || t[operand].shape[0] == 1 || t[operand].shape[0] == job->is.filters);
+        REQUIRE(!t[operand].data || t[operand].shape[0] == 1 ||
+                t[operand].shape[0] == job->is.filters);
     REQUIRE(t[OUTPUT].itemsize == (table->data ? 1 : 4));
     REQUIRE(!table->data || table->shape[0] == (t[RESIDUAL].data ? TABLE_ROWS : OWN_RATIO));
     REQUIRE(!table->data || table->shape[1] == 1 || table->shape[1] == job->is.filters);

@@ -7,7 +7,8 @@
 /* The highest power's coefficient comes first. */
 INLINE Floats polynomial(Floats x, const float *coefficients, int count) {
     Floats total = splat(coefficients[0]);
-    UNROLLED for (int i = 1; i < count; i++) total = multiply_add(total, x, splat(coefficients[i]));
+    UNROLLED for (int i = 1; i < count; i++)
+        total = multiply_add(total, x, splat(coefficients[i]));
     return total;
 }
 
@@ -49,8 +50,9 @@ INLINE Floats hyperbolic_tangent(Floats x) {
 
 /* The formula of primitives/special.py, with the 1 of the last coefficient added last. */
 INLINE Floats error_function(Floats x) {
-    Floats factor = POLYNOMIAL(x * x, 5.42098532e-09f, 2.75910757e-08f, -4.79473717e-06f, 8.45971164e-05f,
-                               -6.14839267e-04f, -1.95287276e-04f, 0.102769864f, 0.12837925f);
+    Floats factor =
+        POLYNOMIAL(x * x, 5.42098532e-09f, 2.75910757e-08f, -4.79473717e-06f, 8.45971164e-05f,
+                   -6.14839267e-04f, -1.95287276e-04f, 0.102769864f, 0.12837925f);
     return hyperbolic_tangent(multiply_add(x, factor, x));
 }
 

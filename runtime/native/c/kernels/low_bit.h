@@ -11,14 +11,11 @@ typedef struct {
 static int64_t stored_words(const Product *job) { return divide_up(job->depth * job->is.bits, 32); }
 static int64_t block_count(const Product *job) { return divide_up(job->depth, job->is.block); }
 
-/* Asking early for the next panel hides the wait for memory. Any address may be asked for. */
-INLINE void prefetch(uintptr_t from, int64_t bytes) {
-    for (int64_t at = 0; at < bytes; at += 64) __builtin_prefetch((const void *)(from + at), 0, 0);
-}
+INLINE bool is_uniform(const Tensor *t) { return t->strides[0] == 0 && t->strides[1] == 0; }
 
 static void gather_blocks(const Product *job, char *to, const Tensor *t, int64_t first,
                           int64_t width) {
-    if (t->strides[0] == 0 && t->strides[1] == 0) load_columns(to, t, 0, 0, 0, PANEL);
+    if (is_uniform(t)) load_columns(to, t, 0, 0, 0, PANEL);
     else
         gather_panel(to, t->data + first * t->strides[0], width, block_count(job), t->strides[0],
                      t->strides[1]);
@@ -26,7 +23,7 @@ static void gather_blocks(const Product *job, char *to, const Tensor *t, int64_t
 
 /* Where a block's parameters are in what `gather_blocks` wrote. */
 INLINE int64_t block_offset(const Tensor *t, int64_t block) {
-    return t->strides[0] == 0 && t->strides[1] == 0 ? 0 : block * PANEL_BYTES;
+    return is_uniform(t) ? 0 : block * PANEL_BYTES;
 }
 
 static StoredPanel read_parameters(const Product *job, char *spare, int64_t first, int64_t width) {
@@ -46,24 +43,30 @@ INLINE Words codes_at(const char *from, uint64_t k, int v, int bits, bool by_row
                (uint32_t)(k % per_word * bits);
     if (bits == 8) return (Words)load_bytes(from + v * LANES, false);
     Words shifts;
-    UNROLLED for (int lane = 0; lane < LANES; lane++) shifts[lane] = (uint32_t)((v * LANES + lane) % per_word * bits);
+    UNROLLED for (int lane = 0; lane < LANES; lane++)
+        shifts[lane] = (uint32_t)((v * LANES + lane) % per_word * bits);
     return splat_word(from + v * LANES / per_word * 4) >> shifts;
 }
 
-/* `from` has the words that `gather_panel` wrote if `by_row`, or else rows that are `step` apart. */
-INLINE void dequantize_panel(const Product *job, char *to, StoredPanel stored, const char *from, int64_t step, int bits, bool by_row) {
+/* `from` has the words that `gather_panel` wrote if `by_row`, or else rows that are `step` apart.
+ */
+INLINE void dequantize_panel(const Product *job, char *to, StoredPanel stored, const char *from,
+                             int64_t step, int bits, bool by_row) {
     uint32_t flip = job->is.signed_weights ? 1u << (bits - 1) : 0; /* makes the codes unsigned */
     int64_t depth = job->depth, size = job->is.block;
     for (int64_t block = 0; block * size < depth; block++) {
         Floats scales[VECTORS], offsets[VECTORS];
         const char *scale_row = stored.scales + block_offset(&job->operands[WEIGHT_SCALES], block);
-        const char *zero_row = stored.zero_points + block_offset(&job->operands[WEIGHT_ZERO_POINTS], block);
+        const char *zero_row =
+            stored.zero_points + block_offset(&job->operands[WEIGHT_ZERO_POINTS], block);
         EACH_VECTOR scales[v] = load(scale_row + v * sizeof(Words));
         EACH_VECTOR offsets[v] = load(zero_row + v * sizeof(Words)) + (0x1p23f + (float)flip);
         for (int64_t k = block * size, end = smaller(k + size, depth); k < end; k++) {
-            if (!by_row) __builtin_prefetch((const void *)((uintptr_t)(from + k * step) + 64), 0, 2);
+            if (!by_row)
+                __builtin_prefetch((const void *)((uintptr_t)(from + k * step) + 64), 0, 2);
             EACH_VECTOR {
-                Words codes = codes_at(from + k * step, (uint64_t)k, v, bits, by_row) & ((1u << bits) - 1);
+                Words codes =
+                    codes_at(from + k * step, (uint64_t)k, v, bits, by_row) & ((1u << bits) - 1);
                 Floats shifted = (Floats)(codes ^ (flip | 0x4b000000)); /* 2^23 plus the code */
                 store(to + k * PANEL_BYTES + v * sizeof(Words), (shifted - offsets[v]) * scales[v]);
             }
@@ -100,14 +103,15 @@ static void round_rows(const Product *job, char *to, const char *from, int64_t s
             for (int64_t k = start; k < end; k += ROUNDED_CHUNK) {
                 InputChunk *chunk = (InputChunk *)(to + row * job->pixel_bytes) + k / ROUNDED_CHUNK;
                 char codes[ROUNDED_CHUNK];
-    UNROLLED for (int i = 0; i < ROUNDED_CHUNK; i += 2 * LANES)
+                UNROLLED for (int i = 0; i < ROUNDED_CHUNK; i += 2 * LANES)
                     store_low_bytes(codes + i, round_to_ints(load(x + k + i) * inverse),
                                     round_to_ints(load(x + k + i + LANES) * inverse));
                 Words sums = {0};
                 UNROLLED for (int i = 0; i < ROUNDED_CHUNK; i += sizeof(Words)) {
                     Words reordered = evens_then_odds(load_words(codes + i));
                     store_words(chunk->codes + i, reordered);
-                    sums = (Words)((Halves)sums + byte_products(0x01010101 + (Words){0}, reordered));
+                    sums =
+                        (Words)((Halves)sums + byte_products(0x01010101 + (Words){0}, reordered));
                 }
                 chunk->sums[0] = (int16_t)sum_of_lanes(to_floats((Ints)(sums << 16) >> 16));
                 chunk->sums[1] = (int16_t)sum_of_lanes(to_floats((Ints)sums >> 16));
@@ -128,7 +132,8 @@ static void split_nibbles(const Product *job, WeightChunk *chunks, StoredPanel s
         const char *words = stored.words + index * ROUNDED_CHUNK / 8 * PANEL_BYTES;
         int64_t block = (uint32_t)index / (uint32_t)per_block;
         const char *scales = stored.scales + block_offset(&job->operands[WEIGHT_SCALES], block);
-        const char *zero_points = stored.zero_points + block_offset(&job->operands[WEIGHT_ZERO_POINTS], block);
+        const char *zero_points =
+            stored.zero_points + block_offset(&job->operands[WEIGHT_ZERO_POINTS], block);
         EACH_VECTOR {
             UNROLLED for (int word = 0; word < ROUNDED_CHUNK / 8; word++) {
                 Words codes = load_words(words + word * PANEL_BYTES + v * sizeof(Words));
@@ -142,10 +147,12 @@ static void split_nibbles(const Product *job, WeightChunk *chunks, StoredPanel s
 }
 
 INLINE Floats add_chunk(Floats total, Halves sums, Floats weight_scales, const InputChunk *x) {
-    return multiply_add(to_floats((Ints)add_halves_of_lanes(sums)), weight_scales * x->scale, total);
+    return multiply_add(to_floats((Ints)add_halves_of_lanes(sums)), weight_scales * x->scale,
+                        total);
 }
 
-INLINE void rounded_products(int rows, const char *slab, const int32_t *pixels, const Patch *patch, Sums result, int unused) {
+INLINE void rounded_products(int rows, const char *slab, const int32_t *pixels, const Patch *patch,
+                             Sums result, int unused) {
     const WeightChunk *weights = (const WeightChunk *)patch->panel;
     EACH_SUM result[row][v] = (Words){0};
     for (int64_t index = 0; index < patch->words; index++, weights++) {
@@ -164,50 +171,16 @@ INLINE void rounded_products(int rows, const char *slab, const int32_t *pixels, 
                 EACH_VECTOR sums[row][v] = accumulate_halves(sums[row][v], products[v]);
             }
         }
-        EACH_SUM result[row][v] = (Words)add_chunk((Floats)result[row][v], sums[row][v], weights->scales[v], x[row]);
+        EACH_SUM
+            result[row][v] =
+                (Words)add_chunk((Floats)result[row][v], sums[row][v], weights->scales[v], x[row]);
     }
 }
 
 DEFINE_TILE(rounded_tile, rounded_products, 0)
 
-INLINE bool suits_one_row(const Product *job, int64_t rows, int64_t width) {
-    return job->is.method == LOW_BITS_ROUNDED && rows == 1 && width == PANEL && job->depth % (8 * LANES) == 0;
-}
-
-/* One row reads each weight once, so the panel is never written out. The sums are the tile's. */
-static void one_rounded_row(const Product *job, char *scratch, int64_t first, Sums result) {
-    const Tensor *w = &job->operands[WEIGHTS], *scales = &job->operands[WEIGHT_SCALES];
-    const Tensor *zero_points = &job->operands[WEIGHT_ZERO_POINTS];
-    StoredPanel stored = read_parameters(job, scratch + job->spare_at, first, PANEL);
-    int64_t row_bytes = w->shape[1], per_block = job->is.block / ROUNDED_CHUNK, bytes = job->depth / 2;
-    int64_t scale_step = block_offset(scales, 1), zero_step = block_offset(zero_points, 1);
-    uintptr_t ahead = (uintptr_t)w->data + (uintptr_t)((first + PANEL) * row_bytes);
-    prefetch((uintptr_t)scales->data + (uintptr_t)((first + 2 * PANEL) * scales->strides[0]), block_count(job) * PANEL_BYTES);
-    for (int v = 0; v < VECTORS; v++) {
-        const char *rows = w->data + (first + v * LANES) * row_bytes;
-        const char *scale = stored.scales + v * sizeof(Words), *zero = stored.zero_points + v * sizeof(Words);
-        const InputChunk *x = (const InputChunk *)scratch;
-        Floats total = {0};
-        for (int64_t at = 0, used = 0; at < bytes; at += sizeof(Words), ahead += LANES * sizeof(Words)) {
-            prefetch(ahead, LANES * sizeof(Words));
-            Words words[LANES];
-            UNROLLED for (int i = 0; i < LANES; i++) words[i] = load_words(rows + i * row_bytes + at);
-            transpose(words);
-            UNROLLED for (int start = 0; start < LANES; start += ROUNDED_CHUNK / 8, x++) {
-                Halves sums = (Halves)splat_word(x->sums) * negated_halves(load(zero));
-                UNROLLED for (int i = 0; i < ROUNDED_CHUNK / 8; i++) {
-                    sums += byte_products(words[start + i] & 0x0f0f0f0f, splat_word(x->codes + 8 * i));
-                    sums += byte_products(words[start + i] >> 4 & 0x0f0f0f0f, splat_word(x->codes + 8 * i + 4));
-                }
-                total = add_chunk(total, sums, load(scale), x);
-                if (++used == per_block) used = 0, scale += scale_step, zero += zero_step;
-            }
-        }
-        result[0][v] = (Words)total;
-    }
-}
-
-static void expand_low_bits(const Product *job, char *to, char *spare, int64_t first, int64_t width) {
+static void expand_low_bits(const Product *job, char *to, char *spare, int64_t first,
+                            int64_t width) {
     const Tensor *w = &job->operands[WEIGHTS];
     StoredPanel stored = read_parameters(job, spare, first, width);
     int64_t bits = job->is.bits, step = w->shape[1];
@@ -217,10 +190,13 @@ static void expand_low_bits(const Product *job, char *to, char *spare, int64_t f
     } else if (width < PANEL) { /* the last panel's rows are copied, so as not to read past them */
         memset(stored.words, 0, (size_t)(job->depth * 2 * bits));
         for (int64_t k = 0; k < job->depth; k++)
-            memcpy(stored.words + k * 2 * bits, from + k * step, (size_t)divide_up(width * bits, 8));
+            memcpy(stored.words + k * 2 * bits, from + k * step,
+                   (size_t)divide_up(width * bits, 8));
         from = stored.words, step = 2 * bits;
     }
-#define DEQUANTIZE(bits) (job->is.weights_by_row ? dequantize_panel(job, to, stored, stored.words, 0, bits, true) : dequantize_panel(job, to, stored, from, step, bits, false))
+#define DEQUANTIZE(bits)                                                                     \
+    (job->is.weights_by_row ? dequantize_panel(job, to, stored, stored.words, 0, bits, true) \
+                            : dequantize_panel(job, to, stored, from, step, bits, false))
     if (job->is.method == LOW_BITS_ROUNDED) split_nibbles(job, (WeightChunk *)to, stored);
     else if (bits == 2) DEQUANTIZE(2);
     else if (bits == 4) DEQUANTIZE(4);
@@ -232,14 +208,16 @@ static Status check_low_bits(const Product *job) {
     const Tensor *w = &job->operands[WEIGHTS];
     REQUIRE((is->bits == 2 || is->bits == 4 || is->bits == 8) && is->block > 0);
     REQUIRE(is->groups == 1 && job->taps == 1 && w->itemsize == 1 && w->rank == 2);
-    if (is->weights_by_row) REQUIRE(w->shape[0] == is->filters && w->shape[1] >= 4 * stored_words(job));
+    if (is->weights_by_row)
+        REQUIRE(w->shape[0] == is->filters && w->shape[1] >= 4 * stored_words(job));
     else REQUIRE(w->shape[0] == job->depth && w->shape[1] >= divide_up(is->filters * is->bits, 8));
     for (int operand = WEIGHT_ZERO_POINTS; operand <= WEIGHT_SCALES; operand++) {
         const Tensor *t = &job->operands[operand];
-        REQUIRE(t->data && t->rank == 2 && t->shape[0] == is->filters && t->shape[1] == block_count(job));
+        REQUIRE(t->data && t->rank == 2 && t->shape[0] == is->filters &&
+                t->shape[1] == block_count(job));
     }
     if (is->method == LOW_BITS) return NULL;
     REQUIRE(is->bits == 4 && is->weights_by_row && !is->signed_weights && is->rounded_block > 0);
-    REQUIRE((job->depth | is->block | is->rounded_block) % ROUNDED_CHUNK == 0 && job->channel_stride == 4);
-    return NULL;
+    REQUIRE((job->depth | is->block | is->rounded_block) % ROUNDED_CHUNK == 0);
+    return job->channel_stride == 4 ? NULL : UNSUITED;
 }

@@ -11,7 +11,7 @@ static void gather_panel(char *to, const char *from, int64_t width, int64_t dept
             k = smaller(k, depth - LANES); /* the last square overlaps the one before */
             EACH_VECTOR {
                 Words square[LANES];
-    UNROLLED for (int i = 0; i < LANES; i++)
+                UNROLLED for (int i = 0; i < LANES; i++)
                     square[i] = load_words(from + (v * LANES + i) * column_stride + 4 * k);
                 transpose(square);
                 UNROLLED for (int i = 0; i < LANES; i++)
@@ -21,12 +21,15 @@ static void gather_panel(char *to, const char *from, int64_t width, int64_t dept
     for (; k < depth; k++) {
         memset(to + k * PANEL_BYTES, 0, PANEL_BYTES);
         for (int64_t column = 0; column < width; column++)
-            memcpy(to + k * PANEL_BYTES + 4 * column, from + column * column_stride + k * depth_stride, 4);
+            memcpy(to + k * PANEL_BYTES + 4 * column,
+                   from + column * column_stride + k * depth_stride, 4);
     }
 }
 
 /* The same for 8-bit codes, `per_word` of them together: [depth / per_word][PANEL][per_word]. */
-INLINE void gather_code_panel(char *restrict to, const char *restrict from, int64_t width, int64_t depth, int64_t column_stride, int64_t depth_stride, int per_word) {
+INLINE void gather_code_panel(char *restrict to, const char *restrict from, int64_t width,
+                              int64_t depth, int64_t column_stride, int64_t depth_stride,
+                              int per_word) {
     if (per_word == 4 && depth_stride == 1 && depth % 4 == 0) {
         gather_panel(to, from, width, depth / 4, column_stride, 4);
         return;
@@ -35,11 +38,14 @@ INLINE void gather_code_panel(char *restrict to, const char *restrict from, int6
         const char *row = from + k * depth_stride;
         if (width == PANEL && k + per_word <= depth && column_stride == 1)
             for (int column = 0; column < PANEL; column++)
-                for (int i = 0; i < per_word; i++) to[per_word * column + i] = row[column + i * depth_stride];
+                for (int i = 0; i < per_word; i++)
+                    to[per_word * column + i] = row[column + i * depth_stride];
         else
             for (int column = 0; column < PANEL; column++)
                 for (int i = 0; i < per_word; i++)
-                    to[per_word * column + i] = column < width && k + i < depth ? row[column * column_stride + i * depth_stride] : 0;
+                    to[per_word * column + i] = column < width && k + i < depth
+                                                    ? row[column * column_stride + i * depth_stride]
+                                                    : 0;
     }
 }
 
@@ -53,9 +59,11 @@ static void pack_task(const void *job, int64_t task, Worker *worker) {
     int64_t tap_bytes = packed->shape[3] * PANEL * per_word * w->itemsize;
     for (int64_t tap = 0; tap < w->shape[3]; tap++) {
         char *to = packed->data + (task * w->shape[3] + tap) * tap_bytes;
-        const char *from = w->data + set * w->strides[0] + first * w->strides[1] + tap * w->strides[3];
+        const char *from =
+            w->data + set * w->strides[0] + first * w->strides[1] + tap * w->strides[3];
         if (per_word == 1) gather_panel(to, from, width, w->shape[2], w->strides[1], w->strides[2]);
-        else if (per_word == 2) gather_code_panel(to, from, width, w->shape[2], w->strides[1], w->strides[2], 2);
+        else if (per_word == 2)
+            gather_code_panel(to, from, width, w->shape[2], w->strides[1], w->strides[2], 2);
         else gather_code_panel(to, from, width, w->shape[2], w->strides[1], w->strides[2], 4);
     }
 }
@@ -68,7 +76,8 @@ static Status pack(const Tensor *operands, int threads) {
     REQUIRE(packed->shape[0] == w->shape[0] && packed->shape[1] == divide_up(w->shape[1], PANEL));
     REQUIRE(packed->shape[2] == w->shape[3] && packed->shape[4] == PANEL);
     REQUIRE(packed->shape[3] == divide_up(w->shape[2], per_word));
-    return run_tasks(pack_task, operands, packed->shape[0] * packed->shape[1], (double)element_count(w), 0, threads);
+    return run_tasks(pack_task, operands, packed->shape[0] * packed->shape[1],
+                     (double)element_count(w), 0, threads);
 }
 
 static const Kernel pack_kernel = {"pack", pack, {{ANY, 4, 0}, {ANY, 6, CONTIGUOUS | WRITTEN}}};
@@ -89,7 +98,8 @@ static void survey_task(const void *job, int64_t panel, Worker *worker) {
         EACH_VECTOR {
             Halves total = {0}, positive = {0};
             for (int64_t word = index * span; word < (index + 1) * span; word++) {
-                Bytes weights = (Bytes)load_words(operands[0].data + word * PANEL_BYTES + v * sizeof(Words));
+                Bytes weights =
+                    (Bytes)load_words(operands[0].data + word * PANEL_BYTES + v * sizeof(Words));
                 total += byte_products(ones, (Words)weights);
                 positive += byte_products(ones, (Words)(weights & (weights > 0)));
             }
@@ -109,14 +119,20 @@ static Status survey(const Tensor *operands, int threads) {
     return run_tasks(survey_task, operands, panels, (double)(4 * panels * words), 0, threads);
 }
 
-static const Kernel survey_kernel = {"survey", survey, {{1, 3, CONTIGUOUS}, {1, 2, CONTIGUOUS | WRITTEN}, {4, 2, CONTIGUOUS | WRITTEN}}};
+static const Kernel survey_kernel = {
+    "survey",
+    survey,
+    {{1, 3, CONTIGUOUS}, {1, 2, CONTIGUOUS | WRITTEN}, {4, 2, CONTIGUOUS | WRITTEN}}};
 
 /* Widens a packed panel and subtracts its zero points, once for all the tiles that read it. */
 INLINE void center_panel(char *to, const char *from, int64_t words, const float *zero_points,
                          bool is_signed) {
     Halves offsets[VECTORS];
-    EACH_VECTOR offsets[v] = (Halves)(((Words)round_to_ints(load(zero_points + v * LANES)) & 0xffff) * 0x10001);
-    for (int64_t k = 0; k < words; k++, from += 2 * PANEL, to += PANEL_BYTES)
-        EACH_VECTOR store_words(to + v * sizeof(Words),
-                                (Words)(load_bytes_as_halves(from + v * 2 * LANES, is_signed) - offsets[v]));
+    EACH_VECTOR
+        offsets[v] =
+            (Halves)(((Words)round_to_ints(load(zero_points + v * LANES)) & 0xffff) * 0x10001);
+    for (int64_t k = 0; k < words; k++, from += 2 * PANEL, to += PANEL_BYTES) EACH_VECTOR
+            store_words(
+                to + v * sizeof(Words),
+                (Words)(load_bytes_as_halves(from + v * 2 * LANES, is_signed) - offsets[v]));
 }

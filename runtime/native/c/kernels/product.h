@@ -83,6 +83,9 @@ static void product_task(const void *data, int64_t task, Worker *worker) {
         stage_axis(job, worker->scratch, from, 0, line * is->strides[0] - is->pads[0],
                    (int64_t)covered(is, 0, lines),
                    smaller(job->depth, job->channels - group * job->depth));
+    bool one_row = suits_one_row(job, lines * job->line_pixels);
+    RowPart *row_parts = (RowPart *)(worker->scratch + job->panel_at);
+    if (one_row && worker->loaded != slab) regroup_row(job, (const InputChunk *)staged, row_parts);
     worker->loaded = slab;
     int64_t count = lines * job->line_pixels,
             start = task % job->tasks_per_block * job->panels_per_task;
@@ -97,8 +100,8 @@ static void product_task(const void *data, int64_t task, Worker *worker) {
         int64_t at = ((image * is->outputs[0] + line) * job->line_pixels * is->filters + first) *
                      output->itemsize;
         Sums sums;
-        if (suits_one_row(job, count, width)) {
-            one_rounded_row(job, worker->scratch, first, sums);
+        if (one_row) {
+            one_row_sums(job, row_parts, first, width, sums);
             finish_tile(&epilogue, output->itemsize, 1, sums, output->data + at,
                         residual->data ? residual->data + at : NULL);
             continue;

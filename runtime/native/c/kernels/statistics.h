@@ -10,7 +10,8 @@ INLINE float row_mean(const float *x, int64_t length, bool squares, float center
     for (int64_t start = 0; start < length; start += SUMMED_IN_FLOATS * LANES) {
         int64_t end = smaller(start + SUMMED_IN_FLOATS * LANES, length), i = start;
         Floats sums[4] = {{0}};
-        for (; i + 4 * LANES <= end; i += 4 * LANES) UNROLLED for (int part = 0; part < 4; part++) {
+        for (; i + 4 * LANES <= end; i += 4 * LANES) UNROLLED
+            for (int part = 0; part < 4; part++) {
                 Floats v = load(x + i + part * LANES) - center;
                 sums[part] = squares ? multiply_add(v, v, sums[part]) : sums[part] + v;
             }
@@ -29,16 +30,18 @@ INLINE void column_means(const float *x, int64_t length, int64_t inner, int64_t 
     double totals[STRIP] = {0};
     for (int64_t start = 0; start < length; start += SUMMED_IN_FLOATS) {
         Floats sums[STRIP / LANES] = {{0}};
-        for (int64_t i = start; i < smaller(start + SUMMED_IN_FLOATS, length); i++)
-            UNROLLED for (int part = 0; part < STRIP / LANES; part++) {
+        for (int64_t i = start; i < smaller(start + SUMMED_IN_FLOATS, length); i++) UNROLLED
+            for (int part = 0; part < STRIP / LANES; part++) {
                 if (part * LANES >= width) break;
                 Floats v = load_some(x + i * inner + part * LANES, width - part * LANES, 0);
                 v -= load(values + part * LANES);
                 sums[part] = squares ? multiply_add(v, v, sums[part]) : sums[part] + v;
             }
-        for (int column = 0; column < STRIP; column++) totals[column] += sums[column / LANES][column % LANES];
+        for (int column = 0; column < STRIP; column++)
+            totals[column] += sums[column / LANES][column % LANES];
     }
-    for (int column = 0; column < STRIP; column++) values[column] = (float)(totals[column] / (double)length);
+    for (int column = 0; column < STRIP; column++)
+        values[column] = (float)(totals[column] / (double)length);
 }
 
 static int64_t rows_per_task(int64_t length) { return divide_up(ELEMENTS_PER_TASK, length); }
@@ -67,22 +70,29 @@ static void column_moments_task(const void *job, int64_t task, Worker *worker) {
     }
     column_means(x, length, inner, width, true, values);
     for (int64_t column = 0; column < width; column++)
-        ((float *)operands[3].data)[outer * inner + first + column] = sqrtf(values[column] + epsilon);
+        ((float *)operands[3].data)[outer * inner + first + column] =
+            sqrtf(values[column] + epsilon);
 }
 
 static Status moments(const Tensor *operands, int threads) {
-    int64_t outer = operands[0].shape[0], length = operands[0].shape[1], inner = operands[0].shape[2];
+    int64_t outer = operands[0].shape[0], length = operands[0].shape[1],
+            inner = operands[0].shape[2];
     REQUIRE(!operands[2].data || element_count(&operands[2]) == outer * inner);
     REQUIRE(element_count(&operands[3]) == outer * inner);
     double work = (double)element_count(&operands[0]) / 2;
     if (inner == 1)
-        return run_tasks(row_moments_task, operands, divide_up(outer, rows_per_task(length)), work, 0, threads);
-    return run_tasks(column_moments_task, operands, outer * divide_up(inner, STRIP), work, 0, threads);
+        return run_tasks(row_moments_task, operands, divide_up(outer, rows_per_task(length)), work,
+                         0, threads);
+    return run_tasks(column_moments_task, operands, outer * divide_up(inner, STRIP), work, 0,
+                     threads);
 }
 
-static const Kernel moments_kernel = {
-    "moments", moments,
-    {{4, 3, CONTIGUOUS}, {4, 0, 0}, {4, ANY, OPTIONAL | CONTIGUOUS | WRITTEN}, {4, ANY, CONTIGUOUS | WRITTEN}}};
+static const Kernel moments_kernel = {"moments",
+                                      moments,
+                                      {{4, 3, CONTIGUOUS},
+                                       {4, 0, 0},
+                                       {4, ANY, OPTIONAL | CONTIGUOUS | WRITTEN},
+                                       {4, ANY, CONTIGUOUS | WRITTEN}}};
 
 /* Dynamic quantization: (x, codes, scale, zero point). NaN has no part in the range. */
 
@@ -93,7 +103,9 @@ typedef struct {
     char *codes;
     int64_t size, part;
     float scale, zero_point;
-    struct { float below, above; } *ranges;
+    struct {
+        float below, above;
+    } *ranges;
 } DynamicQuantization;
 
 static void range_task(const void *data, int64_t task, Worker *worker) {
@@ -119,11 +131,13 @@ static void dynamic_quantize_task(const void *data, int64_t task, Worker *worker
     for (; i + 2 * LANES <= end; i += 2 * LANES)
         store_low_bytes(job.codes + i, to_uint8(load(job.x + i), job.scale, job.zero_point),
                         to_uint8(load(job.x + i + LANES), job.scale, job.zero_point));
-    for (; i < end; i++) job.codes[i] = (char)to_uint8(splat(job.x[i]), job.scale, job.zero_point)[0];
+    for (; i < end; i++)
+        job.codes[i] = (char)to_uint8(splat(job.x[i]), job.scale, job.zero_point)[0];
 }
 
 static Status dynamic_quantize(const Tensor *operands, int threads) {
-    DynamicQuantization job = {(const float *)operands[0].data, operands[1].data, operands[0].shape[0]};
+    DynamicQuantization job = {(const float *)operands[0].data, operands[1].data,
+                               operands[0].shape[0]};
     REQUIRE(operands[1].shape[0] == job.size);
     __typeof__(*job.ranges) ranges[MAX_PARTS];
     job.ranges = ranges;
@@ -142,5 +156,6 @@ static Status dynamic_quantize(const Tensor *operands, int threads) {
 }
 
 static const Kernel dynamic_quantize_kernel = {
-    "dynamic_quantize", dynamic_quantize,
+    "dynamic_quantize",
+    dynamic_quantize,
     {{4, 1, CONTIGUOUS}, {1, 1, CONTIGUOUS | WRITTEN}, {4, 0, WRITTEN}, {1, 0, WRITTEN}}};
