@@ -4,6 +4,7 @@
 
 FOLDER holds resnet50_float and minilm_float. Both quantizers calibrate on the same 24 samples and
 are scored on 24 others, as the signal-to-noise ratio of the output against the float model's.
+It needs scikit-image and tokenizers 1 or later besides the `dev` extra.
 """
 
 import argparse

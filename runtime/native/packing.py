@@ -10,7 +10,7 @@ from quantir.runtime.native.library import Library, empty
 from quantir.runtime.native.products import Method, Product, Slot
 
 PANEL = 16
-_MAX_RISKY_SHARE = 0.25  # beyond this, multiplying risky words twice costs more than widening
+_MAX_RISKY_SHARE = 0.3  # beyond this, multiplying risky words twice costs more than widening
 _MAX_RISKY_PAIRS = 0.15  # likewise, more than adding words in pairs saves
 
 Prepared: TypeAlias = tuple[dict[str, Any], dict[Slot, Array | None]]

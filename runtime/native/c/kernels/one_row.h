@@ -6,7 +6,8 @@ enum { ROW_CHUNKS = 8 * LANES / ROUNDED_CHUNK, FILTERS_AT_ONCE = 4 };
 /* The inputs that meet one vector of packed weights. */
 typedef struct {
     Words evens, odds;
-    Halves sums; /* of the four codes that meet each half; times minus a zero point that all share */
+    Halves
+        sums; /* of the four codes that meet each half; times minus a zero point that all share */
     Floats scales;
     int64_t blocks[ROW_CHUNKS];
 } RowPart;
@@ -28,9 +29,11 @@ static void regroup_row(const Product *job, const InputChunk *chunks, RowPart *p
         }
         part->evens = load_words(evens), part->odds = load_words(odds);
         part->sums = byte_products(ones, part->evens) + byte_products(ones, part->odds);
-        if (is_uniform(zero_points)) part->sums *= negated_halves((Floats)splat_word(zero_points->data));
+        if (is_uniform(zero_points))
+            part->sums *= negated_halves((Floats)splat_word(zero_points->data));
         for (int chunk = 0; chunk < ROW_CHUNKS; chunk++)
-            part->blocks[chunk] = (uint32_t)((index * ROW_CHUNKS + chunk) * ROUNDED_CHUNK) / (uint32_t)job->is.block;
+            part->blocks[chunk] =
+                (uint32_t)((index * ROW_CHUNKS + chunk) * ROUNDED_CHUNK) / (uint32_t)job->is.block;
     }
 }
 
@@ -41,7 +44,8 @@ INLINE Floats of_lanes(const char *filter, const int64_t offsets[ROW_CHUNKS]) {
     return four_then_rest(first, last);
 }
 
-INLINE void add_up_filters(const Product *job, const RowPart *part, const int64_t *filters, Floats *result, bool uniform) {
+INLINE void add_up_filters(const Product *job, const RowPart *part, const int64_t *filters,
+                           Floats *result, bool uniform) {
     const Tensor *w = &job->operands[WEIGHTS], *scales = &job->operands[WEIGHT_SCALES];
     const Tensor *zero_points = &job->operands[WEIGHT_ZERO_POINTS];
     const char *rows[FILTERS_AT_ONCE], *scale_rows[FILTERS_AT_ONCE];
@@ -57,34 +61,42 @@ INLINE void add_up_filters(const Product *job, const RowPart *part, const int64_
         UNROLLED for (int chunk = 0; chunk < ROW_CHUNKS; chunk++) {
             scale_at[chunk] = part->blocks[chunk] * scales->strides[1];
             zero_at[chunk] = part->blocks[chunk] * zero_points->strides[1];
-            __builtin_prefetch((const void *)(ahead + (uintptr_t)(at * FILTERS_AT_ONCE + 64 * chunk)), 0, 2);
+            __builtin_prefetch(
+                (const void *)(ahead + (uintptr_t)(at * FILTERS_AT_ONCE + 64 * chunk)), 0, 2);
         }
         UNROLLED for (int i = 0; i < FILTERS_AT_ONCE; i++) {
             Words codes = load_words(rows[i] + at);
             Halves sums = part->sums;
-            if (!uniform) sums *= negated_halves(of_lanes(zero_points->data + filters[i] * zero_points->strides[0], zero_at));
+            if (!uniform)
+                sums *= negated_halves(
+                    of_lanes(zero_points->data + filters[i] * zero_points->strides[0], zero_at));
             sums += byte_products(codes & 0x0f0f0f0f, part->evens);
             sums += byte_products(codes >> 4 & 0x0f0f0f0f, part->odds);
             Floats scale = of_lanes(scale_rows[i], scale_at) * part->scales;
             totals[i] = multiply_add(to_floats((Ints)add_halves_of_lanes(sums)), scale, totals[i]);
         }
     }
-    UNROLLED for (int i = 0; i < FILTERS_AT_ONCE; i++) result[i] = totals[i];
+    UNROLLED for (int i = 0; i < FILTERS_AT_ONCE; i++)
+        result[i] = totals[i];
 }
 
-static void one_row_sums(const Product *job, const RowPart *parts, int64_t first, int64_t width, Sums result) {
+static void one_row_sums(const Product *job, const RowPart *parts, int64_t first, int64_t width,
+                         Sums result) {
     int64_t filters[PANEL];
     Floats totals[PANEL];
     for (int i = 0; i < PANEL; i++) filters[i] = first + smaller(i, width - 1);
     for (int i = 0; i < PANEL; i += FILTERS_AT_ONCE)
-        if (is_uniform(&job->operands[WEIGHT_ZERO_POINTS])) add_up_filters(job, parts, filters + i, totals + i, true);
+        if (is_uniform(&job->operands[WEIGHT_ZERO_POINTS]))
+            add_up_filters(job, parts, filters + i, totals + i, true);
         else add_up_filters(job, parts, filters + i, totals + i, false);
     EACH_VECTOR {
         Words lanes[LANES];
-        UNROLLED for (int i = 0; i < LANES; i++) lanes[i] = (Words)totals[v * LANES + i];
+        UNROLLED for (int i = 0; i < LANES; i++)
+            lanes[i] = (Words)totals[v * LANES + i];
         transpose(lanes);
         Floats total = {0};
-        UNROLLED for (int i = 0; i < LANES; i++) total += (Floats)lanes[i];
+        UNROLLED for (int i = 0; i < LANES; i++)
+            total += (Floats)lanes[i];
         result[0][v] = (Words)total;
     }
 }

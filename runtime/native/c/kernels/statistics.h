@@ -10,11 +10,12 @@ INLINE float row_mean(const float *x, int64_t length, bool squares, float center
     for (int64_t start = 0; start < length; start += SUMMED_IN_FLOATS * LANES) {
         int64_t end = smaller(start + SUMMED_IN_FLOATS * LANES, length), i = start;
         Floats sums[4] = {{0}};
-        for (; i + 4 * LANES <= end; i += 4 * LANES) UNROLLED
-            for (int part = 0; part < 4; part++) {
+        for (; i + 4 * LANES <= end; i += 4 * LANES) {
+            UNROLLED for (int part = 0; part < 4; part++) {
                 Floats v = load(x + i + part * LANES) - center;
                 sums[part] = squares ? multiply_add(v, v, sums[part]) : sums[part] + v;
             }
+        }
         for (; i < end; i += LANES) {
             Floats v = load_some(x + i, end - i, center) - center;
             sums[0] += squares ? v * v : v;
@@ -30,13 +31,14 @@ INLINE void column_means(const float *x, int64_t length, int64_t inner, int64_t 
     double totals[STRIP] = {0};
     for (int64_t start = 0; start < length; start += SUMMED_IN_FLOATS) {
         Floats sums[STRIP / LANES] = {{0}};
-        for (int64_t i = start; i < smaller(start + SUMMED_IN_FLOATS, length); i++) UNROLLED
-            for (int part = 0; part < STRIP / LANES; part++) {
+        for (int64_t i = start; i < smaller(start + SUMMED_IN_FLOATS, length); i++) {
+            UNROLLED for (int part = 0; part < STRIP / LANES; part++) {
                 if (part * LANES >= width) break;
                 Floats v = load_some(x + i * inner + part * LANES, width - part * LANES, 0);
                 v -= load(values + part * LANES);
                 sums[part] = squares ? multiply_add(v, v, sums[part]) : sums[part] + v;
             }
+        }
         for (int column = 0; column < STRIP; column++)
             totals[column] += sums[column / LANES][column % LANES];
     }
