@@ -38,7 +38,7 @@ CONTESTANTS = ("quantir", "exact ORT", "default ORT", "numpy only")
 BATCHED = ("resnet50_qoperator", "mobilenetv2_qoperator", "minilm_dynamic")
 PAUSE_SECONDS = 0.25
 ROUND_SECONDS = 0.3
-LOADS = 5
+LOADS = 3
 
 # No saturating 8-bit products, and no rounding of activations that the model keeps in floats.
 EXACT = {"session.x64quantprecision": "1", "session.qdq_matmulnbits_accuracy_level": "1"}
