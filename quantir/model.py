@@ -142,9 +142,10 @@ def _independent(results: list[Array]) -> list[Array]:
     return independent
 
 
-def _whole_graph(
+def import_whole(
     source: Source | ModelFile | Graph, fuse_qdq: bool, limits: Limits | None
 ) -> Graph:
+    """The optimised graph, with the dead code from which any ONNX tensor can be computed."""
     with enforcing(limits):
         if isinstance(source, Graph):
             verify(source)
@@ -154,7 +155,7 @@ def _whole_graph(
 
 def from_onnx(source: Source, *, fuse_qdq: bool = True, limits: Limits | None = None) -> Graph:
     """Import a model from a path, bytes or a `ModelProto`. `str()` of the result prints the IR."""
-    return remove_dead_code(_whole_graph(source, fuse_qdq, limits))
+    return remove_dead_code(import_whole(source, fuse_qdq, limits))
 
 
 def load(
@@ -172,4 +173,4 @@ def load(
     operator and QuantizeLinear in integers, which may move a result by one step.
     """
     engine = Engine(kernels, threads, limits)
-    return Model(_whole_graph(source, fuse_qdq, limits), engine)
+    return Model(import_whole(source, fuse_qdq, limits), engine)

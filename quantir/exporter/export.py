@@ -11,7 +11,7 @@ from quantir.exporter.opsets import LOWEST_OPSET, opset_of_type
 from quantir.exporter.patterns import PATTERNS
 from quantir.exporter.serializing import Serializer
 from quantir.importer.loading import Source
-from quantir.model import _whole_graph
+from quantir.model import import_whole
 from quantir.runtime.errors import InputError
 from quantir.runtime.ir.dtypes import is_float
 from quantir.runtime.ir.graph import Graph, Origin
@@ -59,7 +59,7 @@ def prepare(source: Source | Graph, form: str, fuse_qdq: bool, limits: Limits | 
         raise InputError(f"form={form!r} is not one of {', '.join(map(repr, FORMS))}")
     exact = form == "integer"
     # Groups that are QDQ already have nothing to gain from a trip through integers.
-    graph = _whole_graph(source, fuse_qdq and exact, limits)
+    graph = import_whole(source, fuse_qdq and exact, limits)
     opset = max([LOWEST_OPSET, *(opset_of_type(value.dtype) for value in graph.inputs)])
     with enforcing(limits):
         while True:  # each round raises the opset, and an operator may be spelled anew in it
