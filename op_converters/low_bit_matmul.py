@@ -1,5 +1,6 @@
 """Float matrix products with weights stored in blocks of a few bits."""
 
+from quantir.op_converters.checks import checked
 from quantir.op_converters.registry import MICROSOFT, converter
 from quantir.runtime import primitives as p
 from quantir.runtime.errors import ModelError, check_choice
@@ -82,7 +83,7 @@ def matmul_nbits(
 def _groups(b: Builder, g_idx: Value, count: int) -> Value:
     """The block of each of `count` positions. The tensor may be padded to whole blocks."""
     groups = b.reshape(b.slice(g_idx, 0, 0, count), [count])
-    return b.emit(p.CHECK, groups, b.less(-1, groups), message="g_idx cannot be negative")
+    return checked(b, groups, b.less(-1, groups), "g_idx cannot be negative")
 
 
 @converter("MatMulBnb4", versions=(1,), domain=MICROSOFT)

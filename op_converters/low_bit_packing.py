@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from quantir.op_converters.checks import checked
 from quantir.op_converters.low_bit_matmul import CODE_TYPES, unpacked
 from quantir.op_converters.registry import converter
 from quantir.runtime import primitives as p
@@ -75,7 +76,7 @@ def _digits(b: Builder, numbers: Value, radix: int, size: int) -> Value:
 
 
 def _require_below(b: Builder, x: Value, limit: int, what: str) -> Value:
-    return b.emit(p.CHECK, x, b.less(x, limit), message=f"{what} must be below {limit}")
+    return checked(b, x, b.less(x, limit), f"{what} must be below {limit}")
 
 
 @converter("Pack", versions=(29,))
@@ -124,4 +125,4 @@ def _require_length(b: Builder, words: Value, count: Value, length: Value) -> Va
     message = "the count does not fit the number of packed words"
     if fits.scalar() == 0:
         raise ModelError(f"{message}: {count.constant} codes in {words.dim(-1)} words")
-    return words if fits.scalar() else b.emit(p.CHECK, words, fits, message=message)
+    return checked(b, words, fits, message)

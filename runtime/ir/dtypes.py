@@ -13,7 +13,6 @@ DType: TypeAlias = np.dtype[Any]
 Array: TypeAlias = np.ndarray[Any, Any]
 
 BOOL: DType = np.dtype(np.bool_)
-INT4: DType = np.dtype(ml_dtypes.int4)
 INT8: DType = np.dtype(np.int8)
 INT16: DType = np.dtype(np.int16)
 INT32: DType = np.dtype(np.int32)

@@ -227,33 +227,10 @@ static Status elementwise(const Tensor *operands, int threads) {
                               (double)(count + length) * (CHUNK + 2 * LANES) * 4, threads);
 }
 
-#define INPUT {ANY, ANY, OPTIONAL}
-static const Kernel elementwise_kernel = {"elementwise",
-                                          elementwise,
-                                          {{4, 1, CONTIGUOUS},
-                                           {ANY, ANY, WRITTEN},
-                                           INPUT,
-                                           INPUT,
-                                           INPUT,
-                                           INPUT,
-                                           INPUT,
-                                           INPUT,
-                                           INPUT,
-                                           INPUT,
-                                           INPUT,
-                                           INPUT,
-                                           INPUT,
-                                           INPUT,
-                                           INPUT,
-                                           INPUT,
-                                           INPUT,
-                                           INPUT,
-                                           INPUT,
-                                           INPUT,
-                                           INPUT,
-                                           INPUT,
-                                           INPUT,
-                                           INPUT}};
+static const Kernel elementwise_kernel = {
+    "elementwise",
+    elementwise,
+    {{4, 1, CONTIGUOUS}, {ANY, ANY, WRITTEN}, [2 ... MAX_OPERANDS - 1] = {ANY, ANY, OPTIONAL}}};
 
 /* A function of one 8-bit code needs no program: (table of 256, codes, output). */
 
