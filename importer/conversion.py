@@ -125,10 +125,10 @@ class _Conversion:
                 self.block(None, error, f"input '{info.name}': ")
                 scope.values[info.name] = _LOST
         outputs = self.graph(b, model.graph, scope)
-        names = [info.name for info in model.graph.output]
-        graph = b.finish(dict(zip(names, outputs, strict=True)))
+        names = tuple(info.name for info in model.graph.output)  # one may be listed twice
         tensors = {name: value for name, value in scope.values.items() if value is not None}
-        return replace(graph, tensors=tensors, metadata=read_metadata(model))
+        metadata = read_metadata(model)
+        return Graph(tuple(b.inputs), tuple(b.ops), tuple(outputs), names, tensors, metadata)
 
     def graph(self, b: Builder, proto: onnx.GraphProto, scope: _Scope) -> list[Value]:
         if proto.sparse_initializer:
