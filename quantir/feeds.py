@@ -7,9 +7,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from quantir.runtime.errors import InputError
-from quantir.runtime.ir.dtypes import BOOL, Array, DType, integer_range, is_float, is_integer
-from quantir.runtime.ir.graph import Graph, Value
-from quantir.runtime.ir.types import format_shape
+from quantir.runtime.ir.dtypes import BOOL, UINT8, Array, DType, integer_range, is_float, is_integer
+from quantir.runtime.ir.graph import Graph
+from quantir.runtime.ir.types import format_shape, shapes_conflict
 
 
 def checked_inputs(graph: Graph, inputs: Mapping[str, ArrayLike]) -> list[Array]:
@@ -18,35 +18,20 @@ def checked_inputs(graph: Graph, inputs: Mapping[str, ArrayLike]) -> list[Array]
         raise InputError(f"inputs must be a dict from name to array, not {type(inputs).__name__}")
     if len(inputs) != len(graph.inputs) or any(value.name not in inputs for value in graph.inputs):
         raise _wrong_names(graph, inputs)
-    sizes: dict[str, tuple[int, str]] = {}
     arrays = []
     for value in graph.inputs:
         array, dtype, shape = inputs[value.name], value.type.dtype, value.type.shape
-        if type(array) is np.ndarray and array.dtype is dtype and array.flags.carray:
+        if type(array) is np.ndarray and array.dtype is dtype is not BOOL and array.flags.carray:
             array = array.view()  # the short way, since a decoder has dozens of inputs per token
             array.setflags(write=False)
         else:
             array = as_type(array, dtype, f"input '{value.name}'")
-        if shape is not None and len(shape) != array.ndim:
-            raise _wrong_shape(value, array)
-        for symbol, size in zip(shape or (), array.shape, strict=False):
-            if isinstance(symbol, int):
-                if symbol != size:
-                    raise _wrong_shape(value, array)
-            elif symbol is not None:
-                first_size, first = sizes.setdefault(symbol, (size, value.name))
-                if size != first_size:
-                    raise InputError(
-                        f"dimension '{symbol}' is {first_size} in input '{first}'"
-                        f" but {size} in input '{value.name}'"
-                    )
+        if shapes_conflict(shape, array.shape):
+            raise InputError(
+                f"input '{value.name}' has shape {format_shape(array.shape)}; expected {value.type}"
+            )
         arrays.append(array)
     return arrays
-
-
-def _wrong_shape(value: Value, array: Array) -> InputError:
-    shape = format_shape(array.shape)
-    return InputError(f"input '{value.name}' has shape {shape}; expected {value.type}")
 
 
 def _wrong_names(graph: Graph, inputs: Mapping[str, ArrayLike]) -> InputError:
@@ -80,6 +65,8 @@ def as_type(given: ArrayLike, dtype: DType | None, what: str) -> Array:
         _check_convertible(array, dtype, typed, what)
     if array.dtype != dtype or not (array.flags.c_contiguous and array.flags.aligned):
         array = array.astype(dtype, order="C")
+    if dtype == BOOL:  # numpy takes any byte but 0 for true, and Pillow's masks hold 255
+        array = np.asarray(array.view(UINT8) != 0)
     view = array.view()
     view.flags.writeable = False
     return view

@@ -19,7 +19,7 @@ from quantir.runtime.errors import InputError
 from quantir.runtime.interpreter import Interpreter, Timer
 from quantir.runtime.ir.dtypes import Array, DType
 from quantir.runtime.ir.graph import Graph, Value
-from quantir.runtime.ir.types import Shape, format_shape
+from quantir.runtime.ir.types import Shape, format_shape, plain
 from quantir.runtime.ir.verifier import verify
 from quantir.runtime.limits import Limits, enforcing
 
@@ -55,7 +55,7 @@ class Model:
 
     @property
     def inputs(self) -> list[TensorInfo]:
-        return [TensorInfo(v.name, v.dtype, v.shape) for v in self._whole_graph.inputs]
+        return [TensorInfo(v.name, v.dtype, plain(v.shape)) for v in self._whole_graph.inputs]
 
     @property
     def outputs(self) -> list[TensorInfo]:
@@ -123,7 +123,7 @@ def output_infos(graph: Graph) -> list[TensorInfo]:
             shape = tuple(
                 its if ours is None and isinstance(its, str) else ours for ours, its in pairs
             )
-        infos.append(TensorInfo(name, value.dtype, shape))
+        infos.append(TensorInfo(name, value.dtype, plain(shape)))
     return infos
 
 

@@ -13,7 +13,7 @@ from quantir.runtime import primitives as p
 from quantir.runtime.errors import InputError
 from quantir.runtime.ir.dtypes import BOOL, FLOAT64, Array, integer_range, is_float, is_integer
 from quantir.runtime.ir.graph import Graph, Op, Value
-from quantir.runtime.ir.types import Dim, Ints
+from quantir.runtime.ir.types import Dim, Ints, plain
 from quantir.runtime.limits import reserve
 
 _USUAL_SIZES = {"batch": 1, "past": 0, "channel": 3, "height|width": 224}
@@ -64,7 +64,7 @@ def _contents(
 
 def _named_dims(value: Value) -> list[int | str]:
     """The shape, with INPUT:AXIS as the name of a size that has none."""
-    dims = enumerate(value.shape or ())
+    dims = enumerate(plain(value.shape) or ())
     return [f"{value.name}:{axis}" if dim is None else dim for axis, dim in dims]
 
 
@@ -88,7 +88,7 @@ def _sizes(graph: Graph, dims: Mapping[str, int], given: Mapping[str, Array]) ->
         for pair in _sizes_that_agree(op):
             for symbol, size in (pair, pair[::-1]):
                 if isinstance(symbol, str) and symbol in usual and isinstance(size, int):
-                    chosen.setdefault(symbol, size)
+                    chosen.setdefault(str(symbol), size)
     chosen.update(dims)
     return _with_total_length({**usual, **chosen}, chosen)
 

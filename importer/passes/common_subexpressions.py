@@ -9,6 +9,7 @@ from quantir.importer.passes.rewriting import Rewrite, Rewriter, rewrite
 from quantir.importer.passes.sizes import NamedSizes
 from quantir.runtime import primitives as p
 from quantir.runtime.ir.graph import Graph, Op, Value
+from quantir.runtime.primitives.shaping import as_shape
 
 _COMPARED_BYTES = 256  # larger constants count as equal only if they are the same value
 
@@ -51,7 +52,11 @@ def _unflattened_softmax(b: Rewriter, op: Op, sizes: NamedSizes) -> Value | None
     x, rows = sizes[flatten.inputs[0]], sizes[flatten.output]
     if not (x.shape and rows.shape and softmax.attributes["axis"] in (-1, rows.rank - 1)):
         return None
-    if x.shape[-1] != rows.shape[-1] or x.shape != sizes[op.output].shape:
+    target, result_shape = as_shape(sizes[op.inputs[1]]), sizes[op.output].shape
+    if x.shape[-1] != rows.shape[-1] or target is None or result_shape is None:
+        return None
+    # A first size of 0 would copy the number of rows, which is then 0 too.
+    if x.shape not in (result_shape, (*target[:1], *result_shape[1:])):
         return None
     b.origin = softmax.origin
     result = b.emit(p.SOFTMAX, flatten.inputs[0], axis=-1, log=softmax.attributes["log"])

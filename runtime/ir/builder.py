@@ -14,7 +14,14 @@ from quantir.runtime.ir.dtypes import FLOAT32, INT64, DType, integer_range, is_i
 from quantir.runtime.ir.folding import evaluate
 from quantir.runtime.ir.graph import Graph, Op, Origin, Value
 from quantir.runtime.ir.primitive import Primitive
-from quantir.runtime.ir.types import MAX_RANK, Dim, TensorType, element_count, static_shape
+from quantir.runtime.ir.types import (
+    MAX_RANK,
+    Dim,
+    TensorType,
+    element_count,
+    static_shape,
+    symbolic,
+)
 from quantir.runtime.ir.uses import needed_ops
 
 Operand: TypeAlias = Value | float
@@ -39,7 +46,7 @@ class Builder:
     # Graphs
 
     def input(self, name: str, dtype: DTypeLike, shape: Sequence[Dim] | None) -> Value:
-        value = Value(TensorType(np.dtype(dtype), None if shape is None else tuple(shape)), name)
+        value = Value(TensorType(np.dtype(dtype), None if shape is None else symbolic(shape)), name)
         self.inputs.append(value)
         return value
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
-from typing import TypeAlias
+from typing import Self, TypeAlias
 
 from quantir.runtime.errors import ModelError
 from quantir.runtime.ir.dtypes import DType
@@ -15,6 +15,43 @@ Shape: TypeAlias = tuple[Dim, ...]
 Ints: TypeAlias = tuple[int, ...]
 
 MAX_RANK = 32  # numpy's own limit for broadcasting
+
+
+class Symbol(str):
+    """A size that only the run tells. Its text is the model's name for it, which is just a hint.
+
+    Exporters give one name to sizes that differ, such as a cache and the input that will fill it.
+    So two symbols are equal only if they provably are one size. A plain string equals any symbol
+    of that name.
+    """
+
+    sources: frozenset[object]
+    """The axes that it was read from. Several stand for the size that they broadcast to."""
+
+    def __new__(cls, name: str, sources: frozenset[object] | None = None) -> Self:
+        symbol = super().__new__(cls, name)
+        symbol.sources = sources or frozenset([object()])
+        return symbol
+
+    def __eq__(self, other: object) -> bool:
+        if isinstance(other, Symbol):
+            return self.sources == other.sources
+        return str(self) == other
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    __hash__ = str.__hash__
+
+
+def symbolic(shape: Iterable[Dim]) -> Shape:
+    """The shape with a symbol of its own for each plain name."""
+    return tuple(Symbol(dim) if type(dim) is str else dim for dim in shape)
+
+
+def plain(shape: Shape | None) -> Shape | None:
+    """The shape with only the names of its symbols."""
+    return shape and tuple(str(dim) if isinstance(dim, str) else dim for dim in shape)
 
 
 @dataclass(frozen=True, slots=True)
@@ -111,9 +148,17 @@ def broadcast_shapes(*shapes: Shape | None) -> Shape | None:
                 raise ModelError(
                     f"shapes {' and '.join(map(format_shape, known))} do not broadcast"
                 )
-            candidates = sizes or {None}  # of two symbols, either may turn out to be 1
+            candidates = sizes or {_broadcast_symbol(candidates)}
         result.append(candidates.pop() if candidates else 1)
     return tuple(reversed(result))
+
+
+def _broadcast_symbol(dims: set[Dim]) -> Symbol | None:
+    """Any of them may turn out to be 1, so the result is none of them."""
+    symbols = [dim for dim in dims if isinstance(dim, Symbol)]
+    if len(symbols) < len(dims) or len(set(map(str, symbols))) > 1:
+        return None
+    return Symbol(symbols[0], frozenset().union(*(symbol.sources for symbol in symbols)))
 
 
 def check_broadcasts_to(shape: Shape | None, target: Shape | None, what: str) -> None:

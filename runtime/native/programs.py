@@ -107,6 +107,8 @@ class Program:
                 return self.codes(emit(Opcode.DIV, x, scale), zero, dtype)
             return emit(Opcode.MUL, emit(Opcode.SUB, x, zero), scale)
         operands = [self.read(value) for value in op.inputs]
+        if op.primitive is p.CAST and op.inputs[0].dtype == BOOL:  # any byte but 0 is true
+            return emit(Opcode.WHERE, operands[0], self.number(1), self.number(0))
         if op.primitive is p.CAST:  # reading has converted it, but a program must end in a result
             return emit(Opcode.MUL, operands[0], self.number(1))
         if op.primitive is p.REQUANTIZE:

@@ -16,6 +16,7 @@ from quantir.runtime.ir.types import (
     Dim,
     Ints,
     Shape,
+    Symbol,
     TensorType,
     broadcast_shapes,
     conflict,
@@ -101,11 +102,20 @@ def _quotient(dividend: Shape | None, divisor: list[Dim]) -> Dim:
     return remaining[0] if len(remaining) == 1 and total == known else None
 
 
+def _copied(x: Value, axis: int, dim: Dim) -> Dim:
+    """The size that `dim` gives where 0 copies the input's. A symbol may turn out to be 0."""
+    if dim == 0:
+        return x.dim(axis)
+    if isinstance(dim, str) and (x.shape is None or (axis < x.rank and dim != x.dim(axis))):
+        return Symbol(dim)
+    return dim
+
+
 def _reshape_type(x: Value, shape: Value, *, copy_zeros: bool) -> TensorType:
     target = as_shape(shape)
     if target is None:
         return TensorType(x.dtype, None)
-    dims = [x.dim(axis) if copy_zeros and dim == 0 else dim for axis, dim in enumerate(target)]
+    dims = [_copied(x, axis, dim) if copy_zeros else dim for axis, dim in enumerate(target)]
     if dims.count(-1) > 1 or any(isinstance(dim, int) and dim < -1 for dim in dims):
         raise ModelError(f"{format_shape(target)} is not a valid shape")
     if -1 in dims:

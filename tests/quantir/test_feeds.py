@@ -1,10 +1,13 @@
+import pickle
+
 import ml_dtypes
 import numpy as np
 import pytest
-from onnx import helper
+from onnx import TensorProto, helper
+from onnx.reference import ReferenceEvaluator
 
 import quantir
-from tests.support.models import make_model
+from tests.support.models import assert_identical, make_model
 
 X = np.arange(6, dtype=np.float32).reshape(2, 3)
 
@@ -96,11 +99,53 @@ def test_wrong_names_and_shapes_say_what_was_expected(inputs, message):
         identity(X, ["n", 3]).run(inputs)
 
 
-def test_inputs_must_agree_on_a_named_dimension():
-    node = helper.make_node("Add", ["a", "b"], ["y"])
-    model = make_model([node], {"a": X, "b": X}, ["y"], shapes={"a": ["n", 3], "b": ["n", 3]})
-    with pytest.raises(quantir.InputError, match="'n' is 2 in input 'a' but 1 in input 'b'"):
-        quantir.load(model).run({"a": X, "b": X[:1]})
+@pytest.mark.parametrize("rows", [(1, 2), (2, 1), (2, 2), (0, 1)])
+def test_the_name_of_a_dimension_is_only_a_hint(rows):
+    """Each output would be wrong if the two sizes that are called n were taken to be one."""
+    nodes = [
+        helper.make_node("Add", ["a", "b"], ["sum"]),
+        *(helper.make_node("Shape", [name], [f"{name} shape"]) for name in ("a", "b", "sum")),
+        helper.make_node("Shape", ["b"], ["count"], end=1),
+        helper.make_node("Concat", ["count", "rest"], ["target"], axis=0),
+        helper.make_node("Reshape", ["wide", "target"], ["folded"]),
+        helper.make_node("Shape", ["folded"], ["width"], start=1),
+    ]
+    inputs = {"a": X[: rows[0]], "b": X[: rows[1]], "wide": np.ones((4, 6), np.float32)}
+    shapes = {"a": ["n", 3], "b": ["n", 3], "wide": ["n", 6]}
+    outputs = ["a shape", "b shape", "sum shape", "folded", "width"]
+    source = make_model(nodes, inputs, outputs, {"rest": [-1]}, shapes=shapes)
+    expected = ReferenceEvaluator(source).run(None, inputs)
+    for form in (source, quantir.from_onnx(source), quantir.export(source)):
+        model = pickle.loads(pickle.dumps(quantir.load(form)))
+        assert_identical(model.run(inputs).values(), expected)
+        assert model.inputs[0].shape == model.inputs[1].shape == ("n", 3)
+
+
+def test_a_size_that_turns_out_to_be_zero_copies_in_a_reshape():
+    nodes = [
+        helper.make_node("Shape", ["x"], ["n"], start=1),
+        helper.make_node("Concat", ["n", "rest"], ["target"], axis=0),
+        helper.make_node("Reshape", ["x", "target"], ["y"]),
+        helper.make_node("Shape", ["y"], ["shape"]),
+    ]
+    source = make_model(nodes, {"x": X}, ["shape"], {"rest": [-1]}, shapes={"x": [2, "n"]})
+    assert quantir.load(source).run({"x": X[:, :0]})["shape"].tolist() == [2, 0]
+
+
+@pytest.mark.parametrize("kernels", ["numpy", "auto"])
+def test_any_byte_but_zero_is_true(kernels):
+    nodes = [
+        helper.make_node("Cast", ["mask"], ["real"], to=TensorProto.FLOAT),
+        helper.make_node("Add", ["real", "real"], ["twice"]),
+        helper.make_node("BitCast", ["mask"], ["bytes"], to=TensorProto.UINT8),
+        helper.make_node("BitCast", ["codes"], ["flags"], to=TensorProto.BOOL),
+        helper.make_node("Cast", ["flags"], ["ones"], to=TensorProto.FLOAT),
+    ]
+    codes = np.uint8([255, 0, 2, 1])
+    inputs = {"mask": codes.view(bool), "codes": codes}
+    source = make_model(nodes, inputs, ["twice", "bytes", "ones"], opset=26)
+    results = quantir.load(source, kernels=kernels).run(inputs).values()
+    assert [y.tolist() for y in results] == [[2, 0, 2, 2], [1, 0, 1, 1], [1, 0, 1, 1]]
 
 
 def test_an_index_out_of_range_names_the_node():
