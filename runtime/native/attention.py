@@ -6,21 +6,22 @@ from typing import Any
 import numpy as np
 
 from quantir.runtime import primitives as p
-from quantir.runtime.ir.dtypes import FLOAT32, Array
+from quantir.runtime.ir.dtypes import FLOAT32, INT64, Array
 from quantir.runtime.ir.graph import Op, Value
 from quantir.runtime.ir.uses import Uses
-from quantir.runtime.native.library import Library, empty
+from quantir.runtime.native.library import Library, empty, stored
 from quantir.runtime.plan.steps import Step
+from quantir.runtime.primitives.cached_attention import updated_caches
 
 
 def _attender(library: Library, scale: float) -> Callable[..., Any]:
     kernel, factor = library("attention"), np.array(scale, FLOAT32)
 
-    def attend(q: Array, k: Array, v: Array, bias: Array | None = None) -> Any:
+    def attend(q: Array, k: Array, v: Array, bias: Array | None = None, *masking: Any) -> Any:
         batch, heads, length, _ = q.shape
         # Stored with the heads side by side, so that merging them afterwards copies nothing.
         result = empty((batch, length, heads, v.shape[3]), FLOAT32).transpose(0, 2, 1, 3)
-        return result if kernel(q, k, v, bias, factor, result) else NotImplemented
+        return result if kernel(q, k, v, bias, factor, result, *masking) else NotImplemented
 
     return attend
 
@@ -29,6 +30,24 @@ def attention(library: Library, op: Op, uses: Uses) -> Step | None:
     if op.primitive is not p.ATTENTION or op.output.dtype != FLOAT32:
         return None
     return Step("native attention", (op,), op.inputs, _attender(library, op.attributes["scale"]))
+
+
+def cached_attention(library: Library, op: Op, uses: Uses) -> Step | None:
+    if op.primitive is not p.CACHED_ATTENTION or op.output.dtype != FLOAT32:
+        return None
+    attend, causal = _attender(library, op.attributes["scale"]), op.attributes["causal"]
+    window = stored(np.array(op.attributes["window"], INT64))
+    softcap = stored(np.array(op.attributes["softcap"], FLOAT32))
+
+    def run(*operands: Array) -> Any:
+        q, *_, starts, ends, total, sinks = operands[:9]
+        k, v = updated_caches(*operands)
+        bias, used = operands[9] if operands[9:] else None, np.s_[:, :, : int(total)]
+        masking = ends, starts if causal else None, window, softcap, sinks
+        result = attend(q, k[used], v[used], bias, *masking)
+        return result if result is NotImplemented else (result, k, v)
+
+    return Step("native cached_attention", (op,), op.inputs, run)
 
 
 def _is_row_softmax(op: Op) -> bool:

@@ -25,6 +25,8 @@ _MAX_OPS = 12
 _NUMPY_ELEMENTS = 4096  # below this, one call to numpy is the quicker way to one operation
 
 
+# These are rounded correctly, so which kernel the size selects cannot change a result.
+_SAME_IN_NUMPY = (p.ADD, p.SUB, p.MUL, p.DIV, p.NEG, p.ABS, p.SQRT, p.ROUND, p.LESS, p.WHERE)
 _shape_of = attrgetter("shape")
 
 
@@ -126,7 +128,7 @@ def chain(library: Library, op: Op, uses: Uses) -> Step | None:
         return None
     if normalization is None or not moments:
         run = runner(library, program, inputs, op.output.dtype)
-        if len(members) == 1 and op.primitive in p.ELEMENTWISE and not op.attributes:
+        if len(members) == 1 and op.primitive in _SAME_IN_NUMPY:
             return _single_operation(op, run, inputs)
         return Step("native chain", tuple(reversed(members)), tuple(inputs), run)
     if normalization.x not in inputs:

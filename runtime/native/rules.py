@@ -43,6 +43,7 @@ def native_rules(library: Library) -> list[Rule]:
                 chains.quantized_add,
                 pooling.pool,
                 attention.attention,
+                attention.cached_attention,
                 attention.softmax,
                 attention.rotary,
                 _dynamic_quantize,

@@ -2,6 +2,7 @@
 
 from quantir.runtime.primitives.algebra import DET, EINSUM
 from quantir.runtime.primitives.attention import ATTENTION, ROTARY
+from quantir.runtime.primitives.cached_attention import CACHED_ATTENTION
 from quantir.runtime.primitives.casting import BITCAST, CAST, UNPACK
 from quantir.runtime.primitives.col2im import COL2IM
 from quantir.runtime.primitives.control import CHECK, IF, LOOP

@@ -1,16 +1,22 @@
 """The two steps of attention that are slow when composed from smaller primitives."""
 
+from collections.abc import Iterator
+
+import numpy as np
+
 from quantir.runtime.errors import ModelError
 from quantir.runtime.ir.dtypes import FLOAT32, FLOAT64, FLOAT_TYPES, Array, widened
 from quantir.runtime.ir.graph import Value
 from quantir.runtime.ir.primitive import Primitive, check_dtype, check_rank, common_dtype
 from quantir.runtime.ir.types import TensorType, check_broadcasts_to, equal_dim
 from quantir.runtime.ir.writer import Writer
-from quantir.runtime.limits import reserve
 from quantir.runtime.primitives.reduction import SOFTMAX, softmax
 
+_BLOCK_SCORES = 1 << 20
+_FEWEST_QUERIES = 32  # thinner products waste BLAS
 
-def _attention_type(
+
+def attention_type(
     q: Value, k: Value, v: Value, bias: Value | None = None, *, scale: float
 ) -> TensorType:
     check_dtype(q, FLOAT_TYPES, "the query")
@@ -27,31 +33,49 @@ def _attention_type(
     return TensorType(common_dtype(q, k, v, bias), (q.dim(0), heads, q.dim(2), v.dim(3)))
 
 
+def query_blocks(q: Array, keys: int) -> Iterator[slice]:
+    """Runs of queries whose scores are few enough to keep memory linear in the length."""
+    batch, heads, length, _ = q.shape
+    count = max(_FEWEST_QUERIES, _BLOCK_SCORES // max(1, batch * heads * keys))
+    return (slice(start, start + count) for start in range(0, length, count))
+
+
+def grouped_product(x: Array, y: Array) -> Array:
+    """`x @ y`, where consecutive heads of `x` share one of `y`."""
+    batch, heads, length, size = x.shape
+    shared = y.shape[1]
+    product: Array = x.reshape(batch, shared, heads // shared * length, size) @ y
+    return product.reshape(batch, heads, length, y.shape[3])
+
+
 def _attention(q: Array, k: Array, v: Array, bias: Array | None = None, *, scale: float) -> Array:
     """`softmax(scale * q @ k.T + bias) @ v` over [batch, heads, length, size].
 
     Consecutive query heads share a key head when there are fewer of those.
     """
-    batch, heads, length, size = q.shape
-    shared, keys = k.shape[1:3]
-    rows = heads // shared * length
-    reserve((batch, heads, length, keys), widened(q[:0]).dtype)
-    scores = widened(q).reshape(batch, shared, rows, size) @ widened(k).swapaxes(2, 3)
-    scores = scores.reshape(batch, heads, length, keys)
-    scores *= scale
-    if bias is not None:
-        scores += widened(bias)
-    mixed: Array = softmax(scores, axis=3).reshape(batch, shared, rows, keys) @ widened(v)
-    return mixed.reshape(batch, heads, length, v.shape[3]).astype(q.dtype, copy=False)
+    result, keys = np.empty((*q.shape[:3], v.shape[3]), q.dtype), k.shape[2]
+    k, v = widened(k).swapaxes(2, 3), widened(v)
+    for rows in query_blocks(q, keys):
+        scores = grouped_product(widened(q[:, :, rows]), k)
+        scores *= scale
+        if bias is not None:
+            scores += np.broadcast_to(bias, (*q.shape[:3], keys))[:, :, rows]
+        result[:, :, rows] = grouped_product(softmax(scores, axis=3), v)
+    return result
+
+
+def repeat_heads(w: Writer, x: Value, q: Value) -> Value:
+    """Keys or values with a head for each of the query's."""
+    if q.dim(1) is not None and q.dim(1) == x.dim(1):
+        return x
+    heads = w.dim(q, 1)
+    return w.gather(x, w.div(w.arange(heads), w.div(heads, w.dim(x, 1))), 1)
 
 
 def _export_attention(
     w: Writer, q: Value, k: Value, v: Value, bias: Value | None = None, *, scale: float
 ) -> Value:
-    heads = w.dim(q, 1)
-    if q.dim(1) is None or q.dim(1) != k.dim(1):
-        source = w.div(w.arange(heads), w.div(heads, w.dim(k, 1)))
-        k, v = w.gather(k, source, 1), w.gather(v, source, 1)
+    k, v = repeat_heads(w, k, q), repeat_heads(w, v, q)
     wide = FLOAT64 if q.dtype == FLOAT64 else FLOAT32
     scores = w.matmul(w.cast(q, wide), w.transpose(w.cast(k, wide), (0, 1, 3, 2)))
     scores = w.add(scores if scale == 1 else w.mul(scores, scale), bias and w.cast(bias, wide))
@@ -59,7 +83,7 @@ def _export_attention(
     return w.cast(w.matmul(weights, w.cast(v, wide)), q.dtype)
 
 
-ATTENTION = Primitive("attention", _attention_type, _attention, export=_export_attention)
+ATTENTION = Primitive("attention", attention_type, _attention, export=_export_attention)
 
 
 def _rotary_type(x: Value, cos: Value, sin: Value, *, interleaved: bool) -> TensorType:

@@ -7,6 +7,7 @@ from onnx import helper
 
 import quantir
 from tests.support.fused import TOLERANCE, assert_agrees, covers, floats, generators, maybe, pick
+from tests.support.memory import peak_memory
 from tests.support.models import MICROSOFT, Case, assert_close, make_model
 
 OPERATOR = "com.microsoft.GroupQueryAttention"
@@ -110,13 +111,46 @@ def test_token_by_token_equals_the_whole_prompt(rng):
     assert_close([np.concatenate(rows, 1), *caches], expected, atol=1e-5)  # sums in another order
 
 
-def test_layers_share_their_masks_and_tables(rng):
+def test_layers_share_their_positions_and_tables(rng):
     one, four = (
         Counter(op.primitive.name for op in quantir.from_onnx(decoder(rng, layers)[0]).ops)
         for layers in (1, 4)
     )
-    assert four["attention"] == 4
-    assert all(one[name] == four[name] for name in ("where", "gather", "range", "reduce"))
+    assert four["cached_attention"] == 4
+    assert all(one[name] == four[name] > 0 for name in ("less", "range", "check"))
+
+
+@covers("GroupQueryAttention")
+@pytest.mark.parametrize("step", [(2, 7, [4], 4), (3, 3, [3], 3), (1, 6, [2, 5], 5)])
+@pytest.mark.parametrize("rotary", [0, 1])
+def test_an_empty_key_reads_a_cache_that_holds_its_tokens_already(rng, step, rotary):
+    length, stored, ends, total = step
+    case = Case(
+        OPERATOR,
+        floats(rng, len(ends), length, 2 * SIZE),
+        *floats(rng, 2, len(ends), 0, SIZE),
+        *floats(rng, 2, len(ends), 1, stored, SIZE),
+        np.int32(ends) - 1,
+        np.int32(total),
+        *(floats(rng, 2, 12, SIZE // 2) if rotary else []),
+        fed=range(7),
+        outputs=3,
+        num_heads=2,
+        kv_num_heads=1,
+        do_rotary=rotary,
+        kv_cache_bit_width=0,
+    )
+    assert_agrees(case)
+
+
+@pytest.mark.parametrize("kernels", ["numpy", "auto"])
+def test_memory_is_linear_in_the_length(rng, kernels):
+    length = 6000  # a byte for each pair of tokens would make 36 MB
+    x, lengths = floats(rng, 1, length, 8), (np.int32([length - 1]), np.int32(length))
+    case = Case(OPERATOR, x, x, x, None, None, *lengths, num_heads=1, kv_num_heads=1)
+    with peak_memory() as peak:
+        case.quantir(kernels=kernels, limits=quantir.Limits(tensor_bytes=1 << 20))
+    assert peak() < 30 << 20
 
 
 @pytest.mark.parametrize(

@@ -120,10 +120,22 @@ def test_functions_are_accurate_over_the_whole_range(primitive, rng):
     with np.errstate(all="ignore"):
         expected = primitive.compute(x.astype(np.float64)).astype(np.float32)
     # Four units in the last place. Near a root of sine or cosine, those of the reduced argument.
-    absolute = 1e-9 if primitive in (p.SIN, p.COS) else 1e-37
+    # The sigmoid's formula gives 0 once exp(-x) overflows, in numpy too.
+    least = np.finfo(np.float32).smallest_subnormal
+    absolute = {p.SIN: 1e-9, p.COS: 1e-9, p.SIGMOID: 2.0**-128}.get(primitive, least)
     for name, library in all_builds().items():
         (actual,) = Interpreter(graph, native_rules(library))([x])
         np.testing.assert_allclose(actual, expected, 4 * 2.0**-23, absolute, err_msg=name)
+
+
+@pytest.mark.parametrize("primitive", [p.EXP, p.ERF, p.TANH, p.SIGMOID, p.SIN, p.COS, p.SQRT])
+def test_an_element_does_not_depend_on_the_others(primitive, rng):
+    b, x = Twins(rng), reals(rng, 9000)
+    graph = b.finish({"y": b.emit(primitive, b.input("x", np.float32, ["n"]))})
+    x[1::2] *= 1e5
+    for name, library in all_builds().items():
+        run = Interpreter(graph, native_rules(library))
+        np.testing.assert_array_equal(run([x])[0][:400:2], run([x[:400:2]])[0], name)
 
 
 @given(seeds, awkward, st.sampled_from([5, 33, 384, 2500]), st.booleans(), st.booleans())
@@ -165,6 +177,36 @@ def test_softmax(rng, rows, length):
     b, x = Twins(rng), reals(rng, (rows, length)) * 20
     x[0, 0] = rng.choice([-np.inf, np.inf, np.nan, 1e30])
     b.check(b.emit(p.SOFTMAX, b.fed(x), axis=-1, log=False), tolerance=SUMS)
+
+
+def test_softmax_keeps_its_smallest_probabilities(rng):
+    b, x = Twins(rng), np.linspace(0, -110, 441, dtype=np.float32)
+    graph = b.finish({"y": b.emit(p.SOFTMAX, b.fed(x), axis=-1, log=False)})
+    powers = np.exp(x.astype(np.float64))
+    least = np.finfo(np.float32).smallest_subnormal
+    for name, library in all_builds().items():
+        (actual,) = Interpreter(graph, native_rules(library))([x])
+        np.testing.assert_allclose(actual, powers / powers.sum(), SUMS, least, err_msg=name)
+
+
+@given(seeds, awkward, awkward, awkward, st.integers(1, 3), st.sampled_from([0, 0, 1, 5, 40]))
+def test_cached_attention(rng, length, stored, size, group, window):
+    b, total = Twins(rng), stored + length - rng.integers(2)
+    new = [b.fed(reals(rng, (2, heads, length, size))) for heads in (2 * group, 2, 2)]
+    past = [b.fed(x) for x in reals(rng, (2, 2, 2, stored, size))]
+    starts = rng.integers(0, total - length + 1, 2)
+    ends = starts + rng.integers(1, length + 1, 2)
+    sinks = reals(rng, 2 * group) if rng.random() < 0.5 else np.float32(-np.inf)
+    bias = b.fed(reals(rng, (2, 1, length, total))) if rng.random() < 0.5 else None
+    results = b.emit_many(
+        p.CACHED_ATTENTION,
+        *(*new, *past, *map(b.fed, (starts, ends, np.int64(total), sinks)), bias),
+        scale=0.3,
+        softcap=float(rng.choice([0, 0, 2])),
+        causal=bool(window or rng.integers(3)),
+        window=window,
+    )
+    b.check(*results, tolerance=SUMS)
 
 
 @given(seeds, awkward, awkward, st.integers(0, 3), st.booleans())

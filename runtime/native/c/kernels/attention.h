@@ -1,13 +1,15 @@
 /* Softmax, attention without the whole matrix of scores, and rotary position embedding. */
 
 /* Writes exp(x - peak), which may be in place, and returns their sum. */
-INLINE float shifted_powers(float *to, const float *x, int64_t length, float peak) {
+INLINE float shifted_powers(float *to, const float *x, int64_t length, float peak,
+                            bool keeps_tiny) {
     double total = 0;
     for (int64_t start = 0; start < length; start += SUMMED_IN_FLOATS * LANES) {
         Floats sums = {0};
         int64_t i = start, end = smaller(start + SUMMED_IN_FLOATS * LANES, length);
         for (; i + LANES <= end; i += LANES) {
-            Floats powers = exponential(load(x + i) - peak);
+            Floats shifted = load(x + i) - peak;
+            Floats powers = keeps_tiny ? exponential(shifted) : flushed_exponential(shifted);
             store(to + i, powers);
             sums += powers;
         }
@@ -32,7 +34,7 @@ static void softmax_task(const void *job, int64_t task, Worker *worker) {
         Floats peaks = splat(-INFINITY);
         for (int64_t i = 0; i < length; i += LANES)
             peaks = at_least(load_some(x + i, length - i, -INFINITY), peaks);
-        float total = shifted_powers(to, x, length, largest_lane(peaks));
+        float total = shifted_powers(to, x, length, largest_lane(peaks), true);
         for (int64_t i = 0; i < length; i += LANES)
             store_some(to + i, length - i, load_some(to + i, length - i, 0) / total);
     }
@@ -48,14 +50,17 @@ static Status softmax(const Tensor *operands, int threads) {
 static const Kernel softmax_kernel = {
     "softmax", softmax, {{4, 2, CONTIGUOUS}, {4, ANY, CONTIGUOUS | WRITTEN}}};
 
-/* Attention: (q, k, v, bias or absent, scale, output), each [batch, heads, length, size]. */
+/* Attention: (q, k, v, bias or absent, scale, output), each [batch, heads, length, size]. Then,
+ * for primitives/cached_attention.py: (ends, starts if causal, window, softcap, sinks). */
 
 enum { QUERIES_PER_TASK = 8 * ROWS };
 
 typedef struct {
     const Tensor *q, *k, *v, *output;
-    Tensor bias;
-    float scale;
+    const Tensor *ends, *starts;
+    Tensor bias, sinks;
+    float scale, softcap;
+    int64_t window;
     int64_t keys, padded_keys, group, queries, tasks_per_head; /* `queries` share one key head */
     int64_t values_at, scores_at, queries_at;                  /* in the scratch, after the keys */
 } Attention;
@@ -75,24 +80,48 @@ static void load_head(const Attention *job, char *scratch, int64_t batch, int64_
                      smaller(PANEL, v->shape[3] - column), job->keys, v->strides[3], v->strides[2]);
 }
 
-/* Scales and masks one row of scores, fills its padding with -infinity, and returns the largest. */
-static float finish_scores(const Attention *job, float *scores, const char *bias) {
-    int64_t keys = job->keys, stride = job->bias.strides[3], i = 0;
+typedef struct {
+    int64_t first, end;
+} Keys;
+
+INLINE int64_t length_at(const Tensor *lengths, int64_t batch, int64_t most) {
+    return larger(0,
+                  smaller(*(const int64_t *)(lengths->data + batch * lengths->strides[0]), most));
+}
+
+static Keys visible_keys(const Attention *job, int64_t batch, int64_t position) {
+    int64_t end = job->ends->data ? larger(1, length_at(job->ends, batch, job->keys)) : job->keys;
+    if (job->starts->data) end = smaller(end, length_at(job->starts, batch, end) + position + 1);
+    return (Keys){job->window > 0 ? larger(0, end - job->window) : 0, end};
+}
+
+/* Scales and biases a row's `own` scores, and returns the largest. The others that the tile has
+ * computed become -infinity, up to a whole vector. */
+static float finish_scores(const Attention *job, float *scores, const char *bias, Keys own,
+                           Keys tile) {
+    int64_t stride = job->bias.strides[3], i;
     float *copy = scores + ROWS * job->padded_keys, scale = job->scale;
-    if (bias && stride != 4) read_floats(copy, bias, stride, keys, FLOAT_ELEMENTS);
+    if (bias && stride != 4) read_floats(copy, bias, stride, own.end, FLOAT_ELEMENTS);
     const float *offsets = stride == 4 ? (const float *)bias : copy;
+    if (job->softcap) {
+        for (i = tile.first; i < own.end; i += LANES)
+            store(scores + i, hyperbolic_tangent(load(scores + i) * (scale / job->softcap)));
+        scale = job->softcap;
+    }
+    for (i = tile.first; i < own.first; i++) scores[i] = -INFINITY;
     Floats peaks = splat(-INFINITY);
-    for (; i + LANES <= keys; i += LANES) {
+    for (; i + LANES <= own.end; i += LANES) {
         Floats finished =
             bias ? load(scores + i) * scale + load(offsets + i) : load(scores + i) * scale;
         store(scores + i, finished);
         peaks = at_least(finished, peaks);
     }
     float peak = largest_lane(peaks);
-    for (; i % LANES || i < keys; i++) {
-        scores[i] = i < keys ? scores[i] * scale + (bias ? offsets[i] : 0) : -INFINITY;
+    for (; i < own.end; i++) {
+        scores[i] = scores[i] * scale + (bias ? offsets[i] : 0);
         peak = scores[i] > peak ? scores[i] : peak;
     }
+    for (; i < round_up(tile.end, LANES); i++) scores[i] = -INFINITY;
     return peak;
 }
 
@@ -111,6 +140,7 @@ static void attention_task(const void *data, int64_t task, Worker *worker) {
         int32_t query_rows[ROWS], score_rows[ROWS], no_offset = 0;
         int64_t heads[ROWS], positions[ROWS];
         float peaks[ROWS], inverses[ROWS];
+        Keys own[ROWS], tile = {job->keys, 0};
         Sums sums;
         for (int row = 0; row < rows; row++) {
             heads[row] = key_head * job->group + (first + row) / length,
@@ -119,8 +149,11 @@ static void attention_task(const void *data, int64_t task, Worker *worker) {
             score_rows[row] = (int32_t)(4 * row * job->padded_keys);
             read_floats(queries + row * size, row_of(job->q, batch, heads[row], positions[row]),
                         job->q->strides[3], size, FLOAT_ELEMENTS);
+            own[row] = visible_keys(job, batch, positions[row]);
+            tile.first = smaller(tile.first, own[row].first / PANEL * PANEL);
+            tile.end = larger(tile.end, own[row].end);
         }
-        for (int64_t key = 0; key < job->keys; key += PANEL) {
+        for (int64_t key = tile.first; key < tile.end; key += PANEL) {
             float_tile(rows, (char *)queries, query_rows,
                        &(Patch){&no_offset, 1, size, worker->scratch + key * size * 4}, sums);
             for (int row = 0; row < rows; row++) EACH_VECTOR
@@ -129,18 +162,21 @@ static void attention_task(const void *data, int64_t task, Worker *worker) {
         for (int row = 0; row < rows; row++) {
             const char *bias =
                 job->bias.data ? row_of(&job->bias, batch, heads[row], positions[row]) : NULL;
-            peaks[row] = finish_scores(job, scores + row * job->padded_keys, bias);
+            peaks[row] = finish_scores(job, scores + row * job->padded_keys, bias, own[row], tile);
         }
+        int64_t seen = tile.end - tile.first;
         for (int row = 0; row < rows; row++) {
-            float *weights = scores + row * job->padded_keys;
-            inverses[row] =
-                1 / shifted_powers(weights, weights, round_up(job->keys, LANES), peaks[row]);
+            float *weights = scores + row * job->padded_keys + tile.first, sink = -INFINITY;
+            if (job->sinks.data)
+                sink = *(const float *)(job->sinks.data + heads[row] * job->sinks.strides[0]);
+            float peak = peaks[row] > sink ? peaks[row] : sink;
+            float total = shifted_powers(weights, weights, round_up(seen, LANES), peak, false);
+            inverses[row] = 1 / (sink == -INFINITY ? total : total + expf(sink - peak));
         }
         for (int64_t column = 0, width = job->v->shape[3]; column < width; column += PANEL) {
-            float_tile(rows, (char *)scores, score_rows,
-                       &(Patch){&no_offset, 1, job->keys,
-                                worker->scratch + job->values_at + column * job->keys * 4},
-                       sums);
+            const char *values = worker->scratch + job->values_at + column * job->keys * 4;
+            float_tile(rows, (char *)(scores + tile.first), score_rows,
+                       &(Patch){&no_offset, 1, seen, values + tile.first * PANEL_BYTES}, sums);
             for (int row = 0; row < rows; row++) {
                 float *to = (float *)row_of(job->output, batch, heads[row], positions[row]);
                 for (int64_t v = 0, at = column; v < VECTORS && at < width; v++, at += LANES)
@@ -152,7 +188,15 @@ static void attention_task(const void *data, int64_t task, Worker *worker) {
 
 static Status attention(const Tensor *operands, int threads) {
     const Tensor *q = &operands[0], *k = &operands[1], *v = &operands[2], *output = &operands[5];
-    Attention job = {q, k, v, output, {0}, *(const float *)operands[4].data, k->shape[2]};
+    Attention job = {q, k, v, output, &operands[6], &operands[7], .keys = k->shape[2]};
+    job.scale = *(const float *)operands[4].data;
+    job.window = operands[8].data ? *(const int64_t *)operands[8].data : 0;
+    job.softcap = operands[9].data ? *(const float *)operands[9].data : 0;
+    job.sinks = operands[10];
+    REQUIRE(!job.sinks.data ||
+            broadcast_like(&job.sinks, &(Tensor){.rank = 1, .shape = {q->shape[1]}}));
+    REQUIRE(!job.ends->data || job.ends->shape[0] == q->shape[0]);
+    REQUIRE(!job.starts->data || job.starts->shape[0] == q->shape[0]);
     REQUIRE(k->shape[0] == q->shape[0] && q->shape[1] % k->shape[1] == 0 &&
             k->shape[3] == q->shape[3]);
     for (int axis = 0; axis < 3; axis++)
@@ -178,10 +222,19 @@ static Status attention(const Tensor *operands, int threads) {
                      (double)(job.queries_at + 4 * (ROWS * q->shape[3] + LANES)), threads);
 }
 
-static const Kernel attention_kernel = {
-    "attention",
-    attention,
-    {{4, 4, 0}, {4, 4, 0}, {4, 4, 0}, {4, ANY, OPTIONAL}, {4, 0, 0}, {4, 4, WRITTEN}}};
+static const Kernel attention_kernel = {"attention",
+                                        attention,
+                                        {{4, 4, 0},
+                                         {4, 4, 0},
+                                         {4, 4, 0},
+                                         {4, ANY, OPTIONAL},
+                                         {4, 0, 0},
+                                         {4, 4, WRITTEN},
+                                         {8, 1, OPTIONAL},
+                                         {8, 1, OPTIONAL},
+                                         {8, 0, OPTIONAL},
+                                         {4, 0, OPTIONAL},
+                                         {4, ANY, OPTIONAL}}};
 
 /* Rotary: (x [batch, heads, length, size], cos, sin, interleaved, output). */
 

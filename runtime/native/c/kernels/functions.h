@@ -29,15 +29,24 @@ INLINE Floats reduced_expm1(Floats x, Words *n) {
 
 INLINE Floats power_of_two(Words n) { return (Floats)((n + 127) << 23); }
 
-/* Results below 3e-38 become 0, which spares what follows the cost of subnormal numbers. */
 INLINE Floats exponential(Floats x) {
+    Words n;
+    Ints vanishes = x < -104; /* as masked scores do, which must not pay for subnormal numbers */
+    Floats fraction = reduced_expm1((Floats)((Ints)at_most(splat(89), x) & ~vanishes), &n);
+    Words half = (Words)((Ints)n >> 1); /* 2^n itself may be out of range */
+    return (Floats)((Ints)((fraction + 1) * power_of_two(half) * power_of_two(n - half)) &
+                    ~vanishes);
+}
+
+/* For terms of a sum that is at least 1. Those below 3e-38 become 0, never slow subnormals. */
+INLINE Floats flushed_exponential(Floats x) {
     Words n;
     Floats fraction = reduced_expm1(clamp_keeping_nan(x, -86.5f, 89), &n);
     Floats result = multiply_add(fraction, splat(2), splat(2)) * power_of_two(n - 1);
     return (Floats)((Ints)result & ~(x < -86.5f));
 }
 
-INLINE Floats sigmoid(Floats x) { return 1 / (1 + exponential(-x)); }
+INLINE Floats sigmoid(Floats x) { return 1 / (1 + flushed_exponential(-x)); }
 
 INLINE Floats hyperbolic_tangent(Floats x) {
     Words n;
@@ -57,10 +66,6 @@ INLINE Floats error_function(Floats x) {
 }
 
 INLINE Floats sine(Floats x, bool cosine) {
-    if (any(magnitude(x) > 4096)) { /* beyond this, the multiples of pi below would be rounded */
-        for (int lane = 0; lane < LANES; lane++) x[lane] = cosine ? cosf(x[lane]) : sinf(x[lane]);
-        return x;
-    }
     Floats shifted = multiply_add(x, splat(0.318309886f), splat(cosine ? 0.5f : 0)) + 0x1.8p23f;
     Floats turns = (shifted - 0x1.8p23f) - (cosine ? 0.5f : 0);
     Floats r = multiply_add(turns, splat(-3.140625f), x); /* pi in three parts */
@@ -68,5 +73,10 @@ INLINE Floats sine(Floats x, bool cosine) {
     r = multiply_add(turns, splat(-1.509957990978376e-7f), r);
     Floats tail = POLYNOMIAL(r * r, 1 / 6227020800.f, -1 / 39916800.f, 1 / 362880.f, -1 / 5040.f,
                              1 / 120.f, -1 / 6.f);
-    return (Floats)((Words)multiply_add(r * r * r, tail, r) ^ ((Words)shifted << 31));
+    Floats result = (Floats)((Words)multiply_add(r * r * r, tail, r) ^ ((Words)shifted << 31));
+    Ints far = magnitude(x) > 4096; /* there the multiples of pi above are rounded */
+    if (any(far))
+        for (int lane = 0; lane < LANES; lane++)
+            if (far[lane]) result[lane] = cosine ? cosf(x[lane]) : sinf(x[lane]);
+    return result;
 }
