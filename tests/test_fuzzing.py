@@ -15,5 +15,5 @@ def test_the_corpus_is_valid():
 
 @pytest.mark.parametrize("first", range(0, 3000, 500))
 def test_a_mutant_gives_a_result_or_a_quantir_error(first):
-    tally = Counter(fuzzer.outcomes(seed)[-1] for seed in range(first, first + 500))
+    tally = Counter(map(fuzzer.outcome, range(first, first + 500)))
     assert min(tally[outcome] for outcome in ("refused", "stopped", "ran")) > 20

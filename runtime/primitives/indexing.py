@@ -56,8 +56,11 @@ GATHER = Primitive(
 def _gather_elements_type(x: Value, indices: Value, *, axis: int) -> TensorType:
     check_dtype(indices, INDEX_TYPES, "the index tensor")
     if x.shape is not None:
-        normalize_axis(axis, x.rank)
         check_rank(indices, x.rank, "the index tensor")
+        for other in set(range(x.rank)) - {normalize_axis(axis, x.rank)}:
+            size, count = x.dim(other), indices.dim(other)
+            if isinstance(size, int) and isinstance(count, int) and count > size:
+                raise ModelError(f"indices {indices.type} reach past {x.type} along axis {other}")
     return TensorType(x.dtype, indices.shape)
 
 

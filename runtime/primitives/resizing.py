@@ -85,6 +85,8 @@ def _plan(sizes: Ints, target: Array, roi: Array | None, how: Resampling) -> lis
         if roi is None
         else roi.reshape(2, -1)
     )
+    if not np.isfinite((ends - starts) * lengths).all():
+        raise ModelError(f"the roi from {starts.tolist()} to {ends.tolist()} is not finite")
     if target.dtype == FLOAT32:
         if not (np.isfinite(target) & (target > 0)).all():
             raise ModelError(f"scales {target.tolist()} must be positive")

@@ -1,16 +1,18 @@
-"""A seeded fuzzer: whatever is done to a valid model or its inputs, the outcome must be a result or
-a `QuantirError`, promptly. Each mutant runs on numpy and on the native kernels under sanitizers.
+"""A seeded fuzzer. Whatever is done to a valid model or its inputs, numpy and the native kernels,
+which run under sanitizers, must promptly give the same result or an error in quantir's own words.
 
     python -m tests.support.fuzzer FIRST_SEED COUNT
 """
 
 import faulthandler
 import random
+import re
 import sys
 import traceback
 from collections import Counter
 from functools import cache
 
+import ml_dtypes
 import numpy as np
 import onnx
 from onnx import AttributeProto, TensorProto, numpy_helper
@@ -18,6 +20,8 @@ from onnx import AttributeProto, TensorProto, numpy_helper
 import quantir
 from quantir.model import Model
 from quantir.runtime.engine import Engine
+from quantir.runtime.ir.dtypes import is_float
+from quantir.runtime.ir.types import shapes_conflict
 from quantir.runtime.native.library import INSTRUCTION_SETS
 from tests.support import fuzz_corpus
 from tests.support.kernel_builds import served
@@ -192,33 +196,73 @@ class Mutant:
             self.data[place] = self.random.randrange(256)
 
 
-def outcomes(seed):
-    """What became of one mutant on each kernel set. Raises whatever is not a `QuantirError`."""
+def check_deliberate(error):
+    """An error must come from a check, and not from a crash that was caught and passed on."""
+    assert type(error) is not quantir.QuantirError, error  # a primitive broke its own type rule
+    assert "native kernel" not in str(error), error  # the guard must let nothing unfit through
+    assert not re.search(r"\b[A-Z]\w*Error: ", str(error)), error
+
+
+def run_mutant(graph, inputs, library):
+    engine = Engine("numpy", 1, LIMITS)
+    engine.library = library
+    try:
+        model = Model(graph, engine)
+        results = model.run(inputs)
+    except quantir.QuantirError as error:
+        check_deliberate(error)
+        return error
+    for info in model.outputs:
+        assert info.dtype == results[info.name].dtype
+        assert not shapes_conflict(info.shape, results[info.name].shape)
+    return results
+
+
+def is_near_overflow(array):
+    """Whether sums of these numbers may overflow in one order and not in another."""
+    if array is None or not is_float(array.dtype):
+        return False
+    sizes = np.abs(array.astype(np.float64))
+    return np.any((sizes > 1e30) & (sizes < np.inf))
+
+
+def check_same(name, actual, expected, near_overflow):
+    assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape), name
+    if not is_float(expected.dtype):
+        np.testing.assert_array_equal(actual, expected, name)
+        return
+    share = max(1e-4, 2 * float(ml_dtypes.finfo(expected.dtype).eps))
+    actual, expected = actual.astype(np.float64), expected.astype(np.float64)
+    if near_overflow:
+        finite = np.isfinite(actual) & np.isfinite(expected)
+        actual, expected = actual[finite], expected[finite]
+    sizes = np.abs(expected[np.isfinite(expected) & (expected != 0)])
+    # Sums cancel, so an element is also held to the usual size, or to the last bits of 1.
+    floor = max(share * np.median(sizes) if sizes.size else 0, 1e-6)
+    np.testing.assert_allclose(actual, expected, share, floor, err_msg=name)
+
+
+def outcome(seed):
+    """What became of one mutant: "refused", "stopped" or "ran". Raises if that was wrong."""
     with np.errstate(all="ignore"):
         mutant = Mutant(seed)
     try:
         graph = quantir.from_onnx(bytes(mutant.data), limits=LIMITS)
-    except quantir.QuantirError:
-        return ["refused"]
-    found = []
-    for library in (None, served("sanitized", INSTRUCTION_SETS[seed % len(INSTRUCTION_SETS)], 2)):
-        engine = Engine("numpy", 1, LIMITS)
-        engine.library = library
-        try:
-            model = Model(graph, engine)
-            results = model.run(mutant.inputs)
-        except quantir.QuantirError as error:
-            if "native kernel" in str(error):  # the guard must let nothing unfit through
-                raise
-            found.append("stopped")
-            continue
-        for info, result in zip(model.outputs, results.values(), strict=False):
-            assert info.dtype == result.dtype
-            if info.shape is not None:
-                pairs = zip(info.shape, result.shape, strict=True)
-                assert all(dim == size for dim, size in pairs if isinstance(dim, int))
-        found.append("ran")
-    return found
+    except quantir.QuantirError as error:
+        check_deliberate(error)
+        return "refused"
+    library = served("sanitized", INSTRUCTION_SETS[seed % len(INSTRUCTION_SETS)], 2)
+    defined, native = (run_mutant(graph, mutant.inputs, each) for each in (None, library))
+    if isinstance(defined, quantir.LimitError):  # a fused kernel may never make that tensor
+        return "stopped"
+    assert type(defined) is type(native), (defined, native)
+    if isinstance(defined, Exception):
+        return "stopped"
+    if all(op.primitive.deterministic for op in graph.walk()):
+        arrays = [*mutant.inputs.values(), *(v.constant for op in graph.walk() for v in op.inputs)]
+        for name, expected in defined.items():
+            check_same(name, native[name], expected, any(map(is_near_overflow, arrays)))
+    return "ran"
 
 
 def main(first, count):
@@ -226,7 +270,7 @@ def main(first, count):
     for seed in range(first, first + count):
         faulthandler.dump_traceback_later(HANG_SECONDS, exit=True)
         try:
-            tally[" and ".join(outcomes(seed))] += 1
+            tally[outcome(seed)] += 1
         except Exception:
             tally["FAILED"] += 1
             print(f"seed {seed}: {traceback.format_exc(limit=-3)}", flush=True)
