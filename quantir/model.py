@@ -1,10 +1,9 @@
 """Loading a model and running it."""
 
 import difflib
-import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -45,13 +44,14 @@ class Model:
         self._whole_graph = graph  # with the dead code that other choices of outputs may need
         self._engine = engine
         self._interpreter = engine.compile(graph)
-        self._selections: dict[tuple[str, ...], Interpreter] = {}
-        self._lock = threading.Lock()
+        # No lock guards these: one that another thread holds during a fork is held for ever.
+        self._select = lru_cache(_KEPT_SELECTIONS)(partial(_compile_selection, graph, engine))
+        self._live_graph = cache(partial(remove_dead_code, graph))
 
-    @cached_property
+    @property
     def graph(self) -> Graph:
         """The typed IR that computes the outputs."""
-        return remove_dead_code(self._whole_graph)
+        return self._live_graph()
 
     @property
     def inputs(self) -> list[TensorInfo]:
@@ -91,14 +91,7 @@ class Model:
                 raise InputError(
                     f"the model has no tensor {name!r}; it has {', '.join(close)}, ..."
                 )
-        with self._lock:
-            if names not in self._selections:
-                if len(self._selections) == _KEPT_SELECTIONS:
-                    del self._selections[next(iter(self._selections))]
-                values = tuple(graph.tensors[name] for name in names)
-                selected = replace(graph, outputs=values, output_names=names)
-                self._selections[names] = self._engine.compile(selected)
-            return self._selections[names]
+        return self._select(names)
 
     def _returning(self, tensors: Mapping[str, Value]) -> "Model":
         """The same model with other outputs, which need not be ONNX tensors."""
@@ -111,6 +104,11 @@ class Model:
     def __repr__(self) -> str:
         inputs, outputs = (", ".join(map(str, infos)) for infos in (self.inputs, self.outputs))
         return f"<Model ({inputs}) -> ({outputs})>"
+
+
+def _compile_selection(graph: Graph, engine: Engine, names: tuple[str, ...]) -> Interpreter:
+    values = tuple(graph.tensors[name] for name in names)
+    return engine.compile(replace(graph, outputs=values, output_names=names))
 
 
 def output_infos(graph: Graph) -> list[TensorInfo]:

@@ -2,8 +2,7 @@
 
 import os
 import threading
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
@@ -57,8 +56,16 @@ class Engine:
     ) -> list[Array]:
         # Idle BLAS threads spin, and would take the cores from the native kernels' pool.
         shares_cores = self.library is not None and not interpreter.relies_on_blas
-        with enforcing(self.limits), _blas.limited(1 if shares_cores else self.threads):
-            return interpreter(inputs, timer)
+        try:
+            _blas.lower(1 if shares_cores else self.threads)
+            with enforcing(self.limits):
+                return interpreter(inputs, timer)
+        finally:
+            try:
+                _blas.restore()
+            except BaseException:  # an interrupt can land anywhere, even here
+                _blas.restore()
+                raise
 
 
 @cache
@@ -67,7 +74,10 @@ def _blas_libraries() -> list[Any]:
 
 
 class _BlasThreads:
-    """BLAS has one thread count per process: the first run lowers it and the last restores it."""
+    """BLAS has one thread count per process: the first run lowers it and the last restores it.
+
+    Either method can be cut short at any point, and `restore` still sets things right.
+    """
 
     def __init__(self) -> None:
         self.reset()
@@ -75,24 +85,24 @@ class _BlasThreads:
 
     def reset(self) -> None:
         self.lock = threading.Lock()
-        self.runs = 0
+        self.running: set[int] = set()
 
-    @contextmanager
-    def limited(self, threads: int) -> Iterator[None]:
+    def lower(self, threads: int) -> None:
         with self.lock:
-            if self.runs == 0:
+            self.running.add(threading.get_ident())
+            if len(self.running) == 1 and not self.lowered:
                 counts = ((library, library.get_num_threads()) for library in _blas_libraries())
                 self.lowered = [(library, n) for library, n in counts if n and n > threads]
                 for library, _ in self.lowered:
                     library.set_num_threads(threads)
-            self.runs += 1
-        try:
-            yield
-        finally:
-            with self.lock:
-                self.runs -= 1
-                for library, count in self.lowered if self.runs == 0 else ():
+
+    def restore(self) -> None:
+        with self.lock:
+            self.running.discard(threading.get_ident())
+            if not self.running:
+                for library, count in self.lowered:
                     library.set_num_threads(count)
+                self.lowered = []
 
 
 _blas = _BlasThreads()

@@ -23,9 +23,14 @@ class LimitError(QuantirError):
     """The work would exceed one of the `Limits`."""
 
 
-# What numpy and plain Python raise on data that makes no sense. The importer and the interpreter
-# catch these around each node, so that the error can name it.
-DATA_ERRORS = (ArithmeticError, LookupError, MemoryError, TypeError, ValueError)
+NUMERIC_ERRORS = (ArithmeticError, MemoryError, ValueError)
+"""What numpy raises on numbers that make no sense. Caught around each node, to name it.
+
+An IndexError, a KeyError or a TypeError there is a fault in the code, and is never blamed on data.
+"""
+
+DATA_ERRORS = (*NUMERIC_ERRORS, LookupError, TypeError)
+"""What other libraries raise when they read damaged data."""
 
 
 def explain(error: BaseException) -> str:

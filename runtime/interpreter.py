@@ -7,9 +7,10 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from quantir.runtime.errors import DATA_ERRORS, QuantirError
+from quantir.runtime import primitives as p
+from quantir.runtime.budget import may_prepare, preparing
 from quantir.runtime.ir.dtypes import Array
-from quantir.runtime.ir.folding import evaluate
+from quantir.runtime.ir.folding import SMALL_WORK, evaluate
 from quantir.runtime.ir.graph import Graph, Value
 from quantir.runtime.ir.uses import needed_ops
 from quantir.runtime.plan.guard import Guard
@@ -19,7 +20,10 @@ Timer: TypeAlias = Callable[[Step, float], None]
 """Is told the seconds that each step took."""
 
 _PRECOMPUTED_BYTES = 64 << 10  # dequantized biases and gains, but no weights
-_BLAS_KERNELS = ("attention", "conv", "conv_integer", "matmul", "matmul_integer")
+_USE_BLAS = (
+    *(p.ATTENTION, p.CACHED_ATTENTION, p.CONV, p.CONV_INTEGER, p.MATMUL, p.MATMUL_INTEGER),
+    *(p.DET, p.EINSUM),
+)
 
 
 @dataclass(slots=True)
@@ -40,15 +44,25 @@ class Interpreter:
 
     def __init__(self, graph: Graph, rules: Sequence[Rule] = ()) -> None:
         self.graph = graph = replace(graph, ops=needed_ops(graph.ops, graph.outputs))
-        with np.errstate(all="ignore"):
-            self.steps = choose_steps(graph, rules, lambda nested: Interpreter(nested, rules))
-        self.relies_on_blas = any(step.kernel in _BLAS_KERNELS for step in self.steps)
+        nested: list[Interpreter] = []
+
+        def compile_subgraph(subgraph: Graph) -> Interpreter:
+            nested.append(Interpreter(subgraph, rules))
+            return nested[-1]
+
         self._guard = Guard()
         self._slots = {value: slot for slot, value in enumerate(graph.inputs)}
         self._initial: list[Any] = [None] * len(graph.inputs)
         self._instructions: list[_Instruction] = []
-        for step in self.steps:
-            self._add(step)
+        with np.errstate(all="ignore"), preparing(graph):
+            self.steps = choose_steps(graph, rules, compile_subgraph)
+            for step in self.steps:
+                self._add(step)
+        self.relies_on_blas: bool = any(inner.relies_on_blas for inner in nested) or any(
+            op.primitive in _USE_BLAS and not step.kernel.startswith("native")
+            for step in self.steps
+            for op in step.ops
+        )
         self._results = [self._slot(value) for value in graph.outputs]
         live = set(self._results)
         for instruction in reversed(self._instructions):
@@ -64,7 +78,8 @@ class Interpreter:
 
     def _add(self, step: Step) -> None:
         writes = [self._slot(value) for value in step.outputs]
-        if (arrays := evaluate(step.ops[-1], _PRECOMPUTED_BYTES)) is not None:
+        arrays = evaluate(step.ops[-1], _PRECOMPUTED_BYTES, SMALL_WORK)
+        if arrays is not None and may_prepare(sum(array.nbytes for array in arrays)):
             for slot, array in zip(writes, arrays, strict=True):
                 self._initial[slot] = Value.of(array).constant
         else:
@@ -98,15 +113,16 @@ def _execute(
             case reads:
                 operands = [arrays[slot] for slot in reads]
                 shapes = tuple([x.shape for x in operands])
-        if shapes != instruction.checked:
+        if shapes == instruction.checked:
+            try:
+                result = step.function(*operands)
+            except Exception as error:
+                step.fail(error)
+        else:
             if instruction.kind is None:
                 instruction.kind = guard.kind_of(step)
-            guard.check(step, instruction.kind, operands, shapes)
+            result = tuple(guard.run(step, instruction.kind, operands, shapes))
             instruction.checked = shapes
-        try:
-            result = step.function(*operands)
-        except (QuantirError, *DATA_ERRORS) as error:
-            raise step.failure(error) from error
         if type(result) is np.ndarray:
             arrays[instruction.writes[0]] = result
         else:

@@ -16,13 +16,13 @@ from quantir.runtime.errors import InputError, LimitError, ModelError
 class Limits:
     """Far above what real models need, and low enough to stop a hostile one early."""
 
-    tensor_bytes: int = 4 << 30
-    """Size of one computed tensor. Stored weights are bounded by their files instead."""
+    tensor_bytes: int = 32 << 30
+    """Size of one tensor that is really computed. Stored weights are bounded by their files."""
     subgraph_depth: int = 32
     """Nesting of If, Loop, Scan and function calls."""
     expanded_nodes: int = 100_000
     """Nodes converted inside function bodies and subgraphs."""
-    loop_iterations: int = 200_000
+    loop_iterations: int = 10_000_000
     """Iterations of one Loop or Scan, those of the loops inside it included."""
 
     def __post_init__(self) -> None:

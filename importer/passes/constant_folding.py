@@ -1,30 +1,32 @@
 """Replaces operations on constants by their results. No result changes."""
 
 from quantir.importer.passes.rewriting import Rewriter, rewrite
-from quantir.runtime.ir.folding import evaluate
+from quantir.runtime.budget import Budget, stored_bytes
+from quantir.runtime.ir.folding import evaluate, is_constant, result_bytes, work
 from quantir.runtime.ir.graph import Graph, Op, Value
 
 _SMALL_BYTES = 1 << 20
-_BUDGET_BYTES = 256 << 20  # for all that folding may add beyond the size of the stored weights
+_BUDGET_BYTES = 32 << 20  # for all that folding may add, beyond twice the stored weights
+_BUDGET_WORK = 32 << 20
+_WORK_PER_STORED_BYTE = 16  # each weight may pass through several operations
 
 
 def fold_constants(graph: Graph) -> Graph:
-    stored = {v for op in graph.walk() for v in op.inputs if v.constant is not None}
-    budget = _BUDGET_BYTES + 2 * _bytes(stored)
+    stored = stored_bytes(graph)
+    memory = Budget(_BUDGET_BYTES + 2 * stored)
+    time = Budget(_BUDGET_WORK + _WORK_PER_STORED_BYTE * stored)
 
     def fold(b: Rewriter, op: Op) -> list[Value] | None:
-        nonlocal budget
-        if not op.primitive.foldable or (op.inputs and op.inputs[0].constant is None):
+        if not (op.primitive.foldable and is_constant(op)):
             return None
         # Twice the operands lets float16 weights widen once, and keeps 8-bit weights as they are.
-        arrays = evaluate(op, min(budget, max(_SMALL_BYTES, 2 * _bytes(set(op.inputs)))))
-        if arrays is None:
+        operands = sum(v.constant.nbytes for v in set(op.inputs) if v.constant is not None)
+        room = min(memory.left, max(_SMALL_BYTES, 2 * operands))
+        if (work(op) and result_bytes(op) > room) or not time.spend(work(op)):
             return None
-        budget -= sum(array.nbytes for array in arrays if array.flags.writeable)  # views are free
+        if (arrays := evaluate(op, room)) is None:
+            return None
+        memory.spend(sum(array.nbytes for array in arrays if array.flags.writeable))  # not views
         return [Value.of(array) for array in arrays]
 
     return rewrite(graph, lambda: fold)
-
-
-def _bytes(values: set[Value]) -> int:
-    return sum(value.constant.nbytes for value in values if value.constant is not None)

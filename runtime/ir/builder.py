@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike, DTypeLike
 from quantir.runtime import primitives as p
 from quantir.runtime.errors import ModelError
 from quantir.runtime.ir.dtypes import FLOAT32, INT64, DType, integer_range, is_integer
-from quantir.runtime.ir.folding import evaluate
+from quantir.runtime.ir.folding import SMALL_WORK, evaluate
 from quantir.runtime.ir.graph import Graph, Op, Origin, Value
 from quantir.runtime.ir.primitive import Primitive
 from quantir.runtime.ir.types import (
@@ -33,7 +33,6 @@ END = np.iinfo(np.int64).max
 """As the end of a slice: up to the last element."""
 
 _EAGER_FOLD_BYTES = 4096  # enough for shapes and axes, which type rules need at once
-_VIEWS = (p.SQUEEZE, p.UNSQUEEZE, p.TRANSPOSE)  # these allocate nothing
 
 
 class Builder:
@@ -85,8 +84,7 @@ class Builder:
         if any(len(value.shape or ()) > MAX_RANK for value in outputs):
             raise ModelError(f"the result's rank exceeds {MAX_RANK}")
         op = Op(primitive, inputs, attributes, outputs, self.origin)
-        allowance = END if primitive in _VIEWS else _EAGER_FOLD_BYTES
-        if primitive.foldable and (arrays := evaluate(op, allowance)) is not None:
+        if primitive.foldable and (arrays := evaluate(op, _EAGER_FOLD_BYTES, SMALL_WORK)):
             return tuple(map(Value.of, arrays))
         if primitive.track and (contents := primitive.track(*inputs, **attributes)) is not None:
             if all(isinstance(element, int) for element in contents.flat):
@@ -113,6 +111,8 @@ class Builder:
         """An int64 vector, from numbers, scalars and vectors."""
         if isinstance(sizes, Value):
             sizes = [sizes]
+        if any(not isinstance(size, Value) and not -END - 1 <= size <= END for size in sizes):
+            raise ModelError("a size does not fit 64 bits")
         if Value not in map(type, sizes):
             return Value.of(np.array(sizes, INT64))
         pieces = [

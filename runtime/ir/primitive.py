@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import importlib
-from collections.abc import Callable, Collection
+import sys
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import TYPE_CHECKING, Any
 
-from quantir.runtime.errors import ModelError
+from quantir.runtime.errors import ModelError, QuantirError
 from quantir.runtime.ir.dtypes import Array, DType
-from quantir.runtime.ir.types import TensorType
+from quantir.runtime.ir.types import TensorType, shapes_conflict
 
 if TYPE_CHECKING:
     from quantir.runtime.ir.graph import Value
 
-PRIMITIVES: dict[str, Primitive] = {}
+PRIMITIVES: dict[tuple[str, str], Primitive] = {}
+"""By the module that defines it and its name. A plugin may use a name that is taken."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,23 +43,38 @@ class Primitive:
     """Whether equal operands always give equal results."""
 
     def __post_init__(self) -> None:
-        PRIMITIVES[self.name] = self
+        module = sys._getframe(2).f_globals["__name__"]  # past this method and __init__
+        object.__setattr__(self, "_key", (module, self.name))
+        PRIMITIVES[module, self.name] = self
 
     def __repr__(self) -> str:
         return self.name
 
     def __reduce__(self) -> tuple[Callable[[str, str], Primitive], tuple[str, str]]:
         # Passes compare primitives by identity, so a pickle refers to one by name.
-        return _find_primitive, (self.name, self.infer.__module__)
+        return _find_primitive, vars(self)["_key"]
 
     def result_types(self, *operands: Value, **attributes: Any) -> tuple[TensorType, ...]:
         types = self.infer(*operands, **attributes)
         return types if isinstance(types, tuple) else (types,)
 
+    def check_results(self, types: Sequence[TensorType], arrays: Sequence[Array]) -> None:
+        """Kernels trust the types, so a definition that departs from its rule must not go on."""
+        if len(types) != len(arrays) or any(
+            array.dtype != expected.dtype or shapes_conflict(expected.shape, array.shape)
+            for expected, array in zip(types, arrays, strict=True)
+        ):
+            given = ", ".join(str(TensorType(array.dtype, array.shape)) for array in arrays)
+            raise QuantirError(
+                f"the primitive '{self.name}' is faulty: its type rule promises"
+                f" {', '.join(map(str, types))}, and it computes {given}"
+            )
 
-def _find_primitive(name: str, module: str) -> Primitive:
-    importlib.import_module(module)
-    return PRIMITIVES[name]
+
+def _find_primitive(module: str, name: str) -> Primitive:
+    if (module, name) not in PRIMITIVES:
+        importlib.import_module(module)
+    return PRIMITIVES[module, name]
 
 
 def check_dtype(value: Value, allowed: Collection[DType], what: str) -> None:

@@ -5,6 +5,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from quantir.runtime.budget import may_prepare
 from quantir.runtime.ir.dtypes import BOOL, INT8, INT16, INT32, UINT8, Array
 from quantir.runtime.native.library import Library, empty
 from quantir.runtime.native.products import Method, Product, Slot
@@ -38,8 +39,8 @@ class Packer:
         packed = empty(shape, w.dtype)
         return packed if self._pack(sets, packed) else None
 
-    def prepare(self, product: Product) -> Prepared:
-        """What the kernel needs for a product's constant weights."""
+    def prepare(self, product: Product) -> Prepared | None:
+        """What the kernel needs for a product's constant weights, if the budget allows it."""
         settings, weights = product.settings, product.sources[Slot.WEIGHTS][0]
         zero_point = product.sources.get(Slot.WEIGHT_ZERO_POINTS, (weights,))[0].constant
         w = np.asarray(weights.constant)
@@ -47,6 +48,9 @@ class Packer:
         offsets = np.asarray(zero_point).tobytes() if centerable else None
         key = (weights, offsets, settings.method, settings.groups, product.window is None)
         if key not in self._prepared:
+            filters = len(w) // settings.groups if product.window else w.shape[-1]
+            if not may_prepare(w.nbytes // filters * (filters + -filters % PANEL)):
+                return None
             as_bytes = self._as_bytes(w, np.asarray(zero_point), product) if centerable else None
             self._prepared[key] = as_bytes or (
                 {},

@@ -61,21 +61,22 @@ def _launcher(
     settings, window = product.settings, product.window
     fixed: dict[Slot, Array | None] = {}
     inputs, feeds = [], []
+    weights = None if settings.stacked else product.sources[Slot.WEIGHTS][0].constant
+    packed = None
+    if weights is not None and settings.method in _PACKED:
+        packed = packer.prepare(product)
+        weights = packed and weights  # otherwise each run packs them, as it does fed ones
     for slot, (value, prepare) in product.sources.items():
-        if (
-            value.constant is None
-            or slot is Slot.INPUT
-            or (slot is Slot.WEIGHTS and settings.stacked)
-        ):
+        array = weights if slot is Slot.WEIGHTS else value.constant
+        if slot is Slot.INPUT or array is None:
             inputs.append(value)
             feeds.append((int(slot), prepare))
         else:
-            fixed[slot] = prepare(value.constant) if prepare else value.constant
+            fixed[slot] = prepare(array) if prepare else array
     if fused.table:
         fixed[Slot.REQUANTIZATION] = requantization_table(fused.table)
-    weights = fixed.get(Slot.WEIGHTS)
-    if weights is not None and settings.method in _PACKED:
-        changes, prepared = packer.prepare(product)
+    if packed:
+        changes, prepared = packed
         settings, fixed = settings._replace(**changes), fixed | prepared
     template: list[Any] = [stored(fixed.get(slot)) for slot in Slot]
     geometry = lru_cache(maxsize=8)(partial(_geometry, settings, window, fused.output.dtype))

@@ -1,37 +1,18 @@
-"""Runs the type rules again on real shapes, so that no kernel meets operands that do not fit."""
+"""Holds a step's operands and results against the type rules, once for each set of shapes."""
 
 from collections.abc import Hashable, Mapping, Sequence
 from itertools import count
 
-from quantir.runtime.errors import InputError, ModelError, QuantirError
+from quantir.runtime.errors import QuantirError
 from quantir.runtime.ir.dtypes import Array
 from quantir.runtime.ir.graph import MAX_TRACKED, Graph, Value
-from quantir.runtime.ir.types import TensorType, static_shape
-from quantir.runtime.limits import reserve
 from quantir.runtime.plan.steps import Step
 
 _REMEMBERED = 1024
 
 
 def check_step(step: Step, arrays: Sequence[Array]) -> None:
-    """Raise unless the arrays' shapes suit the step and its results are within the limits."""
-    known = {
-        value: Value(TensorType(value.dtype, array.shape), value.name)
-        for value, array in zip(step.inputs, arrays, strict=True)
-        if value.constant is None
-    }
-    for op in step.ops:
-        try:
-            operands = (known.get(value, value) for value in op.inputs)
-            types = op.primitive.result_types(*operands, **op.attributes)
-            for result in types:
-                if (sizes := static_shape(result.shape)) is not None:
-                    reserve(sizes, result.dtype)
-        except QuantirError as error:
-            # The graph was well typed for all that was known, so the inputs' sizes are at fault.
-            kind = InputError if isinstance(error, ModelError) else type(error)
-            raise kind(f"{op.where}: {error}") from error
-        known.update(zip(op.outputs, map(Value, types), strict=True))
+    step.check(arrays)
 
 
 class Guard:
@@ -56,12 +37,23 @@ class Guard:
             places.update((value, -len(places) - 1) for value in op.outputs)
         return self._kinds.setdefault(tuple(form), next(self._numbers))
 
-    def check(self, step: Step, kind: int, arrays: Sequence[Array], shapes: Hashable) -> None:
-        if (kind, shapes) not in self._passed:
-            check_step(step, arrays)
+    def run(self, step: Step, kind: int, arrays: Sequence[Array], shapes: Hashable) -> list[Array]:
+        """The step's results, for shapes that it did not have last time."""
+        types = None if (kind, shapes) in self._passed else step.check(arrays)
+        try:
+            returned = step.function(*arrays)
+        except Exception as error:
+            step.fail(error)
+        results = step.results(returned, arrays)
+        if types is not None:
+            try:
+                step.ops[-1].primitive.check_results(types, results)
+            except QuantirError as error:
+                raise QuantirError(f"{step.ops[-1].where}: {error}") from error
             if len(self._passed) > _REMEMBERED:
                 self._passed.clear()
             self._passed.add((kind, shapes))
+        return results
 
 
 def _operand_form(value: Value, places: Mapping[Value, int]) -> Hashable:

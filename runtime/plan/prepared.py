@@ -3,6 +3,7 @@
 import numpy as np
 
 from quantir.runtime import primitives as p
+from quantir.runtime.budget import may_prepare
 from quantir.runtime.ir.dtypes import EIGHT_BIT, UINT8, UINT16, Array, DType, is_integer
 from quantir.runtime.ir.graph import Op, Value
 from quantir.runtime.ir.uses import Uses
@@ -12,13 +13,14 @@ from quantir.runtime.primitives.integer import ExactFilters, ExactMatrix
 from quantir.runtime.primitives.qlinear import swaps_addends
 
 _MAX_CHAIN = 16
+_TABLE_OF_SUMS_BYTES = 1 << 16
 
 
 def prepared_weights(op: Op, uses: Uses) -> Step | None:
     """An integer product whose weights are already floats, with their exactness bound known."""
     if op.primitive not in (p.MATMUL_INTEGER, p.CONV_INTEGER):
         return None
-    if (arrays := constants(op.inputs[2:4])) is None:
+    if (arrays := constants(op.inputs[2:4])) is None or not may_prepare(4 * arrays[0].nbytes):
         return None
     codes, zero_point = arrays
     weights = (
@@ -51,6 +53,8 @@ def table_of_sums(op: Op, uses: Uses) -> Step | None:
         return None
     a, b = op.inputs[0], op.inputs[3]
     if a is b or not all(_is_constant_scalar(v) for v in op.inputs if v not in (a, b)):
+        return None
+    if not may_prepare(_TABLE_OF_SUMS_BYTES):
         return None
     pairs = np.broadcast_arrays(all_codes(a.dtype)[:, None], all_codes(b.dtype))
     table = run_ops([op], {a: pairs[0], b: pairs[1]}).ravel()

@@ -3,14 +3,24 @@
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
 
-from quantir.runtime.errors import DATA_ERRORS, InputError, LimitError, QuantirError, explain
+from quantir.runtime.errors import (
+    NUMERIC_ERRORS,
+    InputError,
+    LimitError,
+    ModelError,
+    QuantirError,
+    explain,
+)
 from quantir.runtime.ir.dtypes import Array
+from quantir.runtime.ir.folding import VIEWS
 from quantir.runtime.ir.graph import Graph, Op, Value
+from quantir.runtime.ir.types import TensorType, static_shape
 from quantir.runtime.ir.uses import Uses
+from quantir.runtime.limits import reserve
 
 
 @dataclass(frozen=True)
@@ -29,19 +39,53 @@ class Step:
     def outputs(self) -> tuple[Value, ...]:
         return self.ops[-1].outputs
 
+    def check(self, arrays: Sequence[Array], *, fused: bool = True) -> list[TensorType]:
+        """The results' types for these operands, if they suit and the limits allow it.
+
+        A fused step makes only its own results. Otherwise those of every operation count.
+        """
+        known = {
+            value: Value(TensorType(value.dtype, array.shape), value.name)
+            for value, array in zip(self.inputs, arrays, strict=True)
+            if value.constant is None
+        }
+        for op in self.ops:
+            made = (op is self.ops[-1] or not fused) and op.primitive not in VIEWS
+            try:
+                operands = (known.get(value, value) for value in op.inputs)
+                types = op.primitive.result_types(*operands, **op.attributes)
+                for result in types if made else ():
+                    if (sizes := static_shape(result.shape)) is not None:
+                        reserve(sizes, result.dtype)
+            except QuantirError as error:
+                # The graph was well typed for all that was known, so the sizes are at fault.
+                kind = InputError if isinstance(error, ModelError) else type(error)
+                raise kind(f"{op.where}: {error}") from error
+            known.update(zip(op.outputs, map(Value, types), strict=True))
+        return list(types)
+
     def results(self, returned: Any, operands: Sequence[Array]) -> list[Array]:
         """What `function` returned as arrays, or for `NotImplemented` what the definitions give."""
         if returned is NotImplemented:
+            if len(self.ops) > 1:
+                self.check(operands, fused=False)
             try:
                 returned = run_ops(self.ops, dict(zip(self.inputs, operands, strict=True)))
-            except (QuantirError, *DATA_ERRORS) as error:
-                raise self.failure(error) from error
+            except Exception as error:
+                self.fail(error)
         return [*map(np.asarray, returned if isinstance(returned, tuple) else (returned,))]
 
-    def failure(self, error: Exception) -> QuantirError:
-        """An error that a kernel raised, with the node's name."""
+    def fail(self, error: Exception) -> NoReturn:
+        """Raise a kernel's error with the node's name. Only bad numbers are the data's fault."""
+        where = self.ops[-1].where
+        if not isinstance(error, (QuantirError, *NUMERIC_ERRORS)):
+            error.add_note(f"while computing {where}")
+            raise error
         kind = LimitError if isinstance(error, LimitError | MemoryError) else InputError
-        return kind(f"{self.ops[-1].where}: {explain(error)}")
+        raise kind(f"{where}: {explain(error)}") from error
+
+    def failure(self, error: Exception) -> NoReturn:
+        self.fail(error)
 
 
 Rule: TypeAlias = Callable[[Op, Uses], Step | None]

@@ -3,12 +3,13 @@
 import math
 from collections import Counter
 from collections.abc import Callable
+from contextlib import suppress
 from enum import Enum
 from typing import Any
 
 import numpy as np
 
-from quantir.runtime.errors import DATA_ERRORS, InputError, ModelError, QuantirError
+from quantir.runtime.errors import NUMERIC_ERRORS, InputError, ModelError, QuantirError
 from quantir.runtime.ir.dtypes import INDEX_TYPES, INT64, Array, is_integer, widened
 from quantir.runtime.ir.graph import MAX_TRACKED, Value
 from quantir.runtime.ir.primitive import Primitive, check_dtype, check_rank, common_dtype
@@ -51,7 +52,7 @@ def rearranging(compute: Callable[..., Any], data: int | None = 1) -> Callable[.
             return None
         try:
             return np.asarray(compute(*arrays, **attributes), object)
-        except (QuantirError, *DATA_ERRORS):
+        except (QuantirError, *NUMERIC_ERRORS):
             return None  # left for run time to report
 
     return track
@@ -118,20 +119,23 @@ def _reshape_type(x: Value, shape: Value, *, copy_zeros: bool) -> TensorType:
     dims = [_copied(x, axis, dim) if copy_zeros else dim for axis, dim in enumerate(target)]
     if dims.count(-1) > 1 or any(isinstance(dim, int) and dim < -1 for dim in dims):
         raise ModelError(f"{format_shape(target)} is not a valid shape")
+    count, others = element_count(x.shape), [dim for dim in dims if dim != -1]
     if -1 in dims:
-        dims[dims.index(-1)] = _quotient(x.shape, [dim for dim in dims if dim != -1])
-    if conflict(element_count(x.shape), element_count(dims)):
+        dims[dims.index(-1)] = _quotient(x.shape, others)
+    if None not in (count, element_count(others)) and count != element_count(dims):
         raise ModelError(f"cannot reshape {x.type} to {format_shape(target)}")
     return TensorType(x.dtype, tuple(dims))
 
 
 def _reshape(x: Array, shape: Array, *, copy_zeros: bool) -> Array:
     sizes = shape.tolist()
-    if copy_zeros and 0 in sizes:
-        sizes = [size or x.shape[axis] for axis, size in enumerate(sizes)]
-    if sizes and min(sizes) < -1:  # numpy would take any negative size for -1
-        raise InputError(f"{sizes} is not a valid shape")
-    return x.reshape(sizes)
+    if copy_zeros and 0 in sizes[: x.ndim]:
+        sizes = [size or own for size, own in zip(sizes, x.shape, strict=False)] + sizes[x.ndim :]
+    # numpy would take any negative size for -1.
+    if min(sizes, default=0) >= -1 and not (copy_zeros and 0 in sizes[x.ndim :]):
+        with suppress(ValueError):
+            return x.reshape(sizes)
+    raise InputError(f"cannot reshape {format_shape(x.shape)} to {shape.tolist()}")
 
 
 def _export_reshape(w: Writer, x: Value, shape: Value, *, copy_zeros: bool) -> Value:
@@ -166,7 +170,10 @@ def _squeeze_type(x: Value, axes: Value | None = None) -> TensorType:
 
 
 def _squeeze(x: Array, axes: Array | None = None) -> Array:
-    return x.squeeze(None if axes is None else tuple(axes.tolist()))
+    removed = None if axes is None else normalize_axes(axes.tolist(), x.ndim)
+    if any(x.shape[axis] != 1 for axis in removed or ()):
+        raise InputError(f"cannot squeeze axes {removed} of {format_shape(x.shape)}")
+    return x.squeeze(removed)
 
 
 SQUEEZE = Primitive(
@@ -226,7 +233,7 @@ def _broadcast_type(x: Value, shape: Value) -> TensorType:
 
 
 def _broadcast(x: Array, shape: Array) -> Array:
-    sizes = np.broadcast_shapes(x.shape, tuple(shape.tolist()))
+    sizes = static_shape(broadcast_shapes(x.shape, tuple(shape.tolist()))) or ()
     reserve(sizes, x.dtype)
     return np.broadcast_to(x, sizes)
 

@@ -1,10 +1,12 @@
 """A `Model` in a long-lived program: threads, ownership of arrays, pickling, memory and Ctrl-C."""
 
 import gc
+import multiprocessing
 import pickle
 import signal
 import subprocess
 import sys
+import threading
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
@@ -14,6 +16,7 @@ import pytest
 from onnx import TensorProto, helper
 
 import quantir
+from quantir.runtime.engine import Engine
 from tests.support import digits
 from tests.support.models import assert_identical, make_model, tensor_info
 
@@ -72,6 +75,31 @@ def test_a_model_and_its_graph_pickle(kernels):
     assert copy.kernels == model.kernels
     for other in (copy, quantir.load(graph)):
         assert_identical(other.run(inputs).values(), model.run(inputs).values())
+
+
+@on_linux
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")  # of forking beside a thread
+def test_a_fork_works_while_another_thread_prepares_outputs(monkeypatch):
+    model, inputs = quantir.load(digits.MODEL), digits.samples()
+    first, second = (node.output for node in onnx.load(digits.MODEL).graph.node[:2])
+    compile_graph, inside, forked = Engine.compile, threading.Event(), threading.Event()
+
+    def compile_slowly(engine, graph):
+        if not inside.is_set():
+            inside.set()
+            forked.wait()
+        return compile_graph(engine, graph)
+
+    monkeypatch.setattr(Engine, "compile", compile_slowly)
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(model.run, inputs, first)
+        inside.wait()
+        child = multiprocessing.get_context("fork").Process(target=model.run, args=(inputs, second))
+        child.start()
+        forked.set()
+    child.join(60)
+    child.kill()
+    assert child.exitcode == 0
 
 
 def resident_bytes(field="RssAnon"):

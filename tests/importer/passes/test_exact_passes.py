@@ -84,9 +84,10 @@ def test_only_operations_with_the_same_meaning_are_shared():
     assert others == different
 
 
-def test_sizes_are_shared_by_name_and_never_when_unknown():
+def test_sizes_are_shared_only_where_they_are_proved_equal():
     b = Builder()
-    inputs = [b.input(f"x{i}", FLOAT32, [dim]) for i, dim in enumerate(["n", "n", "m", None, None])]
+    inputs = [b.input(f"x{i}", FLOAT32, [dim]) for i, dim in enumerate(["n", "n", None, None])]
+    inputs.insert(0, b.add(inputs[0], 1))
     graph = b.finish({f"y{i}": b.emit(p.SHAPE, x) for i, x in enumerate(inputs)})
     outputs = share_common_subexpressions(graph).outputs
     assert outputs[0] is outputs[1]

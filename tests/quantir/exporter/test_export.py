@@ -8,7 +8,7 @@ from quantir.cli.main import main
 from quantir.exporter import serializing
 from quantir.exporter.export import FORMS, prepare
 from quantir.runtime.ir.builder import Builder
-from quantir.runtime.ir.primitive import PRIMITIVES, Primitive
+from quantir.runtime.ir.primitive import Primitive
 from tests.support import digits
 from tests.support.exporting import checked_export, in_onnxruntime, operators, reimported
 from tests.support.models import Case, assert_close, assert_identical, relative_error
@@ -153,7 +153,6 @@ def test_a_bias_quantized_at_run_time_does_not_hide_the_qdq_pattern():
 def test_refusals_name_their_cause():
     b = Builder()
     plugin = Primitive("plugged_in", lambda x: x.type, np.negative)
-    del PRIMITIVES["plugged_in"]
     graph = b.finish({"y": b.emit(plugin, b.input("x", np.float32, [2]))})
     with pytest.raises(quantir.UnsupportedError, match="'plugged_in' has no export rule"):
         quantir.export(graph)
