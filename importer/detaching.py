@@ -5,6 +5,7 @@ the wire format is walked just deep enough to cut their `raw_data` out.
 """
 
 import mmap
+import secrets
 from collections.abc import Iterator
 from typing import BinaryIO, NamedTuple
 
@@ -12,8 +13,8 @@ import numpy as np
 
 from quantir.runtime.ir.dtypes import UINT8, Array
 
-DETACHED = "detached"
-"""The `external_data` key that holds the number of a tensor's array."""
+DETACHED = f"detached-{secrets.token_hex(8)}"
+"""The `external_data` key that holds the number of a tensor's array. No file can have it too."""
 
 _LARGE_BYTES = 16 << 10
 _PATH = (7 << 3 | 2, 5 << 3 | 2, 9 << 3 | 2)  # the tags of graph, initializer and raw_data

@@ -2,14 +2,14 @@
 
 import math
 import mmap
-import os
 from collections.abc import Sequence
-from pathlib import Path, PurePath
+from pathlib import Path
 
 import numpy as np
 import onnx
 
 from quantir.importer.detaching import DETACHED
+from quantir.importer.external_data import data_path
 from quantir.runtime import primitives as p
 from quantir.runtime.errors import DATA_ERRORS, ModelError, UnsupportedError
 from quantir.runtime.ir import dtypes
@@ -53,8 +53,8 @@ class TensorReader:
         size = packed_bytes(math.prod(shape), dtype)
         if tensor.data_location == onnx.TensorProto.EXTERNAL:
             data = self._external(tensor, size)
-        elif self._detached and (entries := tensor.external_data) and entries[-1].key == DETACHED:
-            data = self._detached[int(entries[-1].value)]
+        elif numbers := [entry.value for entry in tensor.external_data if entry.key == DETACHED]:
+            data = self._detached[int(numbers[-1])]
         else:
             data = np.frombuffer(tensor.raw_data or _typed_fields_as_raw(tensor), UINT8)
         if data.size != size:
@@ -64,12 +64,17 @@ class TensorReader:
     def _external(self, tensor: onnx.TensorProto, size: int) -> Array:
         entries = {entry.key: entry.value for entry in tensor.external_data}
         location = entries.get("location", "")
+        if self._model_path is None:
+            raise ModelError(
+                f"its data is in '{location}': load the model by its path to find that"
+            )
         try:
-            offset, length = int(entries.get("offset") or 0), int(entries.get("length") or size)
+            offset = int(entries.get("offset") or 0)
+            length = int(entries.get("length") or 0) or size  # to onnxruntime, 0 is unspecified
         except ValueError as error:
             raise ModelError(f"its place in external data '{location}' is not a number") from error
         if location not in self._files:
-            self._files[location] = _mapped(self._data_path(location))
+            self._files[location] = _mapped(data_path(self._model_path, location))
         data = self._files[location]
         if min(offset, length) < 0 or offset + length > data.size:
             raise ModelError(
@@ -77,23 +82,6 @@ class TensorReader:
                 f" and bytes {offset} to {offset + length} are needed"
             )
         return data[offset : offset + length]
-
-    def _data_path(self, location: str) -> Path:
-        if self._model_path is None:
-            raise ModelError(
-                f"its data is in '{location}': load the model by its path to find that"
-            )
-        if not isinstance(location, str) or "\0" in location:
-            raise ModelError(f"external data {location!r} is not a valid path")
-        path = self._model_path.parent / location
-        # In a Hugging Face cache the model and its data are both links into one folder of blobs.
-        homes = (self._model_path.parent.resolve(), self._model_path.resolve().parent)
-        target = Path(os.path.realpath(path))
-        if PurePath(location).is_absolute() or not any(map(target.is_relative_to, homes)):
-            raise ModelError(f"external data '{location}' is outside the model's folder")
-        if not os.path.isfile(target):
-            raise ModelError(f"external data '{path}' is missing")
-        return target
 
 
 def _mapped(path: Path) -> Array:

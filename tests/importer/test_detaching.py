@@ -1,6 +1,7 @@
 """Large weights bypass protobuf when a model is read by its path."""
 
 import numpy as np
+import onnx
 import pytest
 from onnx import helper
 
@@ -28,6 +29,15 @@ def test_they_arrive_whole(weights, tmp_path):
     file = read_model(path, detach=True)
     assert [array.size for array in file.detached] == [28_000, 20_001]
     assert file.proto.ByteSize() < 1000
+    assert_identical(quantir.load(path).run({}).values(), weights.values())
+
+
+@pytest.mark.parametrize("key", ["location", "detached"])
+def test_an_inline_weight_ignores_its_external_data_entries(weights, tmp_path, key):
+    model = onnx.load_from_string(serialized(weights))
+    for tensor in model.graph.initializer:
+        tensor.external_data.add(key=key, value="0")
+    (path := tmp_path / "model.onnx").write_bytes(model.SerializeToString())
     assert_identical(quantir.load(path).run({}).values(), weights.values())
 
 

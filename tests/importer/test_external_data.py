@@ -1,5 +1,7 @@
 import mmap
+import os
 
+import huggingface_hub.constants
 import numpy as np
 import onnx
 import pytest
@@ -45,14 +47,48 @@ def test_a_relative_path_and_an_unaligned_offset(tmp_path, monkeypatch):
     assert_runs("model.onnx")
 
 
-def test_a_hugging_face_cache(tmp_path):
-    blobs, snapshot = tmp_path / "blobs", tmp_path / "snapshots" / "main" / "onnx"
-    save(blobs)
-    snapshot.mkdir(parents=True)
-    for name, digest in (("model.onnx", "1a2b"), ("weights.bin", "3c4d")):
-        (blobs / name).rename(blobs / digest)
-        (snapshot / name).symlink_to(f"../../../blobs/{digest}")
-    assert_runs(snapshot / "model.onnx")
+def test_a_length_of_zero_is_unspecified(tmp_path):
+    assert_runs(save(tmp_path, length=0))
+
+
+def link(path, target):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.symlink_to(os.path.relpath(target, path.parent))
+
+
+def cached(cache, shared, **entries):
+    """A model in a Hugging Face cache. The `shared` files are in the store of all repositories."""
+    repository = cache / "models--owner--repo"
+    snapshot = repository / "snapshots" / ("c" * 40) / "onnx"
+    save(snapshot, **entries)
+    for name, digest in (("model.onnx", "1a" * 32), ("weights.bin", "2b" * 32)):
+        blob = repository / "blobs" / digest
+        stored = cache / "blobs" / digest[:2] / digest if name in shared else blob
+        stored.parent.mkdir(parents=True, exist_ok=True)
+        (snapshot / name).rename(stored)
+        link(snapshot / name, blob)
+        if name in shared:
+            link(blob, stored)
+    return snapshot / "model.onnx"
+
+
+@pytest.mark.parametrize("shared", ["", "model.onnx", "weights.bin", "model.onnx weights.bin"])
+def test_a_hugging_face_cache(tmp_path, monkeypatch, shared):
+    assert_runs(cached(tmp_path, shared))
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    assert_runs(f"hf://owner/repo@{'c' * 40}/onnx/model.onnx")
+
+
+@pytest.mark.parametrize("location", [f"../../../../blobs/2b/{'2b' * 32}", "link.bin", "blob.bin"])
+def test_a_cached_model_reaches_no_other_file(tmp_path, location):
+    path = cached(tmp_path, "model.onnx weights.bin", location=location)
+    save(tmp_path)
+    link(path.with_name("link.bin"), tmp_path / "weights.bin")
+    link(path.with_name("blob.bin"), tmp_path / "blobs" / "other")
+    link(tmp_path / "blobs" / "other", tmp_path / "weights.bin")
+    with pytest.raises(quantir.ModelError, match="outside the model's folder"):
+        quantir.load(path)
 
 
 @pytest.mark.parametrize(

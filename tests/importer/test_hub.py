@@ -26,8 +26,8 @@ def hub(tmp_path, monkeypatch):
     model = make_model([node], {"x": WEIGHTS}, ["y"], {"w": WEIGHTS})
     onnx.save(model, remote / "onnx/m.onnx", save_as_external_data=True, location="m.onnx_data")
 
-    def download(repo, path, revision):
-        requests.append((repo, path, revision))
+    def download(repo, path, repo_type, revision):
+        requests.append((repo_type, repo, path, revision))
         blob, link = tmp_path / "blobs" / str(len(requests)), tmp_path / "snapshots/abc" / path
         for file in (blob, link):
             file.parent.mkdir(parents=True, exist_ok=True)
@@ -39,11 +39,19 @@ def hub(tmp_path, monkeypatch):
     return remote, requests
 
 
-@pytest.mark.parametrize(("suffix", "revision"), [("", None), ("@refs%2Fpr%2F1", "refs/pr/1")])
-def test_external_data_comes_along(hub, suffix, revision):
-    model = quantir.load(f"hf://owner/repo{suffix}/onnx/m.onnx")
+@pytest.mark.parametrize(
+    ("repo", "kind", "revision"),
+    [
+        ("owner/repo", "model", None),
+        ("owner/repo@refs%2Fpr%2F1", "model", "refs/pr/1"),
+        ("models/owner/repo@refs/pr/1", "model", "refs/pr/1"),
+        ("datasets/owner/repo@v2", "dataset", "v2"),
+    ],
+)
+def test_external_data_comes_along(hub, repo, kind, revision):
+    model = quantir.load(f"hf://{repo}/onnx/m.onnx")
     np.testing.assert_array_equal(model.run({"x": WEIGHTS})["y"], 2 * WEIGHTS)
-    assert hub[1] == [("owner/repo", f"onnx/{n}", revision) for n in ("m.onnx", "m.onnx_data")]
+    assert hub[1] == [(kind, "owner/repo", f"onnx/m.{n}", revision) for n in ("onnx", "onnx_data")]
 
 
 def test_data_outside_the_folder_is_not_fetched(hub):
@@ -60,6 +68,8 @@ def test_data_outside_the_folder_is_not_fetched(hub):
     ("source", "message"),
     [
         ("hf://owner/repo", "does not have the form"),
+        ("hf://m.onnx", "does not have the form"),
+        ("hf://buckets/owner/bucket/m.onnx", "does not have the form"),
         ("hf://owner/repo/../m.onnx", "does not have the form"),
         ("hf://owner/repo/absent.onnx", "cannot fetch 'absent.onnx' from owner/repo"),
     ],
