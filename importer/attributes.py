@@ -6,7 +6,8 @@ from typing import Any
 import onnx
 from onnx import AttributeProto
 
-from quantir.op_converters.registry import Converter, Floats, Strings, Subgraph
+from quantir.importer.operators import canonical_domain, is_internal
+from quantir.op_converters.registry import Converter, Floats, Strings, Subgraph, all_converters
 from quantir.runtime.errors import ModelError, UnsupportedError
 from quantir.runtime.ir.graph import Value
 from quantir.runtime.ir.types import Ints
@@ -51,15 +52,19 @@ def plain_value(attribute: AttributeProto) -> Any:
 
 
 def with_arguments(node: onnx.NodeProto, arguments: Mapping[str, AttributeProto]) -> onnx.NodeProto:
-    """A node of a function body, its references to the caller's attributes replaced by them."""
-    if not any(attribute.ref_attr_name for attribute in node.attribute):
+    """A node, its references to the caller's attributes replaced by them.
+
+    A converter does not get to see internal attributes. A function may have one as a parameter.
+    """
+    if not any(a.ref_attr_name or is_internal(a) for a in node.attribute):
         return node
+    converted = (canonical_domain(node.domain), node.op_type) in all_converters()
     bound = onnx.NodeProto()
     bound.CopyFrom(node)
     del bound.attribute[:]
     for attribute in node.attribute:
         source = arguments.get(attribute.ref_attr_name) if attribute.ref_attr_name else attribute
-        if source is not None:
+        if source is not None and not (converted and is_internal(attribute)):
             bound.attribute.append(source)
             bound.attribute[-1].name = attribute.name
     return bound

@@ -23,6 +23,11 @@ def canonical_domain(domain: str) -> str:
     return "" if domain == "ai.onnx" else domain
 
 
+def is_internal(attribute: onnx.AttributeProto) -> bool:
+    """A tool's own note on a node, which ONNX's checker and onnxruntime ignore."""
+    return str(attribute.name).startswith("__")
+
+
 def read_opsets(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
     opsets: dict[str, int] = {}
     for entry in imports:
@@ -101,7 +106,7 @@ class Operator:
         if schema is None:
             raise NoConverterError("there is no converter for this operator")
         for attribute in node.attribute:
-            if attribute.name not in schema.attributes:
+            if attribute.name not in schema.attributes and not is_internal(attribute):
                 raise UnsupportedError(f"attribute '{attribute.name}' is not supported")
         if not schema.min_input <= len(inputs) <= schema.max_input:
             raise ModelError(f"the operator does not take {len(inputs)} inputs")
