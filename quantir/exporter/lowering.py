@@ -79,9 +79,12 @@ class Lowering(Builder):
         """Each output needs a node of its own in this graph, unless it is an input of its name."""
         self.origin = None
         unclaimed = {value for node in self._nodes for value in node.outputs}
+        firsts: dict[str, int] = {}
         for index, value in enumerate(outputs):
-            is_input = value in self.inputs and graph.output_names[index:][:1] == (value.name,)
-            if value not in unclaimed and not is_input:
+            name = graph.output_names[index] if graph.output_names else None
+            if name is not None and firsts.setdefault(name, index) < index:  # listed twice
+                outputs[index] = outputs[firsts[name]]
+            elif value not in unclaimed and not (value in self.inputs and value.name == name):
                 (outputs[index],) = self.nodes("Identity", value, types=[value.type])
             unclaimed.discard(value)
         return outputs

@@ -1,6 +1,7 @@
 """Adding overlapping blocks back into an image, as ONNX's Col2Im does."""
 
 import math
+from functools import reduce
 
 import numpy as np
 
@@ -53,10 +54,35 @@ def _export_col2im(w: Writer, columns: Value, image_shape: Value, *, window: Win
         sizes = ((1, *each) for each in (window.kernel, window.strides, window.dilations))
         plane = Window(next(sizes), next(sizes), next(sizes), (0, before, 0, after))
         return w.squeeze(w.emit(COL2IM, columns, w.sizes([1, image_shape]), window=plane), [2])
+    if window.rank > 2 and max(window.dilations) > 1:  # onnxruntime dilates only planes rightly
+        return _write_first_axis_apart(w, columns, image_shape, window)
     return w.node(
         "Col2Im", columns, image_shape, w.sizes(window.kernel),
         strides=window.strides, dilations=window.dilations, pads=window.pads,
     )  # fmt: skip
+
+
+def _write_first_axis_apart(w: Writer, columns: Value, image_shape: Value, window: Window) -> Value:
+    """Add up along the other axes, then along the first, with the others as a plane's width."""
+    rank, pads, taps = window.rank, window.pads, window.kernel[0]
+    sizes = (window.kernel, window.strides, window.dilations)
+    kernel, strides, dilations = (each[1:] for each in sizes)
+    others = Window(kernel, strides, dilations, (*pads[1:rank], *pads[rank + 1 :]))
+    kernel, strides, dilations = ((each[0], 1) for each in sizes)
+    plane = Window(kernel, strides, dilations, (pads[0], 0, pads[rank], 0))
+
+    height, *rest = (w.gather(image_shape, axis, 0) for axis in range(rank))
+    width, other_taps = reduce(w.mul, rest), math.prod(others.kernel)
+    blocks = w.add(w.div(w.add(height, pads[0] + pads[rank] - window.span(0)), strides[0]), 1)
+    batch, rows = w.dim(columns, 0), w.div(w.dim(columns, 1), other_taps)
+    other_blocks = w.div(w.dim(columns, 2), blocks)
+    y = w.reshape(columns, [batch, rows, other_taps, blocks, other_blocks])
+    y = w.transpose(y, [0, 1, 3, 2, 4])  # the first axis's taps and blocks count as channels
+    y = w.reshape(y, [batch, w.mul(w.dim(columns, 1), blocks), other_blocks])
+    y = w.emit(COL2IM, y, w.sizes(rest), window=others)
+    y = w.reshape(y, [batch, rows, w.mul(blocks, width)])
+    y = w.emit(COL2IM, y, w.sizes([height, width]), window=plane)
+    return w.reshape(y, [batch, w.div(rows, taps), image_shape])
 
 
 COL2IM = Primitive("col2im", _col2im_type, _col2im, export=_export_col2im)

@@ -194,6 +194,33 @@ def test_a_failure_leaves_the_old_model_and_its_data_whole(failing, rng, tmp_pat
     assert {file.name: file.read_bytes() for file in tmp_path.iterdir()} == before
 
 
+def test_an_output_that_is_listed_twice_keeps_its_places():
+    outputs = ", ".join(f"float[1] {name}" for name in "aaxbxb")
+    source = parse(f"g (float[1] x) => ({outputs}) {{ a = Neg(x) b = Identity(a) }}")
+    model = checked_export(source)
+    assert [output.name for output in model.graph.output] == list("aaxbxb")
+    assert in_onnxruntime(model, {"x": np.float32([2])}) == [-2, -2, 2, -2, 2, -2]
+
+
+@pytest.mark.parametrize("rank", [1, 2, 3, 4])
+@pytest.mark.parametrize("symbolic", [False, True])
+def test_transposed_convolutions_run_in_onnxruntime(rank, symbolic, rng):
+    for _ in range(12):
+        sizes, kernel, strides, dilations = rng.integers(1, 4, (4, rank)).tolist()
+        group, pads = int(rng.integers(1, 3)), rng.integers(0, 2, 2 * rank).tolist()
+        x, w = normal(2, 2 * group, *np.add(sizes, 2)), normal(2 * group, 3, *kernel)
+        options = {"strides": strides, "dilations": dilations, "pads": pads, "symbolic": symbolic}
+        case = Case("ConvTranspose", x, w, normal(3 * group), group=group, **options)
+        exported = in_onnxruntime(checked_export(case.model), case.inputs)
+        assert_close(exported, case.onnxruntime(), atol=1e-5)  # up to 162 terms, in another order
+
+        image = np.array(exported[0].shape[2:])
+        columns = normal(2, 2 * np.prod(kernel), np.prod(x.shape[2:]))
+        case = Case("Col2Im", columns, image, np.array(kernel), fed=(0, 1), **options)
+        exported = in_onnxruntime(checked_export(case.model), case.inputs)
+        assert_close(exported, case.quantir(), atol=1e-5)
+
+
 def test_the_command_lists_what_the_standard_cannot_express(tmp_path, capsys):
     out = str(tmp_path / "out.onnx")
     assert main(["export", digits.MODEL, "-o", out, "--form", "integer"]) == 0
