@@ -117,7 +117,8 @@ def _read(path: Path) -> dict[str, Any] | tuple[str, Any]:
             if path.suffix.lower() == ".pb":
                 return _read_tensor(file.read())
             if path.suffix.lower() == ".json" or start.lstrip().startswith((b"{", b"[")):
-                return _read_json(file.read())
+                content = parse_json(file.read())
+                return content if isinstance(content, dict) else ("", content)
             raise InputError("it is not an .npz, .npy, .pb or .json file")
     except (QuantirError, OSError, *_DAMAGE) as error:
         kind = LimitError if isinstance(error, LimitError) else InputError
@@ -153,12 +154,11 @@ def _read_tensor(data: bytes) -> tuple[str, Array]:
     return str(tensor.name), onnx.numpy_helper.to_array(tensor)
 
 
-def _read_json(data: bytes) -> dict[str, Any] | tuple[str, Any]:
+def parse_json(data: bytes) -> Any:
     try:
-        content = json.loads(data, object_pairs_hook=_without_repeats)  # detects the encoding
+        return json.loads(data, object_pairs_hook=_without_repeats)  # detects the encoding
     except (json.JSONDecodeError, UnicodeError) as error:
         raise InputError(f"it is not valid JSON: {error}") from error
-    return content if isinstance(content, dict) else ("", content)
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

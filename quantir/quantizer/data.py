@@ -1,27 +1,28 @@
 """Calibration data in its several forms, as one stream of checked batches."""
 
 import os
+import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
-from typing import Any, Protocol, TypeAlias, runtime_checkable
+from typing import Any, NamedTuple, Protocol, TypeAlias, runtime_checkable
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from quantir.array_files import FilePath, read_arrays
 from quantir.feeds import checked_inputs
-from quantir.quantizer.images import IMAGE_SUFFIXES, read_image
+from quantir.quantizer.images import is_image, read_image
 from quantir.runtime.errors import InputError
 from quantir.runtime.ir.dtypes import Array
 from quantir.runtime.ir.graph import Graph
 
-_SUFFIXES = (".npz", ".npy", *IMAGE_SUFFIXES)
+_LISTED = 5
 
 
 @dataclass(frozen=True)
 class DataFolder:
-    """A folder of .npz, .npy or image files, each one batch. The options apply to images.
+    """A folder of .npz, .npy or image files, or of test_data_set_N folders, each one batch.
 
     An image is scaled to cover `size` (height and width; by default the model's) and cropped to
     it in the middle. Its values, from 0 to 1, then become `(value - mean) / deviation`.
@@ -100,28 +101,62 @@ def _until_none(reader: Reader) -> Iterator[Mapping[str, ArrayLike]]:
         yield batch
 
 
-def _files(folder: Path) -> list[Path]:
+class Listing(NamedTuple):
+    batches: list[Path]
+    skipped: list[Path]
+
+
+def find_batches(top: Path) -> Listing:
     """Subfolders count, as image sets have one for each class. Hidden files do not."""
-    if os.path.isfile(folder):
-        return [folder]
-    if not os.path.isdir(folder):
-        raise InputError(f"there is no calibration data: '{folder}' does not exist")
-    files = sorted(
-        file
-        for file in folder.rglob("*")
-        if file.suffix.lower() in _SUFFIXES
-        and not any(part.startswith(".") for part in file.relative_to(folder).parts)
-        and not os.path.isdir(file)
-    )
+    if not os.path.exists(top):
+        raise InputError(f"there is no calibration data: '{top}' does not exist")
+    if not os.path.isdir(top):
+        return Listing([top], [])
+    batches, skipped, seen, folders = [], [], set(), [top]
+    while folders:
+        folder = folders.pop()
+        if (real := os.path.realpath(folder)) in seen:  # links can lead in a circle
+            continue
+        seen.add(real)
+        try:
+            paths = sorted(folder.iterdir())
+        except OSError as error:
+            raise InputError(f"cannot read '{folder}': {error.strerror}") from error
+        if folder / "input_0.pb" in paths:  # a test_data_set_N folder
+            batches.append(folder)
+            paths = [path for path in paths if path.suffix != ".pb"]
+        for path in paths:
+            if path.name.startswith("."):
+                skipped.append(path)
+            elif os.path.isdir(path):
+                folders.append(path)
+            else:
+                (batches if _is_array_file(path) or is_image(path) else skipped).append(path)
+    return Listing(sorted(batches), sorted(skipped))
+
+
+def _is_array_file(path: Path) -> bool:
+    return path.suffix.lower() in (".npz", ".npy")
+
+
+def _files(folder: Path) -> list[Path]:
+    files, skipped = find_batches(folder)
     if not files:
         raise InputError(
             f"there is no calibration data: '{folder}' has no .npz, .npy or image files"
+        )
+    if skipped:
+        names = ", ".join(repr(str(path.relative_to(folder))) for path in skipped[:_LISTED])
+        more = f" and {len(skipped) - _LISTED} more" if skipped[_LISTED:] else ""
+        warnings.warn(
+            f"skipped in '{folder}', as hidden or not .npz, .npy or an image: {names}{more}",
+            stacklevel=4,
         )
     return files
 
 
 def _read(file: Path, folder: DataFolder, graph: Graph) -> Mapping[str, Array]:
-    if file.suffix.lower() not in IMAGE_SUFFIXES:
+    if _is_array_file(file) or not is_image(file):
         return read_arrays(file, {value.name: value.dtype for value in graph.inputs})
     if len(graph.inputs) != 1:
         raise InputError(f"'{file}' is an image, but the model has {len(graph.inputs)} inputs")

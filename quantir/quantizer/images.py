@@ -1,5 +1,6 @@
 """Turns an image file into a batch of one for a model's input."""
 
+import mimetypes
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -10,8 +11,17 @@ from quantir.runtime.ir.dtypes import FLOAT32, UINT8, Array, is_float
 from quantir.runtime.ir.graph import Value
 from quantir.runtime.limits import reserve
 
-IMAGE_SUFFIXES = (".bmp", ".gif", ".jpeg", ".jpg", ".png", ".ppm", ".tif", ".tiff", ".webp")
 _MODES = {1: "L", 3: "RGB"}
+# pillow knows these suffixes, but cannot decode the files, or would run Ghostscript on them.
+_NOT_READ = (None, "BUFR", "EPS", "GRIB", "HDF5", "MPEG", "PALM", "PDF", "WMF")
+
+
+def is_image(file: Path) -> bool:
+    try:
+        from PIL import Image  # noqa: PLC0415 (an optional dependency)
+    except ImportError:  # reading the image then asks for pillow
+        return (mimetypes.guess_type(file)[0] or "").startswith("image/")
+    return Image.registered_extensions().get(file.suffix.lower()) not in _NOT_READ
 
 
 def read_image(
@@ -67,7 +77,8 @@ def _pixels(file: Path, channels: int, size: tuple[int, int] | None) -> Array:
     try:
         with Image.open(file) as stored:
             image = ImageOps.exif_transpose(stored)
-        if image.mode.startswith("I;16"):  # pillow would clip these to 8 bits, not scale them
+        # pillow would clip 16 bits to 8, not scale them. From a PPM file it holds them in 32.
+        if image.mode.startswith("I;16") or (image.mode, stored.format) == ("I", "PPM"):
             image = Image.fromarray((np.asarray(image) >> 8).astype(UINT8))
         if image.mode in ("I", "F"):
             raise InputError(f"cannot read '{file}': 32-bit pixels have no fixed scale")

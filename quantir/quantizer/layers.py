@@ -89,7 +89,7 @@ def read_layer(network: Network, node: onnx.NodeProto, excluded: Container[str])
 
 def _fold(network: Network, layer: Layer, node: onnx.NodeProto) -> bool:
     """Make `node` part of the layer, if it scales or shifts each channel by a constant."""
-    others = [network.constant(name) for name in node.input if name != layer.output]
+    others = [network.constant(name) for name in node.input if name not in ("", layer.output)]
     constants = [array.astype(FLOAT64) for array in others if array is not None]
     if operator(node) in ("Add", "Mul") and len(constants) == 1:
         if (values := _per_output(network, layer, constants[0])) is None:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from quantir.array_files import FilePath
+from quantir.array_files import FilePath, parse_json
 from quantir.files import atomic_write
 from quantir.runtime.errors import DATA_ERRORS, InputError, explain
 from quantir.runtime.ir.dtypes import FLOAT32, Array
@@ -37,10 +37,14 @@ class Range:
             object.__setattr__(self, field, array)
         if self.low.shape != self.high.shape or np.any(self.low > self.high):
             raise InputError("'low' must have the shape of 'high', and must not exceed it")
+        if isinstance(self.axis, float) and self.axis.is_integer():  # JSON has one kind of number
+            object.__setattr__(self, "axis", int(self.axis))
         if (self.low.ndim or self.axis is not None) and not (
             isinstance(self.axis, int) and self.axis < 0
         ):
-            raise InputError(f"'axis' must be negative, counting from the end, not {self.axis!r}")
+            raise InputError(
+                f"'axis' must be a negative integer (-1 is the last), not {self.axis!r}"
+            )
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Range) and _plain(self) == _plain(other)
@@ -73,7 +77,7 @@ class Ranges(Mapping[str, Range]):
     @staticmethod
     def load(path: FilePath) -> "Ranges":
         try:
-            return _from_document(json.loads(Path(path).read_bytes()))
+            return _from_document(parse_json(Path(path).read_bytes()))
         except (InputError, OSError, RecursionError, *DATA_ERRORS) as error:
             reason = getattr(error, "strerror", None) or explain(error)
             raise InputError(f"cannot read ranges from '{path}': {reason}") from error

@@ -1,7 +1,10 @@
 import json
+import sys
 
 import numpy as np
+import onnx
 import pytest
+from onnx.numpy_helper import from_array
 from PIL import Image
 
 import quantir
@@ -25,7 +28,35 @@ def test_a_folder_of_arrays_gives_what_a_list_does(tmp_path, rng):
     for name in ("notes.txt", "._a.npz"):
         (tmp_path / name).write_text("not data")
     expected = quantir.calibrate(model_of(4), [{"x": x} for x in arrays], per_channel=True)
-    assert quantir.calibrate(model_of(4), tmp_path, per_channel=True) == expected
+    with pytest.warns(UserWarning, match=r"skipped in .*: '\._a\.npz', 'notes\.txt'$"):
+        assert quantir.calibrate(model_of(4), tmp_path, per_channel=True) == expected
+
+
+@pytest.mark.filterwarnings("error")
+def test_linked_folders_and_test_data_sets_are_each_read_once(tmp_path):
+    data, elsewhere = tmp_path / "data", tmp_path / "elsewhere"
+    for folder in (data / "test_data_set_0", elsewhere):
+        folder.mkdir(parents=True)
+    onnx.save_tensor(from_array(np.float32([[1]])), data / "test_data_set_0" / "input_0.pb")
+    np.save(elsewhere / "a.npy", np.float32([[5]]))
+    for link, target in (("one", elsewhere), ("two", elsewhere), ("one/back", data)):
+        (data / link).symlink_to(target)
+    assert quantir.calibrate(model_of(1), data, per_channel=True)["x"].mean == 3
+
+
+@pytest.mark.parametrize("suffix", ["jfif", "pgm", "avif", "tga", "jp2"])
+def test_whatever_pillow_reads_is_an_image(tmp_path, suffix):
+    Image.new("L", (4, 4), 255).save(tmp_path / f"white.{suffix}")
+    (tmp_path / "labels.h5").touch()
+    with pytest.warns(UserWarning, match=r": 'labels\.h5'$"):
+        assert quantir.calibrate(model_of(1, 4, 4), tmp_path)["x"].high == 1
+
+
+def test_the_missing_extra_is_named(tmp_path, monkeypatch):
+    (tmp_path / "a.png").touch()
+    monkeypatch.setitem(sys.modules, "PIL", None)
+    with pytest.raises(quantir.QuantirError, match="'images' extra"):
+        quantir.calibrate(model_of(1, 4, 4), tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -40,8 +71,9 @@ def test_images_are_cropped_and_normalized(tmp_path, shape, axis, size):
     np.testing.assert_array_equal([found.low, found.high], np.float32([[2, 0.4, -0.8]] * 2))
 
 
-def test_sixteen_bit_gray_is_scaled_not_clipped(tmp_path):
-    Image.fromarray(np.full((2, 2), 51 << 8, np.uint16)).save(tmp_path / "scan.png")
+@pytest.mark.parametrize("name", ["scan.png", "scan.ppm", "scan.tif"])
+def test_sixteen_bit_gray_is_scaled_not_clipped(tmp_path, name):
+    Image.fromarray(np.full((2, 2), 51 << 8, np.uint16)).save(tmp_path / name)
     assert quantir.calibrate(model_of(1, 2, 2), tmp_path)["x"].high == np.float32(0.2)
 
 
@@ -120,3 +152,14 @@ def test_bad_files_of_ranges(tmp_path, change, message):
     path.write_text(json.dumps({"format": "quantir-ranges", "version": 1, "tensors": {}, **change}))
     with pytest.raises(InputError, match=f"ranges.json': .*{message}"):
         Ranges.load(path)
+
+
+def test_ranges_that_were_edited(tmp_path):
+    path, entry = tmp_path / "ranges.json", '"x": {"low": [0], "high": [1], "axis": -1.0}'
+    template = '{"format": "quantir-ranges", "version": 1.0, "tensors": {%s}}'
+    path.write_text(template % entry)
+    assert repr(Ranges.load(path)["x"].axis) == "-1"
+    for entries, message in ((f"{entry}, {entry}", "'x' twice"), (f"{entry},", "not valid JSON")):
+        path.write_text(template % entries)
+        with pytest.raises(InputError, match=message):
+            Ranges.load(path)

@@ -302,3 +302,26 @@ def test_bad_requests():
     for format in FORMATS:
         with pytest.raises(InputError, match="quantized already"):
             quantir.quantize(quantir.quantize(model, batches, format=format), batches)
+
+
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("per_channel", [False, True])
+def test_omitted_inputs_and_outputs(format, per_channel):
+    net = Net(3, 4, 4)
+    net("Resize", "large", net.conv("first", "x", 3, 4), "", [1.0, 1, 2, 2])
+    net("Clip", "low", net.conv("second", "large", 4, 4), "", 1.0)
+    net("Slice", "half", net.conv("third", "low", 4, 4), [0, 0], [99, 2], "", [1, 1])
+    net("MaxPool", "pooled", "half", kernel_shape=[8, 8])
+    net.nodes[-1].output.append("")
+    net("Gemm", "product", net("Flatten", "flat", "pooled"), net.random(2, 5), "")
+    net("Dropout", "y", "product", "", np.False_)
+    checked(net, format=format, per_channel_activations=per_channel, equalize=True)
+
+
+@pytest.mark.parametrize("opset", [11, 17])
+def test_an_output_that_is_listed_twice_keeps_its_places(opset):
+    net = Net(3, 4, 4)
+    net.conv("b", net.conv("a", "x", 3, 4), 4, 4)
+    model = quantir.quantize(net.model("a", "a", "b", opset=opset), net.batches(), report=str)
+    check_standard(model)
+    assert [output.name for output in model.graph.output] == ["a", "a", "b"]
