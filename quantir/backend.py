@@ -1,5 +1,6 @@
 """quantir as an `onnx.backend`: pass this module to `onnx.backend.test.BackendTest`."""
 
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -17,6 +18,17 @@ __all__ = ["is_compatible", "prepare", "run_model", "run_node", "supports_device
 
 _DEVICES = ("CPU", "CPU:0")
 _LOAD_OPTIONS = ("kernels", "threads", "fuse_qdq", "limits")
+_RUNNER_OPTIONS = ("rtol", "atol", "opset_version")
+
+
+def _warn_of_unknown(options: Mapping[str, Any], known: Sequence[str]) -> None:
+    """Not an error, since ONNX's test runner passes on whatever options its user gives it."""
+    for name in options:
+        if name not in (*known, *_RUNNER_OPTIONS):
+            warnings.warn(
+                f"the option '{name}' is ignored; prepare takes {', '.join(_LOAD_OPTIONS)}",
+                stacklevel=3,
+            )
 
 
 def _by_name(names: Sequence[str], inputs: Any) -> Mapping[str, Any]:
@@ -35,12 +47,14 @@ def _by_name(names: Sequence[str], inputs: Any) -> Mapping[str, Any]:
 class _Prepared(BackendRep):
     def __init__(self, model: Model) -> None:
         self._model = model
-        self._outputs = namedtupledict("Outputs", [info.name for info in model.outputs])
+        self._output_names = [info.name for info in model.outputs]  # one may be listed twice
+        self._outputs = namedtupledict("Outputs", self._output_names)
 
     def run(self, inputs: Any, **kwargs: Any) -> tuple[Any, ...]:
         """The outputs, which can be indexed by position or by name."""
-        names = [info.name for info in self._model.inputs]
-        return self._outputs(*self._model.run(_by_name(names, inputs)).values())
+        _warn_of_unknown(kwargs, ())
+        results = self._model.run(_by_name([info.name for info in self._model.inputs], inputs))
+        return self._outputs(*(results[name] for name in self._output_names))
 
 
 class _Backend(Backend):
@@ -60,6 +74,7 @@ class _Backend(Backend):
     def prepare(cls, model: Source, device: str = "CPU", **kwargs: Any) -> BackendRep:
         """Takes the options of `quantir.load`. The interface also passes on the test runner's."""
         check_choice("device", device, _DEVICES)
+        _warn_of_unknown(kwargs, _LOAD_OPTIONS)
         return _Prepared(
             load(model, **{key: kwargs[key] for key in _LOAD_OPTIONS if key in kwargs})
         )

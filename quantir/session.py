@@ -1,5 +1,6 @@
 """A loaded model behind onnxruntime's calling convention."""
 
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -35,8 +36,8 @@ class ModelMetadata:
 class InferenceSession:
     """Takes the place of `onnxruntime.InferenceSession` in ordinary scripts.
 
-    Of `sess_options`, only `intra_op_num_threads` has a meaning here. Providers and run options are
-    accepted and have no effect. The last three arguments are those of `quantir.load`.
+    Of `sess_options`, only `intra_op_num_threads` has a meaning here. Providers, run options and
+    onnxruntime's keywords have no effect. The last three arguments are those of `quantir.load`.
     """
 
     def __init__(
@@ -48,10 +49,12 @@ class InferenceSession:
         *,
         disabled_optimizers: object = None,
         enable_fallback: object = None,
+        read_config_from_model: object = None,
         kernels: str = "auto",
         fuse_qdq: bool = True,
         limits: Limits | None = None,
     ) -> None:
+        _warn_of_unseen_weights(sess_options, "add_initializer", "add_external_initializers")
         threads = getattr(sess_options, "intra_op_num_threads", None) or None
         self._model = load(
             path_or_bytes, kernels=kernels, threads=threads, fuse_qdq=fuse_qdq, limits=limits
@@ -65,6 +68,7 @@ class InferenceSession:
         run_options: object = None,
     ) -> list[Array]:
         """The named tensors in order, or all the outputs if none are named."""
+        _warn_of_unseen_weights(run_options, "add_active_adapter")
         names = [output_names] if isinstance(output_names, str) else output_names
         names = names or self._output_names
         # Any other selection prepares the weights a second time.
@@ -91,6 +95,16 @@ class InferenceSession:
             graph_description=metadata.graph_description,
             version=metadata.model_version,
             custom_metadata_map=dict(metadata.properties),
+        )
+
+
+def _warn_of_unseen_weights(options: object, *methods: str) -> None:
+    """onnxruntime's options do not tell whether these were called, so they cannot be refused."""
+    if hasattr(options, methods[0]):
+        warnings.warn(
+            f"quantir runs the model's own weights: it cannot see any that were given to"
+            f" {type(options).__name__} with {' or '.join(methods)}",
+            stacklevel=3,
         )
 
 

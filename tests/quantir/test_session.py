@@ -1,3 +1,4 @@
+import numpy as np
 import onnx
 import onnxruntime
 import pytest
@@ -5,6 +6,7 @@ import pytest
 import quantir
 from tests.support import digits
 from tests.support.models import assert_close, assert_identical
+from tests.support.standard import parse
 
 
 @pytest.fixture(scope="module")
@@ -14,12 +16,12 @@ def sessions():
     onnx.helper.set_model_props(model, {"classes": "10"})
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
-    return [
-        runtime.InferenceSession(
-            model.SerializeToString(), sess_options=options, providers=["CPUExecutionProvider"]
-        )
-        for runtime in (quantir, onnxruntime)
-    ]
+    keywords = {"providers": ["CPUExecutionProvider"], "read_config_from_model": 0}
+    with pytest.warns(UserWarning, match="SessionOptions with add_initializer"):
+        return [
+            runtime.InferenceSession(model.SerializeToString(), sess_options=options, **keywords)
+            for runtime in (quantir, onnxruntime)
+        ]
 
 
 def test_it_describes_a_model_as_onnxruntime_does(sessions):
@@ -47,3 +49,17 @@ def test_any_tensor_can_be_asked_for_in_any_order(sessions):
     assert_identical(results[1:], [inputs["pixels"], results[0]])
     with pytest.raises(quantir.InputError, match="no tensor 'logit'"):
         sessions[0].run(["logit"], inputs)
+
+
+def test_run_options_could_hide_an_adapter(sessions):
+    with pytest.warns(UserWarning, match="RunOptions with add_active_adapter"):
+        sessions[0].run(None, digits.samples(), onnxruntime.RunOptions())
+
+
+def test_an_output_that_is_listed_twice_keeps_its_places():
+    model = parse("g (float x) => (float a, float a, float b) { a = Neg(x) b = Abs(x) }")
+    session, x = quantir.InferenceSession(model), np.array(2, np.float32)
+    assert [output.name for output in session.get_outputs()] == ["a", "a", "b"]
+    assert session.run(None, {"x": x}) == [-2, -2, 2]
+    outputs = quantir.backend.run_model(model, [x])
+    assert (*outputs, outputs["b"]) == (-2, -2, 2, 2)
