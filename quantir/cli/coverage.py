@@ -67,9 +67,7 @@ def _print_table(rows: Sequence[table.Row]) -> None:
         )
         for row in members:
             shown.add_row(*(Text(cell, _COLOURS.get(cell, "")) for cell in row.cells()))
-        with console.capture() as captured:  # rich would exit with status 1 on a closed pipe
-            console.print(shown)
-        print(captured.get(), end="")
+        console.print(shown)
 
 
 def _named(nodes: Iterable[str | None]) -> str:

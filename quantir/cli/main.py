@@ -2,11 +2,15 @@
 
 import argparse
 import importlib
-import os
 import sys
+import traceback
+import warnings
 from collections.abc import Sequence
+from contextlib import redirect_stderr, redirect_stdout
 
 from quantir import __version__
+from quantir.cli.overwriting import refuse_overwriting
+from quantir.cli.streams import Outlet
 from quantir.runtime.engine import Engine
 from quantir.runtime.errors import QuantirError
 from quantir.runtime.ir.printer import printable
@@ -34,17 +38,35 @@ def build_parser() -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = build_parser().parse_args(argv)
+    stdout, stderr = Outlet(sys.stdout), Outlet(sys.stderr)
+    with redirect_stdout(stdout), redirect_stderr(stderr), warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_: _complain("warning", message)
+        try:
+            status = _execute(argv)
+        finally:  # also when argparse exits, after printing help
+            stdout.flush()
+            if stdout.failure:
+                _complain("error", f"cannot write to standard output: {stdout.failure.strerror}")
+                raise SystemExit(FAILED)
+    return status
+
+
+def _execute(argv: Sequence[str] | None) -> int:
     try:
+        arguments = build_parser().parse_args(argv)
+        refuse_overwriting(arguments)
         status: int = arguments.execute(arguments)
-        sys.stdout.flush()
     except QuantirError as error:
-        message = "\n".join(map(printable, str(error).split("\n")))
-        print(f"quantir: error: {message}", file=sys.stderr)
+        _complain("error", error)
         return FAILED
     except KeyboardInterrupt:
         return INTERRUPTED
-    except BrokenPipeError:  # as in `quantir show model.onnx | head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 0
+    except Exception:  # Python would exit with 1, which reads as a finding
+        traceback.print_exc()
+        return FAILED
     return status
+
+
+def _complain(kind: str, message: object) -> None:
+    text = "\n".join(map(printable, str(message).split("\n")))
+    print(f"quantir: {kind}: {text}", file=sys.stderr)

@@ -1,7 +1,6 @@
 """Quantize a float model to 8 bits, calibrating it on sample data."""
 
 import argparse
-import os
 
 from quantir.cli.options import add_model_arguments, limits_of
 from quantir.files import atomic_write
@@ -77,11 +76,11 @@ def execute(arguments: argparse.Namespace) -> int:
             **{name: getattr(arguments, name) for name in _PASSED_ON},
         )
         file.write(model.SerializeToString())
-    (summary,) = summaries
+        (summary,) = summaries
+        if arguments.save_ranges:
+            summary.ranges.save(arguments.save_ranges)
     for line in f"Wrote {arguments.output}\n{summary}".split("\n"):
         print(printable(line))
-    if arguments.save_ranges:
-        summary.ranges.save(arguments.save_ranges)
     return 0
 
 
@@ -90,9 +89,6 @@ def _check(arguments: argparse.Namespace) -> None:
         raise InputError("there is no calibration data: give --data FOLDER, or --ranges FILE")
     if arguments.equalize and arguments.save_ranges:
         raise InputError("equalizing changes the ranges, so they cannot be saved for the original")
-    paths = [arguments.model, arguments.output, *filter(None, [arguments.save_ranges])]
-    if len(set(map(os.path.realpath, paths))) < len(paths):
-        raise InputError("the float model and each output need a file of their own")
 
 
 def _data(arguments: argparse.Namespace) -> DataFolder | None:

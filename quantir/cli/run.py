@@ -19,6 +19,7 @@ from quantir.runtime.plan.steps import Step
 
 _LISTED_VALUES = 8
 _LISTED_STEPS = 20
+_BLOCK = 1 << 16  # elements that are summarised at a time, since that copies them several times
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -67,19 +68,27 @@ def _summary(array: Array) -> str:
         return f"[{', '.join(format(x, style) for x in array.ravel().tolist())}]"
     if array.dtype.kind == "b":
         return f"{np.count_nonzero(array)} of {array.size} true"
-    numbers = array.ravel() if array.dtype.kind in "iu" else array.ravel().astype(FLOAT64)
-    finite = np.isfinite(numbers)
+    flat, style = array.ravel(), "" if array.dtype.kind in "iu" else ".6g"
+    lows, peaks, share, count = [], [], 0.0, 0
+    for start in range(0, flat.size, _BLOCK):
+        block = flat[start : start + _BLOCK]
+        numbers = block.astype(FLOAT64) if style else block
+        if (places := np.flatnonzero(np.isfinite(numbers))).size:
+            kept = numbers[places]
+            lows.append(kept.min())
+            peaks.append((kept.max(), start + places[kept.argmax()]))
+            share += (kept / flat.size).sum()  # divided first, or the sum could overflow
+            count += kept.size
     parts = []
-    if (kept := numbers[finite]).size:
-        style = "" if kept.dtype.kind in "iu" else ".6g"
-        place = np.unravel_index(np.flatnonzero(finite)[kept.argmax()], array.shape)
+    if count:
+        high, place = max(peaks, key=lambda peak: peak[0])
         parts += [
-            f"min {kept.min():{style}}",
-            f"mean {(kept / kept.size).sum():.6g}",
-            f"max {kept.max():{style}} at {list(map(int, place))}",
+            f"min {min(lows):{style}}",
+            f"mean {share * (flat.size / count):.6g}",
+            f"max {high:{style}} at {list(map(int, np.unravel_index(place, array.shape)))}",
         ]
-    if kept.size < array.size:
-        parts.append(f"{array.size - kept.size} not finite")
+    if count < array.size:
+        parts.append(f"{array.size - count} not finite")
     return ", ".join(parts)
 
 

@@ -72,6 +72,7 @@ def test_images(rng):
         ("--data data --align Concat=best", "not 'best'"),
         ("--data data -o float.onnx", "a file of their own"),
         ("--data data --equalize --save-ranges ranges.json", "cannot be saved"),
+        ("--data data --save-ranges absent/ranges.json", "cannot write"),
         ("--ranges float.onnx", "cannot read ranges"),
     ],
 )
@@ -81,3 +82,12 @@ def test_a_failure_leaves_the_old_files(arguments, message, capsys):
     assert message in capsys.readouterr().err
     assert Path("out.onnx").read_text() == "old"
     assert Path("float.onnx").read_bytes() == (DIGITS / "float.onnx").read_bytes()
+
+
+def test_skipped_files_are_named(capsys):
+    Path("data/labels\x1b.txt").touch()
+    assert quantize("--data data") == 0
+    assert capsys.readouterr().err == (
+        "quantir: warning: skipped in 'data', as hidden or not .npz, .npy or an image:"
+        " 'labels\\x1b.txt'\n"
+    )

@@ -1,4 +1,5 @@
 import json
+import tracemalloc
 
 import ml_dtypes
 import numpy as np
@@ -110,3 +111,16 @@ def test_narrow_outputs_and_odd_names_come_through(capsys):
     printed = capsys.readouterr().out
     assert r"[red]y\x1b[2J  bfloat16  [10]" in printed
     assert "max 7 at [9], 1 not finite" in printed
+
+
+def test_a_large_output_is_summarised_in_little_memory(capsys):
+    x = np.full((2000, 2000), 3, np.float32)
+    x[0], x[700, 5], x[1500:1502, 9], x[1999, 1] = np.nan, -9, 8, np.inf
+    onnx.save(make_model([helper.make_node("Identity", ["x"], ["y"])], {"x": x}, ["y"]), "m.onnx")
+    np.save("x.npy", x)
+    tracemalloc.start()
+    main(["run", "m.onnx", "x.npy"])
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert "min -9, mean 3, max 8 at [1500, 9], 2001 not finite" in capsys.readouterr().out
+    assert peak < 3 * x.nbytes  # the input and the output are two
