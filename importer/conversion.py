@@ -15,7 +15,7 @@ import onnx
 
 from quantir.importer.attributes import attribute_faults, plain_value, with_arguments
 from quantir.importer.blockers import Blocker, Cause
-from quantir.importer.declarations import declared_type, read_metadata
+from quantir.importer.declarations import declared_shape, declared_type, read_metadata
 from quantir.importer.loading import ModelFile
 from quantir.importer.operators import NoConverterError, Operator, canonical_domain, read_opsets
 from quantir.importer.ordering import sorted_nodes
@@ -32,7 +32,7 @@ from quantir.runtime.errors import (
 from quantir.runtime.ir.builder import Builder
 from quantir.runtime.ir.dtypes import BOOL
 from quantir.runtime.ir.graph import Graph, Origin, Value
-from quantir.runtime.ir.types import TensorType
+from quantir.runtime.ir.types import Shape, TensorType
 from quantir.runtime.limits import active_limits
 
 
@@ -71,15 +71,24 @@ class _Subgraph:
     def input_count(self) -> int:
         return len(self._inputs())
 
-    def _inputs(self) -> list[str]:
+    @property
+    def input_shapes(self) -> list[Shape | None]:
+        return [declared_shape(info) for info in self._inputs()]
+
+    @property
+    def output_shapes(self) -> list[Shape | None]:
+        return [declared_shape(info) for info in self.proto.output]
+
+    def _inputs(self) -> list[onnx.ValueInfoProto]:
         stored = {tensor.name for tensor in self.proto.initializer}
-        return [info.name for info in self.proto.input if info.name not in stored]
+        return [info for info in self.proto.input if info.name not in stored]
 
     def __call__(self, b: Builder, inputs: Sequence[Value]) -> list[Value]:
         self.tried = True
         if len(inputs) != self.input_count:
             raise ModelError(f"a subgraph takes {self.input_count} inputs, not {len(inputs)}")
-        values = self.scope.values.new_child(dict(zip(self._inputs(), inputs, strict=True)))
+        names = (info.name for info in self._inputs())
+        values = self.scope.values.new_child(dict(zip(names, inputs, strict=True)))
         scope = replace(self.scope, values=values, depth=self.scope.depth + 1)
         return self.conversion.graph(b, self.proto, scope)
 

@@ -1,6 +1,7 @@
 """Operators that hold subgraphs."""
 
 from collections.abc import Sequence
+from itertools import compress
 
 from quantir.op_converters.checks import checked
 from quantir.op_converters.loops import build_loop, repeat
@@ -11,7 +12,7 @@ from quantir.runtime.ir.builder import END, Builder
 from quantir.runtime.ir.dtypes import BOOL, INT64
 from quantir.runtime.ir.graph import Graph, Value
 from quantir.runtime.ir.primitive import check_dtype
-from quantir.runtime.ir.types import Ints, normalize_axis
+from quantir.runtime.ir.types import Ints, Shape, normalize_axis
 
 
 def _branch(b: Builder, subgraph: Subgraph) -> tuple[Graph, tuple[Value, ...]]:
@@ -38,15 +39,50 @@ def loop(
     body: Subgraph,
 ) -> Results:  # fmt: skip
     always = b.constant(True)
+    counter_shape, condition_shape, *_ = *body.input_shapes, None, None
 
     def step(inner: Builder, iteration: Value, states: list[Value]) -> list[Value]:
-        going = inner.broadcast(always, inner.shape(condition or always))
-        go_on, *results = body(inner, [iteration, going, *states])
+        counter = _as_declared(inner, iteration, counter_shape)
+        going = _as_declared(inner, always, condition_shape)
+        if condition_shape is None and condition is not None:
+            going = inner.broadcast(always, inner.shape(condition))
+        outputs = body(inner, [counter, going, *states])
+        if not outputs:
+            raise ModelError("the body does not give a condition")
         # Without a condition as input, the standard ignores the one that the body gives.
-        return [inner.scalar(go_on, "the condition") if condition else always, *results]
+        return [inner.scalar(outputs[0], "the condition") if condition else always, *outputs[1:]]
 
     count = b.scalar(trips, "the trip count") if trips else b.constant(END, INT64)
-    return build_loop(b, count, b.scalar(condition or always, "the condition"), initial, step)
+    results = build_loop(b, count, b.scalar(condition or always, "the condition"), initial, step)
+    return [*results[: len(initial)], *_declared_stacks(b, results[len(initial) :], body)]
+
+
+def _as_declared(b: Builder, scalar: Value, declared: Shape | None) -> Value:
+    """Some exporters write a body for a counter and a condition of shape [1]."""
+    return b.unsqueeze(scalar, range(len(declared or ())))
+
+
+def _declared_stacks(b: Builder, stacks: Sequence[Value], body: Subgraph) -> list[Value]:
+    shapes = body.output_shapes[len(body.output_shapes) - len(stacks) :]
+    return [_declared_if_empty(b, *pair) for pair in zip(stacks, shapes, strict=True)]
+
+
+def _declared_if_empty(b: Builder, stack: Value, row: Shape | None) -> Value:
+    """With no iteration there is no row to measure. What inference left open is as declared."""
+    if not row or (stack.shape is not None and stack.rank != 1 + len(row)):
+        return stack
+    declared = [0, *(dim if isinstance(dim, int) else 0 for dim in row)]
+    empty = b.equal(b.dim(stack, 0), 0)
+    if stack.shape is None:  # the empty stack has rank 1, so the sizes are appended
+        count = b.mul(b.cast(empty, INT64), len(declared))
+        return b.reshape(stack, [b.shape(stack), b.slice(b.sizes(declared), 0, 1, count)])
+    unknown = [size and not isinstance(stack.dim(axis), int) for axis, size in enumerate(declared)]
+    if not any(unknown):
+        return stack
+    sizes = [b.dim(stack, axis) for axis in range(stack.rank)]
+    for axis in compress(range(stack.rank), unknown):
+        sizes[axis] = b.where(empty, b.constant(declared[axis], INT64), sizes[axis])
+    return b.reshape(stack, sizes)
 
 
 def _per_tensor(name: str, listed: Ints, count: int) -> Ints:
@@ -74,7 +110,7 @@ def scan(
         _directed(b, *each) for each in zip(operands[carried:], axes, directions, strict=True)
     ]
     results = _scan(b, operands[:carried], scanned, axes, body)
-    stacks = results[carried:]
+    stacks = _declared_stacks(b, results[carried:], body)
     axes = _per_tensor("scan_output_axes", scan_output_axes, len(stacks))
     directions = _per_tensor("scan_output_directions", scan_output_directions, len(stacks))
     for index, (stack, axis, backwards) in enumerate(zip(stacks, axes, directions, strict=True)):

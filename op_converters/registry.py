@@ -17,6 +17,7 @@ from quantir.op_converters.plugins import import_plugin, installed_plugins
 from quantir.runtime.errors import InputError, ModelError, UnsupportedError, explain
 from quantir.runtime.ir.builder import Builder
 from quantir.runtime.ir.graph import Value
+from quantir.runtime.ir.types import Shape
 
 MICROSOFT = "com.microsoft"
 
@@ -31,6 +32,13 @@ class Subgraph(Protocol):
 
     @property
     def input_count(self) -> int: ...
+
+    @property
+    def input_shapes(self) -> list[Shape | None]:
+        """As the file declares them, which may be wrong."""
+
+    @property
+    def output_shapes(self) -> list[Shape | None]: ...
 
     def __call__(self, b: Builder, inputs: Sequence[Value]) -> list[Value]: ...
 

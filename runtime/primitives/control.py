@@ -1,9 +1,8 @@
 """Control flow. In `compute`, a nested graph arrives as a function from arrays to arrays."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextvars import ContextVar
-from dataclasses import replace
-from itertools import count
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 import numpy as np
@@ -83,40 +82,78 @@ def _loop_type(
     return (*states, *stacks)
 
 
+@dataclass
+class _Iterations:
+    spent: int = 0
+
+
 # Nested loops draw on the outermost one's count, or their limits would multiply.
-_next_iteration: ContextVar[Callable[[], int] | None] = ContextVar("iterations", default=None)
+_iterations: ContextVar[_Iterations | None] = ContextVar("iterations", default=None)
+
+
+def _certain_iterations(
+    trips: Array | None, condition: Array | None, captured: Sequence[Array | None], body: Graph
+) -> int:
+    """How many iterations a loop is sure to take, with those inside it. None is an unknown."""
+    if trips is None or condition is None or not condition or trips < 1:
+        return 0
+    known = dict(zip(body.inputs[::-1], captured[::-1], strict=False))
+    each = 1
+    for op in body.ops:
+        if op.primitive is LOOP:
+            count, going, *operands = (known.get(value, value.constant) for value in op.inputs)
+            reads = operands[op.attributes["carried"] :]
+            each += _certain_iterations(count, going, reads, op.attributes["body"])
+    return each * (1 if _may_stop_early(body) else int(trips))
+
+
+def _may_stop_early(body: Graph) -> bool:
+    return not body.outputs[0].scalar()
+
+
+class _Stack:
+    """Copies each row's bytes. The row itself may be a view that keeps a whole state alive."""
+
+    def __init__(self, row: Value, certain_rows: int) -> None:
+        self._dtype, self._certain_rows = row.dtype, certain_rows
+        self._shape = tuple(dim if isinstance(dim, int) else 0 for dim in row.shape or ())
+        self._data, self._rows = bytearray(), 0
+
+    def append(self, row: Array) -> None:
+        if self._rows and row.shape != self._shape:
+            raise InputError(f"cannot stack shapes {self._shape} and {row.shape}")
+        self._shape, self._rows = row.shape, self._rows + 1
+        if self._rows == 1 or self._rows > self._certain_rows:
+            reserve((max(self._rows, self._certain_rows), *row.shape), row.dtype)
+        self._data += row.tobytes()
+
+    def array(self) -> Array:
+        return np.frombuffer(self._data, self._dtype).reshape(self._rows, *self._shape)
 
 
 def _loop(
     trips: Array, condition: Array, *operands: Array, body: Compiled, carried: int
 ) -> tuple[Array, ...]:
     states, captured = list(operands[:carried]), operands[carried:]
-    stacked = body.graph.outputs[1 + carried :]
-    stacks: list[list[Array]] = [[] for _ in stacked]
-    spent = _next_iteration.get() or count(1).__next__
-    token = _next_iteration.set(spent)
+    limits, iterations = active_limits(), _iterations.get() or _Iterations()
+    certain = _certain_iterations(trips, condition, captured, body.graph)
+    limits.check("loop_iterations", iterations.spent + certain, f"a loop of {certain} iterations")
+    rows = 0 if _may_stop_early(body.graph) else int(trips)
+    stacks = [_Stack(row, rows) for row in body.graph.outputs[1 + carried :]]
+    token = _iterations.set(iterations)
     try:
         for iteration in range(int(trips)):
             if not condition:
                 break
-            active_limits().check("loop_iterations", spent(), "the loop")
+            iterations.spent += 1
+            limits.check("loop_iterations", iterations.spent, "the loop")
             condition, *results = body([np.asarray(iteration, INT64), *states, *captured])
             states = results[:carried]
             for stack, row in zip(stacks, results[carried:], strict=True):
-                if stack and stack[0].shape != row.shape:
-                    raise InputError(f"cannot stack shapes {stack[0].shape} and {row.shape}")
-                reserve((iteration + 1, *row.shape), row.dtype)
                 stack.append(row)
     finally:
-        _next_iteration.reset(token)
-    return (*states, *map(_stack, stacks, stacked))
-
-
-def _stack(rows: list[Array], value: Value) -> Array:
-    if rows:
-        return np.stack(rows)
-    sizes = [dim if isinstance(dim, int) else 0 for dim in value.shape or ()]
-    return np.empty([0, *sizes], value.dtype)
+        _iterations.reset(token)
+    return (*states, *(stack.array() for stack in stacks))
 
 
 def _export_loop(

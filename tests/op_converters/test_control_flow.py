@@ -1,10 +1,12 @@
+import tracemalloc
+
 import numpy as np
 import pytest
 
 import quantir
 from quantir.comparison.exact_runtime import exact_session
 from quantir.runtime import primitives as p
-from tests.support.models import assert_close, assert_identical
+from tests.support.models import Case, assert_close, assert_identical
 from tests.support.standard import floats, ints, normal, opsets_of, parse, run
 
 
@@ -159,3 +161,102 @@ def test_the_first_scan_has_a_batch_axis():
     assert_like_onnxruntime(
         parse(text, 8), h=normal(4, 2), a=normal(4, 3, 2), b=normal(4, 3, 2) + 1
     )
+
+
+@pytest.mark.parametrize("operands", ["", "[1]"])
+def test_the_counter_and_the_condition_have_the_rank_that_the_body_declares(operands):
+    model = parse(f"""g (int64{operands} n, bool{operands} go, float[3, 2] table)
+    => (float[?, 1, 2] rows, int64[?, 2] pairs) {{
+        rows, pairs = Loop(n, go) <body = b (int64[1] i, bool[1] c)
+        => (bool[1] more, float[1, 2] row, int64[2] pair) {{
+            more = Identity(c)
+            row = Gather(table, i)
+            flag = Cast<to = 7>(c)
+            pair = Concat<axis = 0>(i, flag)
+        }}>
+    }}""")
+    shape, table = (1,) * bool(operands), normal(3, 2)
+    results = run(model, n=np.full(shape, 2), go=np.full(shape, True), table=table)
+    assert_identical(results, [table[:2, None], np.array([[0, 1], [1, 1]])])
+
+
+@pytest.mark.parametrize("trips", [0, 2])
+@pytest.mark.parametrize("row", ["Neg(s)", "Squeeze(s)"], ids=["known rank", "unknown rank"])
+def test_the_rows_of_a_loop_that_never_runs_have_their_declared_shape(trips, row):
+    model = parse(f"""g (int64 n, float[3, 2] x) => (float[3, 2] y, float[?, 3, 2] rows) {{
+        y, rows = Loop(n, "", x) <body = b (int64 i, bool c, float[3, 2] s)
+        => (bool d, float[3, 2] t, float[3, 2] row) {{ d = Identity(c) t = Abs(s) row = {row} }}>
+    }}""")
+    assert_like_onnxruntime(model, n=trips, x=normal(3, 2))
+    assert run(quantir.export(model), n=trips, x=normal(3, 2))[1].shape == (trips, 3, 2)
+
+
+def test_a_wrongly_declared_row_changes_nothing_once_the_loop_runs():
+    model = parse("""g (int64 n, float[3] x) => (float[3] y, float[?, ?] rows) {
+        y, rows = Loop(n, "", x) <body = b (int64 i, bool c, float[3] s)
+        => (bool c, float[3] s, float[7] row) { row = Neg(s) }>
+    }""")
+    assert run(model, n=2, x=normal(3))[1].shape == (2, 3)
+
+
+def test_a_scan_of_nothing_has_rows_of_the_declared_shape():
+    results = run(scan(", scan_output_axes = [1]", 21), h=normal(2), a=normal(0, 2), b=normal(2, 0))
+    assert_identical(results, [normal(2), normal(2, 0)])
+
+
+def test_stacked_rows_do_not_keep_the_states_that_they_are_views_of():
+    text = """g (float[100000] x) => (float[?] y, float[?, 1] rows)
+    <int64 n = {200}, int64[1] start = {0}, int64[1] end = {1}> {
+        y, rows = Loop(n, "", x) <body = b (int64 i, bool c, float[?] s)
+        => (bool c, float[?] t, float[1] row) { t = Neg(s) row = Slice(t, start, end) }>
+    }"""
+    model = quantir.load(parse(text), kernels="numpy")
+    x = np.ones(100_000, np.float32)
+    tracemalloc.start()
+    try:
+        rows = model.run({"x": x})["rows"]
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert rows.ravel().tolist() == [-1, 1] * 100
+    assert peak < 10 * x.nbytes
+
+
+def failing_loop(inner_trips):
+    """The second iteration of its inner loop reads out of range, which shows if work was done."""
+    return parse(f"""g (int64 n, bool go, float[1, 50] x) => (float[?, ?, 50] all) {{
+        all = Loop(n, go) <body = outer (int64 i, bool c) => (bool c, float[?, 50] rows) {{
+            rows = Loop({inner_trips}, "") <body = inner (int64 j, bool d)
+            => (bool d, float[50] row) {{ row = Gather(x, j) }}>
+        }}>
+    }}""")
+
+
+@pytest.mark.parametrize(
+    ("inner_trips", "limits"),
+    [
+        ("n", {"loop_iterations": 99}),
+        ("n", {"loop_iterations": 10_099}),
+        ('""', {}),
+        ("n", {"tensor_bytes": 10_000}),
+    ],
+)
+def test_a_loop_that_is_sure_to_exceed_a_limit_is_refused_before_the_work(inner_trips, limits):
+    model = quantir.load(failing_loop(inner_trips), limits=quantir.Limits(**limits))
+    with pytest.raises(quantir.LimitError):
+        model.run({"n": 100, "go": True, "x": normal(1, 50)})
+    assert model.run({"n": 100, "go": False, "x": normal(1, 50)})["all"].shape == (0, 0, 50)
+
+
+def test_a_loop_that_may_stop_early_is_not_judged_by_its_trip_count():
+    model = quantir.load(counting_loop("n", "go"), limits=quantir.Limits(loop_iterations=5))
+    inputs = {"n": 2**62, "go": True, "x": normal(2)}
+    assert len(model.run({**inputs, "stop": 4})["rows"]) == 5
+    with pytest.raises(quantir.LimitError, match="loop_iterations=5"):
+        model.run({**inputs, "stop": 5})
+
+
+def test_a_recurrent_layer_that_is_too_long_is_refused_by_its_length():
+    case = Case("LSTM", normal(50, 1, 2), normal(1, 8, 2), normal(1, 8, 2), symbolic=True)
+    with pytest.raises(quantir.LimitError, match=r"a loop of 50 iterations .* loop_iterations=49"):
+        case.quantir(limits=quantir.Limits(loop_iterations=49))
