@@ -34,10 +34,6 @@ def average_pool(
     strides: Ints | None = None,
 ) -> Value:  # fmt: skip
     window = window_of(kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
-    if ceil_mode and count_include_pad and pads is None:
-        # The standard's test data counts what `ceil_mode` adds as padding here. Given `pads`, as
-        # PyTorch always writes them, it is silent, and PyTorch and ONNX Runtime leave that out.
-        return _means_of_whole_windows(b, x, window)
     return b.emit(p.AVERAGE_POOL, x, window=window, count_pads=bool(count_include_pad))
 
 

@@ -110,7 +110,6 @@ class Window:
             yield padded[(slice(None), *(slice(k * d, k * d + n * s, s) for k, d, s, n in steps))]
 
     def onnx_attributes(self) -> dict[str, Any]:
-        """Explicit `pads` are never left out: without them, AveragePool counts an overhang."""
         explicit = self.auto_pad is AutoPad.NOTSET
         ends = zip(self.pads[self.rank :], self.strides, strict=True)
         # Only from opset 22 does the standard drop a last window that starts in the padding.

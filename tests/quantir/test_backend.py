@@ -11,6 +11,7 @@ from onnx.reference import ReferenceEvaluator
 
 import quantir
 from quantir import backend
+from quantir.comparison.exact_runtime import exact_session
 from tests.support.models import Case, assert_identical
 
 with warnings.catch_warnings():
@@ -39,6 +40,11 @@ NOT_WHAT_THE_GRAPH_COMPUTES = re.compile(
 # The expected softmax was rounded to float16 at each step, and ours is once. Two of 192 results
 # are then two float16 steps off, as are ONNX Runtime's.
 ROUNDED_AT_EACH_STEP = re.compile(r"test_attention_4d_causal_fp16(_expanded)?$")
+# The expected means count what ceil_mode adds as padding. PyTorch and ONNX Runtime do not, so this
+# one is checked against ONNX Runtime.
+COUNTS_THE_OVERHANG = re.compile(
+    r"test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"
+)
 
 
 def arrays(data):
@@ -86,6 +92,8 @@ def test_node(case):
             continue
         if NOT_WHAT_THE_GRAPH_COMPUTES.match(case.name):
             expected = ReferenceEvaluator(case.model).run(None, {"x": inputs[0]})
+        if COUNTS_THE_OVERHANG.match(case.name):
+            expected = exact_session(case.model, {}).run(None, {"x": inputs[0]})
         for ours, theirs in zip(prepared.run(inputs), expected, strict=True):
             assert (ours.dtype, ours.shape) == (theirs.dtype, theirs.shape)
             if "float" not in ours.dtype.name:
@@ -106,8 +114,8 @@ def test_the_exceptions_are_exactly_those_listed():
         except quantir.QuantirError as error:
             counts[refusal(error)] += 1
     assert counts == REFUSALS
-    patterns = (DRAWN, NOT_WHAT_THE_GRAPH_COMPUTES, ROUNDED_AT_EACH_STEP)
-    assert [sum(bool(p.match(case.name)) for case in CASES) for p in patterns] == [6, 18, 2]
+    patterns = (DRAWN, NOT_WHAT_THE_GRAPH_COMPUTES, ROUNDED_AT_EACH_STEP, COUNTS_THE_OVERHANG)
+    assert [sum(bool(p.match(case.name)) for case in CASES) for p in patterns] == [6, 18, 2, 1]
     assert len(CASES) == 2228
 
 
