@@ -25,11 +25,17 @@ from quantir.runtime.ir.graph import Value
 from quantir.runtime.ir.primitive import Primitive, check_dtype
 from quantir.runtime.ir.types import TensorType, with_dim
 from quantir.runtime.ir.writer import Writer
-from quantir.runtime.primitives.elementwise import ELEMENTWISE, MOD
+from quantir.runtime.primitives.elementwise import ELEMENTWISE, MOD, ROUND
+
+
+def _rounds_to_integer(source: DType, target: DType) -> bool:
+    return is_float(source) and is_integer(target) and bit_width(target) < 8
 
 
 def convert(x: Array, *, dtype: DType) -> Array:
-    """Floats round to nearest even or truncate to integers, and integers wrap."""
+    """Floats round to nearest even, but truncate to integers of 8 bits or more. Integers wrap."""
+    if _rounds_to_integer(x.dtype, dtype):
+        x = np.rint(widened(x))
     # ml_dtypes has no direct cast between most of its types.
     if is_integer(x.dtype) and (bit_width(x.dtype) < 8 or bit_width(dtype) < 8):
         x = x.astype(INT64)
@@ -44,10 +50,19 @@ def saturating_convert(x: Array, dtype: DType) -> Array:
 
 
 def _cast_contents(x: Value, *, dtype: DType) -> Array | None:
-    return x.contents if dtype in INDEX_TYPES else None
+    """Known numbers wrap as at run time. A symbol is a size, and is taken to fit 32 bits."""
+    if x.contents is None or dtype not in INDEX_TYPES:
+        return None
+    wrapped = [
+        np.int64(dim).astype(dtype).item() if isinstance(dim, int) else dim
+        for dim in x.contents.flat
+    ]
+    return np.array(wrapped, object).reshape(x.contents.shape)
 
 
 def _export_cast(w: Writer, x: Value, *, dtype: DType) -> Value:
+    if _rounds_to_integer(x.dtype, dtype):  # other runtimes truncate, or round ties away from 0
+        x = w.emit(ROUND, x if x.dtype == FLOAT64 else w.cast(x, FLOAT32))
     saturate = 0 if is_float(dtype) and bit_width(dtype) == 8 else None
     rounding = "nearest" if dtype == FLOAT8_E8M0 else None
     return w.node("Cast", x, to=to_onnx(dtype), saturate=saturate, round_mode=rounding)
