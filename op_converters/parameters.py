@@ -54,8 +54,8 @@ def onnx_layout(
         return parameters, tuple((i, block_size if i == blocked else 1) for i in range(rank))
     if x.shape is None:
         return parameters, ((axis, 1),)
-    if not -x.rank <= axis < x.rank and element_count(scale.shape) is None:
-        # A scale whose size shows only at run time can still be per-tensor, and need no axis.
+    if not -x.rank <= axis < x.rank and None in (element_count(v.shape) for v in parameters):
+        # A parameter whose size shows only at run time can still be per-tensor, and need no axis.
         return Parameters(b.scalar(scale, "the scale"), b.scalar(zero_point, "the zero point")), ()
     return parameters, ((normalize_axis(axis, x.rank), 1),)
 

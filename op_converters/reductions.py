@@ -6,12 +6,12 @@ from typing import TypeAlias
 
 import numpy as np
 
-from quantir.op_converters.axes import along_flattened
+from quantir.op_converters.axes import along_flattened, axes_or
 from quantir.op_converters.norms import lp_norm, widen
 from quantir.op_converters.registry import Node, Results, converter
 from quantir.runtime import primitives as p
 from quantir.runtime.ir.builder import Builder, Sizes
-from quantir.runtime.ir.dtypes import INT64
+from quantir.runtime.ir.dtypes import INT64, is_integer
 from quantir.runtime.ir.graph import Value
 from quantir.runtime.ir.types import Ints
 
@@ -31,7 +31,8 @@ def _norm(order: int) -> _Reducer:
 
 
 def _sum_of_squares(b: Builder, x: Value, axes: Sizes | None, keep: bool) -> Value:
-    return _sum(b, b.mul(x, x), axes, keep)
+    wide = x if is_integer(x.dtype) else widen(b, x)
+    return b.cast(_sum(b, b.mul(wide, wide), axes, keep), x.dtype)
 
 
 def _log_sum(b: Builder, x: Value, axes: Sizes | None, keep: bool) -> Value:
@@ -59,8 +60,8 @@ def _register_reduction(op_type: str, reducer: _Reducer, older: Ints, newer: Int
     ) -> Value:  # fmt: skip
         if noop_with_empty_axes:
             return reducer(b, x, axes or (), bool(keepdims))
-        listed = axes is not None and b.sizes(axes).size(0) > 0
-        return reducer(b, x, axes if listed else None, bool(keepdims))
+        listed = axes and axes_or(b, axes, lambda: b.arange(b.dim(b.shape(x), 0)))
+        return reducer(b, x, listed, bool(keepdims))
 
 
 _register_reduction("ReduceSum", _sum, (1, 11), (13,))
@@ -117,7 +118,10 @@ _register_cumulation("CumProd", (26,), product=True)
 
 
 def _hardmax(b: Builder, x: Value, axis: int) -> Value:
-    first = b.emit(p.ARG_EXTREME, x, axis=axis, largest=True, last=False, keepdims=True)
+    # An empty axis has no maximum to point at. A spare one is appended, and dropped if it wins.
+    spare = b.concat([x, b.reduce(x, p.Reduction.MAX, [axis], keepdims=True)], axis)
+    first = b.emit(p.ARG_EXTREME, spare, axis=axis, largest=True, last=False, keepdims=True)
+    first = b.slice(first, axis, 0, b.dim(x, axis))
     zeros, ones = b.broadcast(b.like(0, x), b.shape(x)), b.broadcast(b.like(1, x), b.shape(first))
     return b.emit(p.SCATTER_ELEMENTS, zeros, first, ones, axis=axis, combine=p.Combine.NONE)
 

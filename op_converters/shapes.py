@@ -2,7 +2,7 @@
 
 from itertools import accumulate
 
-from quantir.op_converters.axes import product_of_dims
+from quantir.op_converters.axes import axes_or, product_of_dims
 from quantir.op_converters.checks import checked
 from quantir.op_converters.registry import Node, Results, converter
 from quantir.runtime import primitives as p
@@ -48,7 +48,8 @@ def squeeze_by_attribute(b: Builder, x: Value, /, *, axes: Ints = ()) -> Value:
 
 @converter("Squeeze", versions=(13, 21, 23, 24, 25))
 def squeeze(b: Builder, x: Value, axes: Value | None = None, /) -> Value:
-    return b.emit(p.SQUEEZE, x) if axes is None else b.squeeze(x, axes)
+    listed = axes and axes_or(b, axes, lambda: b.flatten(b.emit(p.NONZERO, b.equal(b.shape(x), 1))))
+    return b.emit(p.SQUEEZE, x, listed)
 
 
 @converter("Unsqueeze", versions=(1, 11))
@@ -155,6 +156,17 @@ def pad(
         pads = b.emit(p.SCATTER_ELEMENTS, zeros, positions, amounts, axis=1, combine=p.Combine.NONE)
     value = b.like(0, x) if fill is None else b.scalar(fill, "constant_value")
     return b.emit(p.PAD, x, b.sizes(pads), value, mode=_pad_mode(mode))
+
+
+@converter("CenterCropPad", versions=(18,))
+def center_crop_pad(b: Builder, x: Value, target: Value, /, *, axes: Ints = ()) -> Value:
+    """A negative pad crops. Division truncates, so the odd element is at the end either way."""
+    listed = b.sizes(axes) if axes else None
+    sizes, wanted = b.gather(b.shape(x), listed, 0) if listed else b.shape(x), b.sizes(target)
+    fits = b.equal(b.shape(wanted), b.shape(sizes))
+    added = b.sub(checked(b, wanted, fits, "the shape must have a size for each axis"), sizes)
+    before = b.div(added, 2)
+    return pad(b, x, b.concat([before, b.sub(added, before)], 0), None, listed)
 
 
 def _image_dims(b: Builder, x: Value, blocksize: int, mode: str) -> list[Value]:

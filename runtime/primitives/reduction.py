@@ -24,6 +24,7 @@ from quantir.runtime.ir.types import (
     Shape,
     TensorType,
     normalize_axes,
+    normalize_axis,
     unknown_shape,
     with_dim,
 )
@@ -71,7 +72,9 @@ def _sum(x: Array, axes: Ints, keepdims: bool) -> Array:
 
 def _mean(x: Array, axes: Ints, keepdims: bool) -> Array:
     count = math.prod(x.shape[axis] for axis in axes)
-    return np.asarray(_sum(x.astype(FLOAT64) if is_integer(x.dtype) else x, axes, keepdims) / count)
+    if is_integer(x.dtype):  # which has no NaN for the mean of nothing
+        return np.asarray(_sum(x.astype(FLOAT64), axes, keepdims) / max(count, 1))
+    return np.asarray(_sum(x, axes, keepdims) / count)
 
 
 def _reduce(x: Array, axes: Array | None = None, *, kind: Reduction, keepdims: bool) -> Array:
@@ -111,6 +114,11 @@ REDUCE = Primitive("reduce", _reduce_type, _reduce, export=_export_reduce)
 
 
 def _arg_extreme(x: Array, *, axis: int, largest: bool, last: bool, keepdims: bool) -> Array:
+    if x.shape[axis] == 0:
+        none = np.zeros_like(x, INT64).sum(axis, keepdims=keepdims)
+        if none.size:
+            raise InputError(f"axis {axis} is empty, so it has no largest or smallest element")
+        return np.asarray(none)
     find = np.argmax if largest else np.argmin
     found = find(np.flip(x, axis) if last else x, axis, keepdims=keepdims)
     return np.asarray(x.shape[axis] - 1 - found if last else found, INT64)
@@ -168,6 +176,7 @@ def _cumulate_type(x: Value, axis: Value, **_: bool) -> TensorType:
 
 
 def _cumulate(x: Array, axis: Array, *, product: bool, exclusive: bool, reverse: bool) -> Array:
+    normalize_axis(int(axis), x.ndim)
     direction = slice(None, None, -1 if reverse else 1)
     rows = np.moveaxis(widened(x), int(axis), 0)[direction]
     function = np.multiply if product else np.add

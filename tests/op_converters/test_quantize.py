@@ -261,3 +261,9 @@ def test_scales_that_do_not_fit(operator, counts, attributes, message, symbolic)
 def test_output_dtype_must_agree_with_the_zero_point():
     with pytest.raises(quantir.QuantirError, match="output_dtype is int8"):
         Case("QuantizeLinear", ONE, ONE, np.uint8(0), output_dtype=TensorProto.INT8).quantir()
+
+
+def test_a_zero_point_of_unknown_length_may_be_per_tensor():
+    operands = np.float32([1, 2]), np.float32(0.5), np.uint8([3])
+    (y,) = Case("QuantizeLinear", *operands, fed=(0, 2), symbolic=True).quantir()
+    assert y.tolist() == [5, 7]
