@@ -2,10 +2,13 @@
 
 import math
 
+from quantir.op_converters.norms import widen
+from quantir.op_converters.precision import is_whole, rounded_once
 from quantir.op_converters.registry import converter
 from quantir.runtime import primitives as p
 from quantir.runtime.errors import check_choice
 from quantir.runtime.ir.builder import Builder
+from quantir.runtime.ir.dtypes import is_integer
 from quantir.runtime.ir.graph import Value
 from quantir.runtime.ir.types import check_broadcasts_to
 
@@ -16,11 +19,13 @@ def relu(b: Builder, x: Value, /) -> Value:
 
 
 @converter("LeakyRelu", versions=(6, 16))
+@rounded_once
 def leaky_relu(b: Builder, x: Value, /, *, alpha: float = 0.01) -> Value:
     return b.where(b.less(x, 0), b.mul(x, alpha), x)
 
 
 @converter("Gelu", versions=(20,))
+@rounded_once
 def gelu(b: Builder, x: Value, /, *, approximate: str = "none") -> Value:
     check_choice("approximate", approximate, ("none", "tanh"))
     if approximate == "tanh":
@@ -38,33 +43,45 @@ def prelu(b: Builder, x: Value, slope: Value, /) -> Value:
 
 
 @converter("ThresholdedRelu", versions=(10, 22))
+@rounded_once
 def thresholded_relu(b: Builder, x: Value, /, *, alpha: float = 1.0) -> Value:
     return b.where(b.less(alpha, x), x, 0)
 
 
 @converter("Elu", versions=(6, 22))
+@rounded_once
 def elu(b: Builder, x: Value, /, *, alpha: float = 1.0) -> Value:
     return b.where(b.less(x, 0), b.mul(b.emit(p.EXPM1, x), alpha), x)
 
 
 @converter("Selu", versions=(6, 22))
+@rounded_once
 def selu(
     b: Builder, x: Value, /, *, alpha: float = 1.6732631921768188, gamma: float = 1.0507010221481323
 ) -> Value:
     return b.mul(elu(b, x, alpha=alpha), gamma)
 
 
+@converter("Celu", versions=(12, 28))
+@rounded_once
+def celu(b: Builder, x: Value, /, *, alpha: float = 1.0) -> Value:
+    return b.where(b.less(x, 0), b.mul(b.emit(p.EXPM1, b.div(x, alpha)), alpha), x)
+
+
 @converter("HardSigmoid", versions=(6, 22))
+@rounded_once
 def hard_sigmoid(b: Builder, x: Value, /, *, alpha: float = 0.2, beta: float = 0.5) -> Value:
     return b.clamp(b.add(b.mul(x, alpha), beta), 0, 1)
 
 
 @converter("HardSwish", versions=(14, 22))
+@rounded_once
 def hard_swish(b: Builder, x: Value, /) -> Value:
     return b.mul(x, hard_sigmoid(b, x, alpha=1 / 6))
 
 
 @converter("Softplus", versions=(1, 22))
+@rounded_once
 def softplus(b: Builder, x: Value, /) -> Value:
     """Not `log(exp(x) + 1)` as it stands, which overflows from 89 on."""
     tail = b.emit(p.EXP, b.emit(p.NEG, b.emit(p.ABS, x)))
@@ -72,5 +89,44 @@ def softplus(b: Builder, x: Value, /) -> Value:
 
 
 @converter("Softsign", versions=(1, 22))
+@rounded_once
 def softsign(b: Builder, x: Value, /) -> Value:
     return b.div(x, b.add(b.emit(p.ABS, x), 1))
+
+
+@converter("Mish", versions=(18, 22))
+@rounded_once
+def mish(b: Builder, x: Value, /) -> Value:
+    return b.mul(x, b.emit(p.TANH, softplus(b, x)))
+
+
+@converter("Swish", versions=(24,))
+@rounded_once
+def swish(b: Builder, x: Value, /, *, alpha: float = 1.0) -> Value:
+    return b.mul(x, b.emit(p.SIGMOID, x if alpha == 1 else b.mul(x, alpha)))
+
+
+@converter("SwiGLU", versions=(28,))
+@rounded_once
+def swiglu(b: Builder, gate: Value, x: Value, /, *, alpha: float = 1.0) -> Value:
+    return b.mul(swish(b, gate, alpha=alpha), x)
+
+
+@converter("Shrink", versions=(9,))
+def shrink(b: Builder, x: Value, /, *, bias: float = 0.0, lambd: float = 0.5) -> Value:
+    real = widen(b, x)
+    exact = is_integer(x.dtype) and is_whole(bias)
+    term, shift = (x, b.constant(int(bias), x.dtype)) if exact else (real, b.like(bias, real))
+    upper = b.where(b.less(lambd, real), b.sub(term, shift), 0)
+    return b.cast(b.where(b.less(real, -lambd), b.add(term, shift), upper), x.dtype)
+
+
+# The standard has no such operators, but recurrent and fused operators name them.
+
+
+def scaled_tanh(b: Builder, x: Value, /, *, alpha: float = 1.0, beta: float = 1.0) -> Value:
+    return b.mul(b.emit(p.TANH, b.mul(x, beta)), alpha)
+
+
+def parametric_softplus(b: Builder, x: Value, /, *, alpha: float, beta: float) -> Value:
+    return b.mul(softplus(b, b.mul(x, beta)), alpha)

@@ -4,6 +4,7 @@ from functools import reduce
 
 import numpy as np
 
+from quantir.op_converters.precision import rounded_once
 from quantir.op_converters.registry import converter
 from quantir.runtime import primitives as p
 from quantir.runtime.errors import check_choice
@@ -60,7 +61,6 @@ _BINARY = {
 _VARIADIC = {
     "Max": (p.MAX, (6, 8, 12, 13)),
     "Min": (p.MIN, (6, 8, 12, 13)),
-    "Sum": (p.ADD, (6, 8, 13)),
 }
 
 
@@ -101,7 +101,14 @@ def greater_or_equal(b: Builder, x: Value, y: Value, /) -> Value:
     return b.emit(p.LESS_EQUAL, y, x)
 
 
+@converter("Sum", versions=(6, 8, 13))
+@rounded_once
+def sum_(b: Builder, first: Value, /, *others: Value) -> Value:
+    return reduce(b.add, others, first)
+
+
 @converter("Mean", versions=(6, 8, 13))
+@rounded_once
 def mean(b: Builder, first: Value, /, *others: Value) -> Value:
     return b.div(reduce(b.add, others, first), 1 + len(others))
 
@@ -152,6 +159,7 @@ def clip_by_attributes(
 
 @converter("Clip", versions=(11, 12, 13))
 def clip(b: Builder, x: Value, low: Value | None = None, high: Value | None = None, /) -> Value:
+    """An absent bound is no bound, so infinity passes it, as in PyTorch."""
     return b.clamp(x, low and b.scalar(low, "min"), high and b.scalar(high, "max"))
 
 

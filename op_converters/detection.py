@@ -6,7 +6,7 @@ from quantir.op_converters.checks import within
 from quantir.op_converters.loops import repeat
 from quantir.op_converters.registry import Node, converter
 from quantir.runtime import primitives as p
-from quantir.runtime.errors import check_choice
+from quantir.runtime.errors import ModelError, check_choice
 from quantir.runtime.ir.builder import Builder
 from quantir.runtime.ir.dtypes import FLOAT32, FLOAT_TYPES, INT64
 from quantir.runtime.ir.graph import Value
@@ -66,6 +66,8 @@ def max_roi_pool(
     check_dtype(x, FLOAT_TYPES, "the input")
     check_rank(x, 4, "the input")
     check_rank(rois, 2, "rois")
+    if len(pooled_shape) != 2 or min(pooled_shape) < 1:
+        raise ModelError(f"pooled_shape={list(pooled_shape)} must be two positive sizes")
     height, width = pooled_shape
 
     def one_region(inner: Builder, index: Value, _: list[Value]) -> list[Value]:

@@ -15,6 +15,7 @@ from quantir.op_converters.heads import (
     unpadded_keys,
 )
 from quantir.op_converters.parameters import per_tensor
+from quantir.op_converters.precision import rounded_once
 from quantir.op_converters.quantized_matmul import integer_product, real_product
 from quantir.op_converters.registry import MICROSOFT, Results, converter
 from quantir.runtime import primitives as p
@@ -33,6 +34,8 @@ class _Masking(NamedTuple):
     unidirectional: int
     penalty: float
     bias: Value | None = None
+    broadcasts: bool = False
+    """Whether `padding` may be a single column."""
 
 
 def _score_bias(
@@ -42,7 +45,9 @@ def _score_bias(
     keys = b.add(b.dim(k, 2), past and b.dim(past, 2))
     bias = b.like(0, q)
     if masking.padding is not None:
-        visible = unpadded_keys(b, masking.padding, batch, length, keys)
+        visible = unpadded_keys(
+            b, masking.padding, batch, length, keys, broadcasts=masking.broadcasts
+        )
         bias = mask_bias(b, visible, masking.penalty, q.dtype)
     if masking.unidirectional:
         aligned = b.emit(p.OR, b.equal(b.dim(k, 2), length), b.equal(length, 1))
@@ -91,6 +96,7 @@ def _self_attention(
 
 
 @converter("Attention", versions=(1,), domain=MICROSOFT)
+@rounded_once
 def attention(
     b: Builder, x: Value, weights: Value, bias: Value | None = None,
     mask_index: Value | None = None, past: Value | None = None,
@@ -103,7 +109,9 @@ def attention(
     check_choice("past_present_share_buffer", past_present_share_buffer, [0])
     check_rank(weights, 2, "the weight")
     projected = b.add(b.matmul(x, weights), bias)
-    masking = _Masking(mask_index, unidirectional, mask_filter_value, attention_bias)
+    masking = _Masking(
+        mask_index, unidirectional, mask_filter_value, attention_bias, broadcasts=True
+    )
     return _self_attention(b, projected, qkv_hidden_sizes, num_heads, past, masking, scale)
 
 
@@ -123,8 +131,10 @@ def qattention(
     x_scale, x_zero_point = per_tensor(b, input_scale, input_zero_point, x.dtype)
     sums = integer_product(b, x, x_zero_point, weight, weight_zero_point)
     projected = b.add(real_product(b, sums, x_scale, weight_scale), b.cast(bias, FLOAT32))
-    masking = _Masking(mask_index, unidirectional, mask_filter_value)
-    return _self_attention(b, b.cast(projected, bias.dtype), None, num_heads, past, masking, scale)
+    masking = _Masking(mask_index, unidirectional, mask_filter_value, broadcasts=True)
+    past = past and b.cast(past, FLOAT32)
+    results = _self_attention(b, projected, None, num_heads, past, masking, scale)
+    return [y and b.cast(y, bias.dtype) for y in results]
 
 
 def _has_rank(x: Value, rank: int) -> bool:
@@ -166,6 +176,7 @@ def _projections(
 
 
 @converter("MultiHeadAttention", versions=(1,), domain=MICROSOFT)
+@rounded_once
 def multi_head_attention(
     b: Builder, query: Value, key: Value | None = None, value: Value | None = None,
     bias: Value | None = None, key_padding_mask: Value | None = None,

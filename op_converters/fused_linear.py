@@ -4,11 +4,14 @@ from collections.abc import Callable
 
 from quantir.op_converters import activations
 from quantir.op_converters.linear import conv, gemm, scaled
+from quantir.op_converters.precision import rounded_once
 from quantir.op_converters.registry import MICROSOFT, Floats, converter
 from quantir.runtime import primitives as p
 from quantir.runtime.errors import ModelError, check_choice
 from quantir.runtime.ir.builder import Builder
+from quantir.runtime.ir.dtypes import FLOAT_TYPES
 from quantir.runtime.ir.graph import Value
+from quantir.runtime.ir.primitive import check_dtype
 from quantir.runtime.ir.types import Ints, check_broadcasts_to
 
 
@@ -18,29 +21,34 @@ def exact_gelu(b: Builder, x: Value, /) -> Value:
 
 
 @converter("BiasGelu", versions=(1,), domain=MICROSOFT)
+@rounded_once
 def bias_gelu(b: Builder, x: Value, bias: Value, /) -> Value:
     return activations.gelu(b, b.add(x, bias))
 
 
 @converter("FastGelu", versions=(1,), domain=MICROSOFT)
+@rounded_once
 def fast_gelu(b: Builder, x: Value, bias: Value | None = None, /) -> Value:
     return activations.gelu(b, b.add(x, bias), approximate="tanh")
 
 
 @converter("QuickGelu", versions=(1,), domain=MICROSOFT)
 def quick_gelu(b: Builder, x: Value, /, *, alpha: float = 1.702) -> Value:
-    return b.mul(x, b.emit(p.SIGMOID, scaled(b, x, alpha)))
+    return activations.swish(b, x, alpha=alpha)
 
 
 # Each activation, with the names of its parameters in the order of FusedConv's activation_params.
 _ACTIVATIONS: dict[str, tuple[Callable[..., Value], tuple[str, ...]]] = {
     "": (lambda b, x: x, ()),
+    "Celu": (activations.celu, ("alpha",)),
     "Clip": (Builder.clamp, ("low", "high")),
     "Elu": (activations.elu, ("alpha",)),
     "HardSigmoid": (activations.hard_sigmoid, ("alpha", "beta")),
     "HardSwish": (activations.hard_swish, ()),
     "LeakyRelu": (activations.leaky_relu, ("alpha",)),
+    "ParametricSoftplus": (activations.parametric_softplus, ("alpha", "beta")),
     "Relu": (activations.relu, ()),
+    "ScaledTanh": (activations.scaled_tanh, ("alpha", "beta")),
     "Selu": (activations.selu, ("alpha", "gamma")),
     "Sigmoid": (lambda b, x: b.emit(p.SIGMOID, x), ()),
     "Softplus": (activations.softplus, ()),
@@ -64,6 +72,7 @@ def _activated(
 
 
 @converter("FusedConv", versions=(1,), domain=MICROSOFT)
+@rounded_once
 def fused_conv(
     b: Builder, x: Value, w: Value, bias: Value | None = None, residual: Value | None = None, /, *,
     activation: str = "", activation_params: Floats = (), auto_pad: str = "NOTSET",
@@ -80,6 +89,7 @@ def fused_conv(
 
 
 @converter("FusedGemm", versions=(1,), domain=MICROSOFT)
+@rounded_once
 def fused_gemm(
     b: Builder, left: Value, right: Value, bias: Value | None = None, /, *, activation: str = "",
     activation_alpha: float | None = None, activation_beta: float | None = None,
@@ -98,9 +108,11 @@ def _arranged(b: Builder, x: Value, transposed: int, batch_transposed: int) -> V
 
 
 @converter("FusedMatMul", versions=(1,), domain=MICROSOFT)
+@rounded_once
 def fused_matmul(
     b: Builder, left: Value, right: Value, /, *, alpha: float = 1.0, transA: int = 0,
     transB: int = 0, transBatchA: int = 0, transBatchB: int = 0,
 ) -> Value:  # fmt: skip
+    check_dtype(left, FLOAT_TYPES, left.label)
     left, right = _arranged(b, left, transA, transBatchA), _arranged(b, right, transB, transBatchB)
     return scaled(b, b.matmul(left, right), alpha)

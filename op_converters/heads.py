@@ -8,7 +8,7 @@ from quantir.op_converters.checks import checked
 from quantir.runtime import primitives as p
 from quantir.runtime.errors import ModelError, UnsupportedError
 from quantir.runtime.ir.builder import Builder, Operand
-from quantir.runtime.ir.dtypes import FLOAT32, INDEX_TYPES, INT64, DType
+from quantir.runtime.ir.dtypes import FLOAT64, INDEX_TYPES, INT64, DType
 from quantir.runtime.ir.graph import Value
 from quantir.runtime.ir.primitive import check_dtype, check_rank
 
@@ -33,14 +33,18 @@ def split_heads(b: Builder, x: Value, heads: int) -> Value:
     width = x.dim(2)
     if heads < 1 or (isinstance(width, int) and width % heads):
         raise ModelError(f"{x.type} cannot be split into {heads} heads")
-    size = width // heads if isinstance(width, int) else -1
-    return b.transpose(b.reshape(x, [0, 0, heads, size], copy_zeros=True), (0, 2, 1, 3))
+    if isinstance(width, int) and width:
+        split = b.reshape(x, [0, 0, heads, width // heads], copy_zeros=True)
+    else:  # -1 would be ambiguous for an empty tensor
+        split = b.reshape(x, [b.dim(x, 0), b.dim(x, 1), heads, b.div(b.dim(x, 2), heads)])
+    return b.transpose(split, (0, 2, 1, 3))
 
 
 def merge_heads(b: Builder, x: Value) -> Value:
-    heads, size = x.dim(1), x.dim(3)
-    width = heads * size if isinstance(heads, int) and isinstance(size, int) else -1
-    return b.reshape(b.transpose(x, (0, 2, 1, 3)), [0, 0, width], copy_zeros=True)
+    rows, width = b.transpose(x, (0, 2, 1, 3)), b.mul(b.dim(x, 1), b.dim(x, 3))
+    if width.scalar():
+        return b.reshape(rows, [0, 0, width], copy_zeros=True)
+    return b.reshape(rows, [b.dim(x, 0), b.dim(x, 2), width])
 
 
 def score_scale(b: Builder, q: Value, scale: float) -> tuple[Value, float]:
@@ -48,8 +52,8 @@ def score_scale(b: Builder, q: Value, scale: float) -> tuple[Value, float]:
     if scale:
         return q, scale
     if isinstance(size := q.dim(3), int):
-        return q, size**-0.5
-    return b.div(q, b.cast(b.emit(p.SQRT, b.cast(b.dim(q, 3), FLOAT32)), q.dtype)), 1.0
+        return q, max(size, 1) ** -0.5
+    return b.div(q, b.cast(b.emit(p.SQRT, b.cast(b.dim(q, 3), FLOAT64)), q.dtype)), 1.0
 
 
 def attend(b: Builder, q: Value, k: Value, v: Value, bias: Value | None, scale: float) -> Value:
@@ -61,25 +65,42 @@ def mask_bias(b: Builder, visible: Value, penalty: float, dtype: DType) -> Value
     return b.where(visible, b.constant(0, dtype), penalty)
 
 
-def unpadded_keys(b: Builder, mask: Value, batch: Value, length: Value, keys: Value) -> Value:
-    """Which keys a padding mask leaves visible, as [batch, 1, 1 or length, keys]."""
+def unpadded_keys(
+    b: Builder, mask: Value, batch: Value, length: Value, keys: Value, *, broadcasts: bool = False
+) -> Value:
+    """Which keys a padding mask leaves visible, as [batch, 1, 1 or length, keys].
+
+    With `broadcasts` it may be a single column. That treats all keys alike, and so hides none.
+    """
     check_dtype(mask, INDEX_TYPES, "the mask")
     if mask.rank == 1:
         return _keys_between_bounds(b, b.cast(mask, INT64), batch, keys)
     if mask.rank not in (2, 3):
         raise UnsupportedError(f"a mask of rank {mask.rank} is not supported")
     expected = b.sizes([batch, keys] if mask.rank == 2 else [batch, length, keys])
-    mask = checked(b, mask, b.equal(b.shape(mask), expected), "the mask has the wrong shape")
-    return b.unsqueeze(b.less(0, mask), [1, 2] if mask.rank == 2 else [1])
+    fits, visible = b.equal(b.shape(mask), expected), b.less(0, mask)
+    if broadcasts and mask.rank == 2:
+        column = b.equal(b.dim(mask, 1), 1)
+        fits = b.emit(p.OR, fits, both(b, column, b.equal(b.shape(mask), 1)))
+        visible = b.emit(p.OR, visible, column)
+    visible = checked(b, visible, fits, "the mask has the wrong shape")
+    return b.unsqueeze(visible, [1, 2] if mask.rank == 2 else [1])
 
 
 def _keys_between_bounds(b: Builder, bounds: Value, batch: Value, keys: Value) -> Value:
-    """`bounds` holds each sequence's end, and may go on with each one's start."""
+    """`bounds` holds each sequence's end, and may go on with each one's start.
+
+    A third form goes on with 2 * batch + 2 offsets into packed sequences, which add nothing here.
+    """
     count, twice = b.dim(bounds, 0), b.mul(batch, 2)
-    known_form = b.emit(p.OR, b.equal(count, batch), b.equal(count, twice))
-    bounds = checked(b, bounds, known_form, "a mask vector must have 1 or 2 entries per sequence")
-    bounds = b.unsqueeze(b.concat([bounds, b.mul(bounds, 0)], 0), [1, 2, 3])
-    ends, starts = b.slice(bounds, 0, 0, batch), b.slice(bounds, 0, batch, twice)
+    forms = b.equal(count, b.sizes([batch, twice, b.add(b.mul(batch, 3), 2)]))
+    known_form = b.less(0, b.reduce(b.cast(forms, INT64), p.Reduction.SUM))
+    message = "a mask vector must have batch, 2 * batch or 3 * batch + 2 entries"
+    bounds = checked(b, bounds, known_form, message)
+    ends = b.slice(bounds, 0, 0, batch)
+    starts = b.slice(b.concat([bounds, b.mul(ends, 0)], 0), 0, batch, twice)
+    starts = b.where(b.equal(count, twice), starts, 0)
+    starts, ends = b.unsqueeze(starts, [1, 2, 3]), b.unsqueeze(ends, [1, 2, 3])
     key = b.arange(keys)
     return both(b, at_most(b, starts, key), b.less(key, ends))
 

@@ -112,7 +112,9 @@ def batch_normalization(
     if training_mode:
         moments = _moments(b, wide, (0, *range(2, x.rank)), keepdims=False)
         for old, new in zip((mean, variance), moments, strict=True):
-            running.append(b.add(b.mul(old, momentum), b.cast(b.mul(new, 1 - momentum), old.dtype)))
+            kept = b.mul(widen(b, old), momentum)
+            total = b.add(kept, b.cast(b.mul(new, 1 - momentum), kept.dtype))
+            running.append(b.cast(total, old.dtype))
         mean, variance = moments
     scale, bias, mean, variance = (
         _along_channels(b, v, wide) if spatial else b.cast(v, wide.dtype)

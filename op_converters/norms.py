@@ -18,9 +18,9 @@ def lp_norm(b: Builder, x: Value, order: int, total: Callable[[Value], Value]) -
     """The norm of the elements that `total` adds up."""
     if order < 1:
         raise ModelError(f"p={order} must be positive")
+    wide = x if order == 1 and is_integer(x.dtype) else widen(b, x)
     if order == 1:
-        return total(b.emit(p.ABS, x))
-    wide = widen(b, x)
+        return b.cast(total(b.emit(p.ABS, wide)), x.dtype)
     if order == 2:
         return b.cast(b.emit(p.SQRT, total(b.mul(wide, wide))), x.dtype)
     powers = b.binary(p.POW, b.emit(p.ABS, wide), order)

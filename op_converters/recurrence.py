@@ -24,10 +24,6 @@ def _affine(b: Builder, x: Value, alpha: float = 1.0, beta: float = 0.0) -> Valu
     return b.add(b.mul(x, alpha), beta)
 
 
-def _scaled_tanh(b: Builder, x: Value, alpha: float = 1.0, beta: float = 1.0) -> Value:
-    return b.mul(b.emit(p.TANH, b.mul(x, beta)), alpha)
-
-
 _ACTIVATIONS: dict[str, tuple[Callable[..., Value], Strings]] = {
     "relu": (activations.relu, ()),
     "tanh": (lambda b, x: b.emit(p.TANH, x), ()),
@@ -35,7 +31,7 @@ _ACTIVATIONS: dict[str, tuple[Callable[..., Value], Strings]] = {
     "affine": (_affine, ("alpha", "beta")),
     "leakyrelu": (activations.leaky_relu, ("alpha",)),
     "thresholdedrelu": (activations.thresholded_relu, ("alpha",)),
-    "scaledtanh": (_scaled_tanh, ("alpha", "beta")),
+    "scaledtanh": (activations.scaled_tanh, ("alpha", "beta")),
     "hardsigmoid": (activations.hard_sigmoid, ("alpha", "beta")),
     "elu": (activations.elu, ("alpha",)),
     "softsign": (activations.softsign, ()),

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeAlias
 
+from quantir.op_converters.precision import rounded_once
 from quantir.op_converters.quantized_matmul import integer_product, real_product
 from quantir.op_converters.recurrence import (
     Activation,
@@ -149,6 +150,7 @@ class _Lstm(_Gates):
 
 
 @converter("RNN", versions=(7, 14, 22))
+@rounded_once
 def rnn(
     b: Builder, x: Value, w: Value, r: Value, bias: Value | None = None,
     sequence_lens: Value | None = None, initial_h: Value | None = None, /, *,
@@ -163,6 +165,7 @@ def rnn(
 
 
 @converter("GRU", versions=(7, 14, 22))
+@rounded_once
 def gru(
     b: Builder, x: Value, w: Value, r: Value, bias: Value | None = None,
     sequence_lens: Value | None = None, initial_h: Value | None = None, /, *,
@@ -178,6 +181,7 @@ def gru(
 
 
 @converter("LSTM", versions=(7, 14, 22))
+@rounded_once
 def lstm(
     b: Builder, x: Value, w: Value, r: Value, bias: Value | None = None,
     sequence_lens: Value | None = None, initial_h: Value | None = None,

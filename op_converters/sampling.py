@@ -3,7 +3,9 @@
 import math
 
 from quantir.op_converters.axes import product_of_dims
+from quantir.op_converters.checks import checked, within
 from quantir.op_converters.norms import widen
+from quantir.op_converters.precision import rounded_once
 from quantir.op_converters.registry import converter
 from quantir.op_converters.windows import kernel_of, window_of
 from quantir.runtime import primitives as p
@@ -27,6 +29,30 @@ def grid_sample(
         p.GRID_SAMPLE, x, grid, mode=_OLD_MODES.get(mode, mode), padding_mode=padding_mode,
         align_corners=bool(align_corners),
     )  # fmt: skip
+
+
+@converter("AffineGrid", versions=(20,))
+@rounded_once
+def affine_grid(b: Builder, theta: Value, size: Value, /, *, align_corners: int = 0) -> Value:
+    """An image is taken for a volume of depth 1, so its rank need not be known at import."""
+    check_rank(theta, 3, "theta")
+    batch, spatial = b.slice(b.sizes(size), 0, 0, 1), b.slice(b.sizes(size), 0, 2)
+    rank = b.dim(spatial, 0)
+    rank = checked(b, rank, within(b, rank, 2, 3), "size must have 4 or 5 entries")
+    fits = b.equal(b.shape(theta), b.sizes([batch, rank, b.add(rank, 1)]))
+    theta = checked(b, theta, fits, "theta does not fit size")
+    volume = b.slice(b.sizes([1, spatial]), 0, -3)
+    coordinates = []
+    for axis in (2, 1, 0):
+        count = b.gather(volume, axis, 0)
+        steps, length = b.cast(b.arange(count), theta.dtype), b.cast(count, theta.dtype)
+        span = b.clamp(b.sub(length, 1), 1) if align_corners else length
+        centers = b.div(b.sub(b.add(b.mul(steps, 2), 1), length), span)
+        coordinates.append(b.broadcast(b.unsqueeze(centers, range(1, 4 - axis)), [volume, 1]))
+    points = b.reshape(b.concat(coordinates, 3), [b.reduce(volume, p.Reduction.PROD), 3])
+    columns = b.transpose(theta, (0, 2, 1))
+    turned = b.matmul(b.slice(points, 1, 0, rank), b.slice(columns, 1, 0, -1))
+    return b.reshape(b.add(turned, b.slice(columns, 1, -1)), [batch, spatial, rank])
 
 
 def _deformed_grid(b: Builder, x: Value, offset: Value, window: p.Window, groups: int) -> Value:

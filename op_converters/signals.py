@@ -1,11 +1,14 @@
-"""Fourier transforms and mel filters. The window operators are expanded from their definitions."""
+"""Fourier transforms, windows and mel filters."""
+
+import math
 
 from quantir.op_converters.checks import checked, within
-from quantir.op_converters.registry import converter
+from quantir.op_converters.precision import rounded_once
+from quantir.op_converters.registry import Floats, converter
 from quantir.runtime import primitives as p
 from quantir.runtime.ir import dtypes
 from quantir.runtime.ir.builder import Builder
-from quantir.runtime.ir.dtypes import FLOAT64, INT64
+from quantir.runtime.ir.dtypes import FLOAT32, FLOAT64, INT64
 from quantir.runtime.ir.graph import Value
 from quantir.runtime.ir.primitive import check_rank
 
@@ -38,6 +41,7 @@ def dft_by_attribute(
 
 
 @converter("STFT", versions=(17,))
+@rounded_once
 def stft(
     b: Builder, signal: Value, frame_step: Value, window: Value | None = None,
     frame_length: Value | None = None, /, *, onesided: int = 1,
@@ -62,6 +66,40 @@ def stft(
     return b.emit(
         p.DFT, frames, length, b.constant(2, INT64), inverse=False, onesided=bool(onesided)
     )
+
+
+def _cosine_window(b: Builder, size: Value, weights: Floats, periodic: int, to: int) -> Value:
+    """The sum of `weights[k] * cos(k * angle)`, with the angle going once round the circle."""
+    dtype, count = dtypes.from_onnx(to), _count(b, size)
+    period = b.cast(count if periodic else b.sub(count, 1), FLOAT64)
+    angles = b.mul(b.cast(b.arange(count), FLOAT64), b.div(math.tau, period))
+    total = b.constant(weights[0], FLOAT64)
+    for k, weight in enumerate(weights[1:], 1):
+        total = b.add(total, b.mul(b.emit(p.COS, b.mul(angles, k)), weight))
+    if dtypes.is_integer(dtype):  # so that a peak of 1 - 1e-16 is not truncated to 0
+        total = b.cast(total, FLOAT32)
+    return b.cast(total, dtype)
+
+
+def _register_window(op_type: str, *weights: float) -> None:
+    @converter(op_type, versions=(17,))
+    def convert(
+        b: Builder, size: Value, /, *, output_datatype: int = 1, periodic: int = 1
+    ) -> Value:
+        return _cosine_window(b, size, weights, periodic, output_datatype)
+
+
+_register_window("BlackmanWindow", 0.42, -0.5, 0.08)
+_register_window("HammingWindow", 25 / 46, -21 / 46)
+_register_window("HannWindow", 0.5, -0.5)
+
+
+@converter("HammingWindow", versions=(29,))
+def hamming_window(
+    b: Builder, size: Value, /, *, alpha: float = 0.5400000214576721,
+    beta: float = 0.46000000834465027, output_datatype: int = 1, periodic: int = 1,
+) -> Value:  # fmt: skip
+    return _cosine_window(b, size, (alpha, -beta), periodic, output_datatype)
 
 
 @converter("MelWeightMatrix", versions=(17,))

@@ -54,7 +54,9 @@ def _erf_series(x: Array) -> Array:
     total = np.ones_like(x)
     for term in range(120, 0, -1):
         total = 1 + total * (2 * x * x) / (2 * term + 1)
-    return np.asarray(np.clip(total * x * np.exp(-x * x) * (2 / math.sqrt(math.pi)), -1, 1))
+    result = np.clip(total * x * np.exp(-x * x) * (2 / math.sqrt(math.pi)), -1, 1)
+    # Exactly 1 at the ends, since GELU multiplies whatever is missing by x.
+    return np.asarray(np.where(np.abs(x) == 6, np.sign(x), result))
 
 
 def sigmoid(x: Array) -> Array:

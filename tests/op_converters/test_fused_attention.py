@@ -15,7 +15,7 @@ from tests.support.fused import (
 )
 from tests.support.models import Case, assert_close, assert_identical
 
-MASKS = ["none", "ends", "ends and starts", "per key", "per pair"]
+MASKS = ["none", "ends", "ends and starts", "ends and offsets", "per key", "per pair"]
 few = settings(max_examples=12)
 
 
@@ -28,6 +28,9 @@ def padding_mask(rng, form, batch, length, keys):
         return ends.astype(np.int32)
     if form == "ends and starts":
         return np.concatenate([ends, rng.integers(0, keys - length + 1, batch)]).astype(np.int32)
+    if form == "ends and offsets":
+        offsets = np.arange(batch + 1)
+        return np.concatenate([ends, offsets * length, offsets * keys]).astype(np.int32)
     mask = rng.integers(0, 2, (batch, keys) if form == "per key" else (batch, length, keys))
     mask[..., 0] = 1
     return mask.astype(np.int32)
@@ -198,7 +201,7 @@ def test_attention_refuses_by_name(rng, attribute):
 
 
 @pytest.mark.parametrize("symbolic", [False, True])
-@pytest.mark.parametrize("shape", [(3,), (8,), (2, 4), (3, 2), (2, 2, 3), (2, 1, 3, 3)])
+@pytest.mark.parametrize("shape", [(3,), (7,), (2, 4), (3, 2), (2, 2, 3), (2, 1, 3, 3)])
 def test_a_mask_that_does_not_fit_is_an_error(rng, shape, symbolic):
     with pytest.raises(quantir.QuantirError, match="mask"):
         self_attention(rng, np.ones(shape, np.int32), symbolic=symbolic).quantir()
@@ -215,3 +218,27 @@ def test_a_position_outside_the_caches_is_an_error(rng, position):
     operands = floats(rng, 1, 2, 4), np.array([position]), *floats(rng, 2, 10, 2)
     with pytest.raises(quantir.InputError, match="index"):
         Case("com.microsoft.RotaryEmbedding", *operands, fed=(0, 1)).quantir()
+
+
+@pytest.mark.parametrize("symbolic", [False, True])
+@pytest.mark.parametrize("column", [[[0], [1]], [[0]]])
+def test_attention_takes_a_mask_of_one_column_for_no_mask(rng, column, symbolic):
+    operands = floats(rng, 2, 3, 4), floats(rng, 4, 12), floats(rng, 12), np.int32(column)
+    options = {"num_heads": 2, "mask_filter_value": -1e30, "fed": (0, 3), "symbolic": symbolic}
+    assert_agrees(Case("com.microsoft.Attention", *operands, **options))
+
+
+@pytest.mark.parametrize("unidirectional", [0, 1])
+def test_a_penalty_beyond_float16_neither_gives_nan_nor_reveals_the_future(unidirectional):
+    zeros, values = np.zeros((1, 3, 1), np.float16), np.float16([[[3], [6], [12]]])
+    operands = zeros, zeros, values, None, np.int32([[0, 0, unidirectional]])
+    options = {"num_heads": 1, "mask_filter_value": -1e9, "unidirectional": unidirectional}
+    (y,) = Case("com.microsoft.MultiHeadAttention", *operands, **options).quantir()
+    assert y.ravel().tolist() == ([3, 4.5, 12] if unidirectional else [7, 7, 7])
+
+
+def test_no_tokens_of_a_width_that_is_unknown_at_import():
+    empty = np.zeros((2, 0, 4), np.float32)
+    options = {"num_heads": 2, "fed": (0, 1, 2), "symbolic": True}
+    case = Case("com.microsoft.MultiHeadAttention", empty, empty, empty, **options)
+    assert_identical(case.quantir(), [empty])

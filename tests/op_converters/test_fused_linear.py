@@ -9,6 +9,8 @@ from tests.support.models import Case, assert_close
 ACTIVATIONS = {"Relu": [], "Sigmoid": [], "Tanh": [], "LeakyRelu": [0.3], "HardSigmoid": [0.3, 0.4]}
 GEMM_ONLY = {
     "Elu": [0.7],
+    "ParametricSoftplus": [0.7, 1.5],
+    "ScaledTanh": [0.7, 1.5],
     "Selu": [1.2, 0.8],
     "Softplus": [],
     "Softsign": [],
