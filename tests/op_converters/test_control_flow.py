@@ -1,11 +1,10 @@
-import tracemalloc
-
 import numpy as np
 import pytest
 
 import quantir
 from quantir.comparison.exact_runtime import exact_session
 from quantir.runtime import primitives as p
+from tests.support.memory import peak_memory
 from tests.support.models import Case, assert_close, assert_identical
 from tests.support.standard import floats, ints, normal, opsets_of, parse, run
 
@@ -212,14 +211,10 @@ def test_stacked_rows_do_not_keep_the_states_that_they_are_views_of():
     }"""
     model = quantir.load(parse(text), kernels="numpy")
     x = np.ones(100_000, np.float32)
-    tracemalloc.start()
-    try:
+    with peak_memory() as peak:
         rows = model.run({"x": x})["rows"]
-        _, peak = tracemalloc.get_traced_memory()
-    finally:
-        tracemalloc.stop()
     assert rows.ravel().tolist() == [-1, 1] * 100
-    assert peak < 10 * x.nbytes
+    assert peak() < 10 * x.nbytes
 
 
 def failing_loop(inner_trips):
