@@ -22,7 +22,7 @@ from quantir.importer.ordering import sorted_nodes
 from quantir.importer.tensors import TensorReader
 from quantir.op_converters.registry import Node, Results
 from quantir.runtime.errors import (
-    DATA_ERRORS,
+    NUMERIC_ERRORS,
     LimitError,
     ModelError,
     QuantirError,
@@ -146,7 +146,7 @@ class _Conversion:
             _check_new_name(tensor.name, scope)
             try:
                 _bind(scope, tensor.name, self.reader.value(b, tensor))
-            except (QuantirError, *DATA_ERRORS) as error:
+            except (QuantirError, *NUMERIC_ERRORS) as error:
                 self.block(None, error, f"tensor '{tensor.name}': ")
                 scope.values[tensor.name] = _LOST
         declared = {info.name: info for info in (*proto.value_info, *proto.output)}
@@ -194,9 +194,12 @@ class _Conversion:
             raise error if scope.depth else LimitError(f"{origin}: {error}") from error.__cause__
         except _BlockedError:
             pass
-        except (QuantirError, *DATA_ERRORS) as error:
+        except (QuantirError, *NUMERIC_ERRORS) as error:
             context = f"{node.op_type} in its definition: " if scope.caller else ""
             self.block(scope.caller or origin, error, context)
+        except Exception as error:
+            error.add_note(f"while converting {origin}")
+            raise
         else:
             return True
         for subgraph in graphs.values():

@@ -4,6 +4,7 @@ import posixpath
 import re
 from dataclasses import dataclass, replace
 from pathlib import Path
+from urllib.parse import unquote
 
 import onnx
 
@@ -11,6 +12,10 @@ from quantir.importer.external_data import data_locations
 from quantir.runtime.errors import InputError, QuantirError
 
 SCHEME = "hf://"
+_ADDRESS = re.compile(
+    r"(?:(?P<type>model|dataset|space|kernel)s/)?+(?!buckets/)(?P<repo>[^/@]+/[^/@]+)"
+    r"(?:@(?P<revision>refs/(?:pr|convert)/[^/]+|[^/]+))?/(?P<path>.+)"
+)
 
 
 @dataclass(frozen=True)
@@ -22,24 +27,20 @@ class HubFile:
 
     @staticmethod
     def named(source: str) -> "HubFile":
-        try:
-            from huggingface_hub import parse_hf_uri  # noqa: PLC0415 (an optional dependency)
-        except ImportError as error:
-            raise QuantirError(
-                f"{SCHEME} needs a recent huggingface_hub: install quantir's 'hub' extra"
-            ) from error
-        fault = f"'{source}' does not have the form {SCHEME}owner/repo/path.onnx"
-        try:
-            uri = parse_hf_uri(source)
-        except ValueError as error:
-            raise InputError(f"{fault}: {error}") from error
-        if uri.is_bucket or not uri.path_in_repo or not _is_inside(uri.path_in_repo):
-            raise InputError(fault)
-        return HubFile(uri.type, uri.id, uri.revision, uri.path_in_repo)
+        # The hub's own parser is newer than the versions that transformers 4 and optimum allow.
+        match = _ADDRESS.fullmatch(source.removeprefix(SCHEME))
+        if match is None or not _is_inside(match["path"]):
+            raise InputError(f"'{source}' does not have the form {SCHEME}owner/repo/path.onnx")
+        revision = match["revision"] and unquote(match["revision"])
+        return HubFile(match["type"] or "model", match["repo"], revision, match["path"])
 
     def download(self) -> Path:
-        from huggingface_hub import hf_hub_download  # noqa: PLC0415 (an optional dependency)
-
+        try:
+            from huggingface_hub import hf_hub_download  # noqa: PLC0415 (an optional dependency)
+        except ImportError as error:
+            raise QuantirError(
+                f"{SCHEME} needs huggingface_hub: install quantir's 'hub' extra"
+            ) from error
         try:
             path = hf_hub_download(
                 self.repo, self.path, repo_type=self.repo_type, revision=self.revision

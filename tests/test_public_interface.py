@@ -1,12 +1,16 @@
 """Pins the names, signatures and flags that stay supported.
 
-Nothing in public_interface.txt may change or go. A new name, keyword or flag is added to it.
+No line of public_interface.txt may change or go. What gains a keyword, a field or a choice gets a
+new line beside the old one.
 """
 
 import argparse
 import dataclasses
 import inspect
+import re
 from pathlib import Path
+
+import pytest
 
 import quantir
 from quantir import backend, quantizer
@@ -77,6 +81,44 @@ def interface():
             yield f"quantir {name} {' '.join(action.option_strings) or action.metavar}{choices}"
 
 
-def test_the_interface_is_the_pinned_one():
-    pinned = Path(__file__).with_name("public_interface.txt").read_text("utf-8").splitlines()
-    assert list(interface()) == pinned
+PINNED = Path(__file__).with_name("public_interface.txt").read_text("utf-8").splitlines()
+
+
+def parts(line):
+    """What a line describes, the items that count by position, and the others."""
+    head, items = re.fullmatch(r"(.*?)(?:(?:\(|: | \{)(.*?)[)}]?)?", line).groups("")
+    ordered, _, keywords = items.partition("*, ")
+    return head, re.findall(r"[^, ]+", ordered), set(re.findall(r"[^, ]+", keywords))
+
+
+def still_holds(pinned, line):
+    (head, ordered, keywords), (its_head, its_ordered, its_keywords) = parts(pinned), parts(line)
+    added = {*its_ordered[len(ordered) :], *its_keywords} - keywords
+    optional = "(" not in line or all("=" in item for item in added)
+    kept = ordered == its_ordered[: len(ordered)] and keywords <= its_keywords
+    return head == its_head and kept and optional
+
+
+def test_the_whole_interface_is_pinned():
+    assert [line for line in interface() if line not in PINNED] == []
+
+
+def test_every_pinned_line_still_holds():
+    lines = list(interface())
+    outdated = [old for old in PINNED if old not in lines]
+    assert [old for old in outdated if not any(still_holds(old, new) for new in lines)] == []
+
+
+@pytest.mark.parametrize(
+    ("line", "holds"),
+    [
+        ("f(a, b=1, *, c=2, d=3)", True),
+        ("f(a, b=1, *, c=2, d)", False),
+        ("f(a, b=1, *, c=3)", False),
+        ("f(b=1, a, *, c=2)", False),
+        ("f(a, *, b=1, c=2)", False),
+        ("g(a, b=1, *, c=2)", False),
+    ],
+)
+def test_only_optional_additions_keep_a_line(line, holds):
+    assert still_holds("f(a, b=1, *, c=2)", line) == holds

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 from quantir.exporter.nodes import Body, Node
 from quantir.exporter.opsets import lowest_opset
 from quantir.runtime import primitives as p
-from quantir.runtime.errors import DATA_ERRORS, QuantirError, UnsupportedError, explain
+from quantir.runtime.errors import NUMERIC_ERRORS, QuantirError, UnsupportedError, explain
 from quantir.runtime.ir.builder import END, Builder
 from quantir.runtime.ir.dtypes import FLOAT32, INT32, INT64, DType, bit_width, is_float
 from quantir.runtime.ir.folding import evaluate
@@ -72,7 +72,7 @@ class Lowering(Builder):
             return self.emit_many(op.primitive, *operands, **op.attributes)
         except QuantirError as error:
             raise type(error)(f"cannot export {op.where}: {error}") from error
-        except DATA_ERRORS as error:
+        except NUMERIC_ERRORS as error:
             raise UnsupportedError(f"cannot export {op.where}: {explain(error)}") from error
 
     def _own(self, outputs: list[Value], graph: Graph) -> list[Value]:

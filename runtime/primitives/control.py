@@ -11,7 +11,7 @@ from quantir.runtime.errors import InputError, ModelError
 from quantir.runtime.ir.dtypes import BOOL, INT64, Array
 from quantir.runtime.ir.graph import Graph, Value
 from quantir.runtime.ir.primitive import Primitive, check_dtype, check_rank, common_dtype
-from quantir.runtime.ir.types import TensorType, either_shape
+from quantir.runtime.ir.types import TensorType, either_shape, plain, symbolic
 from quantir.runtime.ir.writer import Writer
 from quantir.runtime.limits import active_limits, reserve
 
@@ -75,9 +75,10 @@ def _loop_type(
         TensorType(common_dtype(first, later), either_shape(first.shape, later.shape))
         for first, later in zip(operands[:carried], body.outputs[1:], strict=False)
     ]
+    # With no iteration, a row's symbolic sizes come out as 0, so they prove nothing.
+    rows = ((value.dtype, plain(value.shape)) for value in body.outputs[1 + carried :])
     stacks = [
-        TensorType(value.dtype, None if value.shape is None else (None, *value.shape))
-        for value in body.outputs[1 + carried :]
+        TensorType(dtype, None if row is None else (None, *symbolic(row))) for dtype, row in rows
     ]
     return (*states, *stacks)
 

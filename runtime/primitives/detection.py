@@ -80,6 +80,8 @@ def _roi_align(
     """With `samples=0`, each bin is sampled about once per pixel."""
     if ((images < 0) | (images >= len(x))).any():
         raise InputError(f"a batch index is out of range for a batch of {len(x)}")
+    if len(rois) and 0 in x.shape[2:]:
+        raise InputError("cannot sample an empty image")
     pixels = np.ascontiguousarray(channels_last(widened(x)))
     corners = widened(rois)[:, [1, 0, 3, 2]] * scale - (0.5 if half_pixel else 0)
     if not np.isfinite(corners).all():

@@ -340,6 +340,8 @@ def _pad(x: Array, pads: Array, fill: Array, *, mode: PadMode) -> Array:
     kept = np.asarray(x[tuple(crop)])
     if mode is not PadMode.CONSTANT and x.ndim:
         widths = [(max(before, 0), max(after, 0)) for before, after in pairs]
+        if any(not size and max(pair) for size, pair in zip(kept.shape, widths, strict=True)):
+            raise InputError(f"an empty axis cannot be padded in the mode '{mode.value}'")
         padded: Array = np.pad(kept, widths, mode.value)
         if list(padded.shape) != shape:
             raise InputError(f"pads {pads.tolist()} remove more than shape {list(x.shape)} has")

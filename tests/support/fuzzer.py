@@ -218,22 +218,23 @@ def run_mutant(graph, inputs, library):
     return results
 
 
-def is_near_overflow(array):
-    """Whether sums of these numbers may overflow in one order and not in another."""
-    if array is None or not is_float(array.dtype):
-        return False
-    sizes = np.abs(array.astype(np.float64))
-    return np.any((sizes > 1e30) & (sizes < np.inf))
+def extreme_sizes(arrays):
+    """The magnitudes near or past float32's largest that some of the arrays hold."""
+    reals = [x.astype(np.float64).ravel() for x in arrays if x is not None and is_float(x.dtype)]
+    sizes = np.abs(np.concatenate([[], *reals]))
+    return sizes[sizes > 1e30]
 
 
-def check_same(name, actual, expected, near_overflow):
+def check_same(name, actual, expected, extremes):
     assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape), name
     if not is_float(expected.dtype):
         np.testing.assert_array_equal(actual, expected, name)
         return
     share = max(1e-4, 2 * float(ml_dtypes.finfo(expected.dtype).eps))
     actual, expected = actual.astype(np.float64), expected.astype(np.float64)
-    if near_overflow:
+    if np.isinf(extremes).any():  # infinity times a weight that may underflow is NaN or infinity
+        actual, expected = (np.where(np.isinf(x), np.nan, x) for x in (actual, expected))
+    if np.isfinite(extremes).any():  # a sum may overflow in one order and not in another
         finite = np.isfinite(actual) & np.isfinite(expected)
         actual, expected = actual[finite], expected[finite]
     sizes = np.abs(expected[np.isfinite(expected) & (expected != 0)])
@@ -261,7 +262,7 @@ def outcome(seed):
     if all(op.primitive.deterministic for op in graph.walk()):
         arrays = [*mutant.inputs.values(), *(v.constant for op in graph.walk() for v in op.inputs)]
         for name, expected in defined.items():
-            check_same(name, native[name], expected, any(map(is_near_overflow, arrays)))
+            check_same(name, native[name], expected, extreme_sizes(arrays))
     return "ran"
 
 
