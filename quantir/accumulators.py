@@ -1,27 +1,44 @@
 """Names the int32 sums of integer products, which have no name in ONNX."""
 
-from collections import Counter
+from collections import defaultdict
+from collections.abc import Container, Sequence
+from itertools import count
 
 from quantir.runtime import primitives as p
-from quantir.runtime.ir.graph import Graph, Value
+from quantir.runtime.ir.graph import Graph, Op, Value
 from quantir.runtime.ir.uses import needed_ops
 
 
-def accumulators(graph: Graph) -> dict[str, dict[str, Value]]:
-    """By each node's first output: its sums, as OUTPUT:accumulator, OUTPUT:accumulator2, ..."""
-    found: dict[str, dict[str, Value]] = {}
-    counts: Counter[str] = Counter()
-    for op in needed_ops(graph.ops, graph.tensors.values()):
-        if op.primitive in (p.MATMUL_INTEGER, p.CONV_INTEGER) and op.origin is not None:
-            node, name = op.origin.output, None
-            while name is None or name in graph.tensors:
-                counts[node] += 1
-                name = f"{node}:accumulator{counts[node] if counts[node] > 1 else ''}"
-            found.setdefault(node, {})[name] = op.output
+def accumulators(graph: Graph, dumped: Container[str] = ()) -> dict[str, dict[str, Value]]:
+    """By each node's first output: its sums, as OUTPUT:accumulator, OUTPUT:accumulator2, ...
+
+    Older dumps also number the bare sums of a layer whose bias is cut back, and so have a name
+    more. Where `dumped` has that name, their numbering is used.
+    """
+    found = {}
+    for node, products in _products(graph).items():
+        numbered = (f"{node}:accumulator{n if n > 1 else ''}" for n in count(1))
+        free = (name for name in numbered if name not in graph.tensors)
+        names = [next(free) for _ in products]
+        sums = [op.output for op in products if names[-1] in dumped or not _is_bare(op, products)]
+        found[node] = dict(zip(names, sums, strict=False))
     return found
 
 
-def every_tensor(graph: Graph) -> dict[str, Value]:
+def every_tensor(graph: Graph, dumped: Container[str] = ()) -> dict[str, Value]:
     """The ONNX tensors and the accumulators, by name."""
-    sums = {name: v for named in accumulators(graph).values() for name, v in named.items()}
+    sums = {name: v for named in accumulators(graph, dumped).values() for name, v in named.items()}
     return {**graph.tensors, **sums}
+
+
+def _products(graph: Graph) -> dict[str, list[Op]]:
+    products = defaultdict(list)
+    for op in needed_ops(graph.ops, graph.tensors.values()):
+        if op.primitive in (p.MATMUL_INTEGER, p.CONV_INTEGER) and op.origin is not None:
+            products[op.origin.output].append(op)
+    return products
+
+
+def _is_bare(op: Op, others: Sequence[Op]) -> bool:
+    """Sums that serve only the float result, to which a bias too large for int32 is added whole."""
+    return any(len(other.inputs) == 5 and other.inputs[:4] == op.inputs for other in others)
