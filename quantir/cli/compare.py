@@ -18,6 +18,7 @@ from quantir.comparison.saturation import REMEDY, Saturation
 from quantir.files import atomic_write
 from quantir.importer.loading import read_model
 from quantir.importer.pipeline import import_as_written
+from quantir.runtime.errors import QuantirError
 from quantir.runtime.ir.printer import printable
 from quantir.runtime.limits import enforcing
 
@@ -65,6 +66,7 @@ def execute(arguments: argparse.Namespace) -> int:
         fuse_qdq=arguments.fuse_qdq,
         limits=limits,
     )
+    differs = result.first_mismatch is not None
     if arguments.html is not None:
         with atomic_write(arguments.html) as page:
             page.write(render_page(result, Path(arguments.model).name).encode())
@@ -73,8 +75,10 @@ def execute(arguments: argparse.Namespace) -> int:
     else:
         _print_report(result, arguments.all)
         if arguments.save_case is not None:
-            _print_paragraph("No case was saved." if result.ok else "Saved that node as a case.")
-    return 0 if result.ok else 1
+            _print_paragraph("Saved that node as a case." if differs else "No case was saved.")
+    if not (differs or result.ok):
+        raise QuantirError("no node could be checked")
+    return int(differs)
 
 
 def _print_paragraph(text: str) -> None:

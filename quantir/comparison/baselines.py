@@ -9,8 +9,8 @@ import onnx
 from numpy.typing import ArrayLike
 from onnx import TensorProto, helper, numpy_helper
 
-from quantir.comparison.bounds import Bound, NodeData, doubt_about_onnxruntime
 from quantir.comparison.cases import Case
+from quantir.comparison.doubts import Doubt, NodeData, doubt_about_onnxruntime
 from quantir.comparison.exact_runtime import exact_session, import_onnxruntime
 from quantir.feeds import as_type
 from quantir.runtime.errors import InputError
@@ -32,8 +32,8 @@ class Baseline(Protocol):
     def results(self, cut: Callable[[], Case], ours: Mapping[str, Array]) -> dict[str, Array]:
         """Its versions of the tensors in `ours`, which the node that `cut` gives has made."""
 
-    def doubt(self, data: NodeData) -> Bound | None:
-        """A wider bound, within which a difference proves nothing."""
+    def doubt(self, data: NodeData) -> Doubt | None:
+        """Why a difference in this node may be the baseline's own doing."""
 
 
 class ExactRuntime:
@@ -69,7 +69,7 @@ class ExactRuntime:
             for name, array in zip(names, arrays, strict=True)
         }
 
-    def doubt(self, data: NodeData) -> Bound | None:
+    def doubt(self, data: NodeData) -> Doubt | None:
         return doubt_about_onnxruntime(data)
 
 
@@ -111,5 +111,5 @@ class Dump:
         except InputError:
             return array  # which is then reported as being of another type
 
-    def doubt(self, data: NodeData) -> Bound | None:
+    def doubt(self, data: NodeData) -> Doubt | None:
         return None

@@ -2,8 +2,8 @@
 
 import os
 import re
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import onnx
@@ -55,7 +55,7 @@ class CaseCutter:
     """Stored tensors and constants are copied from the file, so a case does not rest on quantir."""
 
     def __init__(self, file: ModelFile) -> None:
-        self._proto = file.proto
+        self._file, self._proto = file, file.proto
         self._opsets = read_opsets(file.proto.opset_import)
         self._reader = TensorReader(file.path)
         self._stored = {tensor.name: tensor for tensor in file.proto.graph.initializer}
@@ -67,20 +67,11 @@ class CaseCutter:
     def cut(self, node: onnx.NodeProto, arrays: Mapping[str, Array], fixed: set[str]) -> Case:
         """`arrays` has what the node reads. The `fixed` ones are stored in the case."""
         model = onnx.ModelProto(ir_version=max(4, min(self._proto.ir_version, 11)))
-        graph, inputs = model.graph, {}
+        graph = model.graph
         graph.name = re.sub(r"\W", "_", node.op_type)
         # With exact sizes, shape inference could reject a branch that these inputs never take.
         nested = any(subgraphs(node))
-        for name in names_read(node):
-            if name in self._stored:
-                graph.initializer.append(self._stored[name])
-            elif name in self._constants:
-                graph.node.append(self._constants[name])
-            elif name in fixed:
-                graph.initializer.append(numpy_helper.from_array(arrays[name], name))
-            else:
-                inputs[name] = arrays[name]
-                graph.input.append(_declared(name, arrays[name], sized=not nested))
+        inputs = self._provide(graph, names_read(node), arrays, fixed, sized=not nested)
         graph.node.append(node)
         graph.output.extend(map(helper.make_empty_tensor_value_info, filter(None, node.output)))
         model.functions.extend(self._proto.functions)
@@ -97,6 +88,50 @@ class CaseCutter:
             opsets[""] = max(_SETTLED_OPSET, 0 if operator.domain else operator.version)
         model.opset_import.extend(helper.make_opsetid(*entry) for entry in opsets.items())
         return Case(model, inputs)
+
+    def cut_body(
+        self,
+        body: onnx.GraphProto,
+        arguments: Sequence[Array],
+        arrays: Mapping[str, Array],
+        fixed: set[str],
+    ) -> tuple[ModelFile, dict[str, Array]]:
+        """A subgraph as a model, and its inputs. `arrays` has what it reads from outside."""
+        model = onnx.ModelProto(ir_version=self._proto.ir_version)
+        model.opset_import.extend(self._proto.opset_import)
+        model.functions.extend(self._proto.functions)
+        graph, stored = model.graph, {tensor.name for tensor in body.initializer}
+        names = [info.name for info in body.input if info.name not in stored]
+        inputs = dict(zip(names, arguments, strict=True))
+        graph.input.extend(_declared(name, array) for name, array in inputs.items())
+        outer = names_read(helper.make_node("If", [], [], body=body))
+        inputs |= self._provide(graph, outer, arrays, fixed, sized=True)
+        graph.initializer.extend(body.initializer)
+        graph.node.extend(body.node)
+        graph.output.extend(helper.make_empty_tensor_value_info(x.name) for x in body.output)
+        return replace(self._file, proto=model), inputs
+
+    def _provide(
+        self,
+        graph: onnx.GraphProto,
+        names: Iterable[str],
+        arrays: Mapping[str, Array],
+        fixed: set[str],
+        sized: bool,
+    ) -> dict[str, Array]:
+        """Define `names` in `graph`. Gives those that have become its inputs."""
+        inputs = {}
+        for name in names:
+            if name in self._stored:
+                graph.initializer.append(self._stored[name])
+            elif name in self._constants:
+                graph.node.append(self._constants[name])
+            elif name in fixed:
+                graph.initializer.append(numpy_helper.from_array(arrays[name], name))
+            else:
+                inputs[name] = arrays[name]
+                graph.input.append(_declared(name, arrays[name], sized))
+        return inputs
 
 
 def is_constant(node: onnx.NodeProto) -> bool:

@@ -8,18 +8,17 @@ import onnx.inliner
 from numpy.typing import ArrayLike
 from threadpoolctl import threadpool_limits
 
-from quantir.accumulators import every_tensor
 from quantir.comparison.baselines import Dump, ExactRuntime
 from quantir.comparison.differences import Difference, measure
 from quantir.comparison.float_original import quantization_errors
-from quantir.comparison.node_checks import NodeChecker
+from quantir.comparison.node_checks import Checking, NodeChecker
 from quantir.comparison.results import Comparison, Status
 from quantir.comparison.saturation import Saturation, diagnose
 from quantir.feeds import checked_inputs
 from quantir.importer.loading import ModelFile, Source, read_model
 from quantir.importer.passes.dead_code import remove_dead_code
 from quantir.importer.pipeline import import_as_written, optimize
-from quantir.model import Model, load
+from quantir.model import load
 from quantir.runtime.engine import Engine
 from quantir.runtime.errors import InputError
 from quantir.runtime.ir.dtypes import Array
@@ -50,19 +49,23 @@ def compare(
         file, written = _imported(source)
         names = [value.name for value in written.inputs]
         arrays = dict(zip(names, checked_inputs(written, inputs), strict=True))
-        model = Model(optimize(written, fuse_qdq=fuse_qdq).graph, engine)
+        baseline = ExactRuntime(written) if against is None else Dump(against)
+        checker = NodeChecker(
+            file, written, arrays, Checking(baseline, engine, fuse_qdq, save_case)
+        )
+        for name, array in arrays.items():
+            checker.nans.record(f"the input '{name}'", {name: array})
+        model = checker.model
         errors: dict[str, Difference] = {}
         if float_model is not None:
             original = load(float_model, kernels=kernels, threads=threads, limits=limits)
             errors = quantization_errors(written, model, original, arrays)
-        baseline = ExactRuntime(written) if against is None else Dump(against)
-        notes = _notes_on_dump(baseline, model, arrays) if isinstance(baseline, Dump) else []
-        checker = NodeChecker(file, written, model, arrays, baseline)
+        notes = _notes_on_dump(baseline, checker, arrays) if isinstance(baseline, Dump) else []
         nodes = tuple(
             replace(
                 node, quantization_error=next(filter(None, map(errors.get, node.outputs)), None)
             )
-            for node in checker.check_all(save_case)
+            for node in checker.check_all()
         )
         saturation = Saturation()
         if (failure := checker.free_run.error) is None:
@@ -73,7 +76,8 @@ def compare(
         else:
             raise failure
     drift = tuple(checker.drift[name] for name in written.output_names if name in checker.drift)
-    return Comparison(baseline.name, model.kernels, nodes, drift, saturation, tuple(notes))
+    origin = checker.nans.first_shared(written.output_names)
+    return Comparison(baseline.name, model.kernels, nodes, drift, saturation, tuple(notes), origin)
 
 
 def _imported(source: Source | ModelFile) -> tuple[ModelFile, Graph]:
@@ -89,11 +93,11 @@ def _imported(source: Source | ModelFile) -> tuple[ModelFile, Graph]:
     return inlined, import_as_written(inlined)
 
 
-def _notes_on_dump(dump: Dump, model: Model, inputs: Mapping[str, Array]) -> list[str]:
+def _notes_on_dump(dump: Dump, checker: NodeChecker, inputs: Mapping[str, Array]) -> list[str]:
     """Refuses a dump of another model, or of other inputs."""
-    tensors = every_tensor(model._whole_graph)
+    tensors = checker.tensor_names
     if not any(name in tensors and name not in inputs for name in dump.arrays):
-        examples = ", ".join(repr(info.name) for info in model.outputs[:3])
+        examples = ", ".join(repr(info.name) for info in checker.model.outputs[:3])
         raise InputError(f"the dump has none of the model's tensors, such as {examples}")
     for name in filter(dump.arrays.__contains__, inputs):
         difference = measure(name, inputs[name], dump.like(name, inputs[name]))

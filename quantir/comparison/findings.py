@@ -1,12 +1,24 @@
-"""Holds a difference against its bounds."""
+"""Decides whether a correct implementation could have caused a difference."""
 
+import math
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
-from quantir.comparison.bounds import Bound
+import numpy as np
+
 from quantir.comparison.differences import Difference, measure
+from quantir.comparison.doubts import Doubt
+from quantir.comparison.intervals import Interval, Intervals
+from quantir.comparison.lineage import Trace
 from quantir.comparison.results import Status
-from quantir.runtime.ir.dtypes import Array
+from quantir.comparison.rivals import RIVALS
+from quantir.comparison.tolerance import errors, float_tolerance, yardstick
+from quantir.runtime.ir.dtypes import FLOAT64, Array, is_float
+
+_BIASED_CODES = 24  # by chance, this many fall into a pattern in three of a million tensors
+_BIASED_COMMON_CODES = 8  # enough where ties are common, which they are not by chance
+_COMMON = 0.02
+_TELLING_WIDTH = 0.02  # of the elements' size, in the mean square
 
 
 @dataclass(frozen=True)
@@ -15,21 +27,152 @@ class Finding:
     difference: Difference | None = None
     note: str = ""
 
+    @property
+    def severity(self) -> tuple[int, float]:
+        return list(Status).index(self.status), self.difference.relative if self.difference else 0
+
 
 def worst(findings: Iterable[Finding]) -> Finding:
-    return max(
-        findings,
-        key=lambda f: (list(Status).index(f.status), f.difference.relative if f.difference else 0),
-    )
+    return max(findings, key=lambda finding: finding.severity)
 
 
-def judge(name: str, ours: Array, theirs: Array, bound: Bound, doubt: Bound | None) -> Finding:
+@dataclass(frozen=True)
+class Leeway:
+    """Where a tensor came from, which settles how far a correct result may be from ours."""
+
+    trace: Trace
+    gap: str = ""
+    """What lies between the tensor and the nearest shared ones, if more than its own node."""
+    intervals: Intervals = field(default_factory=Intervals)
+    even_ties: bool = True
+    """Whether the ties that go the other way must do so in both directions."""
+
+
+@np.errstate(all="ignore")
+def judge(
+    name: str, ours: Array, theirs: Array, leeway: Leeway | None, doubt: Doubt | None = None
+) -> Finding:
     difference = measure(name, ours, theirs)
     if not (difference.differing or difference.conflict):
         return Finding(Status.IDENTICAL, difference)
-    if bound.admits(difference, ours.dtype):
-        needed = not Bound().admits(difference, ours.dtype)
-        return Finding(Status.CLOSE, difference, bound.reason if needed else "")
-    if doubt is not None and doubt.admits(difference, ours.dtype):
-        return Finding(Status.UNCHECKED, difference, doubt.reason)
-    return Finding(Status.MISMATCH, difference)
+    finding = _judge(difference, ours, theirs, leeway)
+    if finding.status is Status.CLOSE or doubt is None or not doubt.touches(name, ours):
+        return finding
+    if doubt.elements is None:
+        excused = doubt.admits(difference)
+        return Finding(Status.UNCHECKED, difference, doubt.reason) if excused else finding
+    if difference.conflict:
+        return finding
+    left_out = doubt.elements(name, ours) & ~np.isnan(theirs)
+    rest = judge(name, ours, np.where(left_out, ours, theirs), leeway)
+    if rest.status is Status.MISMATCH:
+        return rest
+    status = Status.UNCHECKED if left_out.all() or rest.status is Status.UNCHECKED else Status.CLOSE
+    return Finding(status, difference, f"{left_out.sum()} elements are left out: {doubt.reason}")
+
+
+def _judge(difference: Difference, ours: Array, theirs: Array, leeway: Leeway | None) -> Finding:
+    mismatch = Finding(Status.MISMATCH, difference)
+    floats = is_float(ours.dtype) and not difference.conflict
+    if floats and math.isinf(difference.largest):
+        return replace(mismatch, note="one side has NaN or infinity where the other has not")
+    if floats and difference.relative <= (tolerance := float_tolerance(ours.dtype)):
+        if (largest := errors(ours, theirs, yardstick(ours)).max()) <= tolerance:
+            return Finding(Status.CLOSE, difference)
+        mismatch = replace(mismatch, note=f"an element is off by {largest:.2g} of its size")
+    if leeway is None:
+        return mismatch
+    if difference.conflict:
+        if not _shape_may_differ(ours, theirs, leeway):
+            return mismatch
+        return Finding(Status.UNCHECKED, difference, "its shape rests on numbers that may differ")
+    if leeway.trace.unspecified and leeway.gap:
+        return Finding(Status.UNCHECKED, difference, leeway.trace.unspecified)
+    if not leeway.trace.inexact:
+        return mismatch
+    status, note = _explain(ours, theirs, leeway)
+    return Finding(status, difference, note or mismatch.note)
+
+
+def _shape_may_differ(ours: Array, theirs: Array, leeway: Leeway) -> bool:
+    """As the number of detections may, or the length of a waveform."""
+    trace = leeway.trace
+    if (ours.dtype, ours.ndim) != (theirs.dtype, theirs.ndim) or not trace.allows(theirs.shape):
+        return False
+    if not (leeway.gap and trace.inexact) or trace.replay(leeway.intervals) is not None:
+        return False
+    results = map(trace.replay, RIVALS)
+    return trace.chooses or any(x is None or x.shape != ours.shape for x in results)
+
+
+def _explain(ours: Array, theirs: Array, leeway: Leeway) -> tuple[Status, str]:
+    interval = leeway.trace.replay(leeway.intervals)
+    gap = leeway.gap or "its own steps"
+    if interval is None and leeway.trace.chooses:
+        return Status.UNCHECKED, f"it rests on a choice among numbers that drift across {gap}"
+    if interval is not None and interval.value.shape == ours.shape:
+        interval = Interval.spanning(ours, interval)
+    else:
+        interval = None
+    if not is_float(ours.dtype) and (verdict := _explain_codes(ours, theirs, interval, leeway)):
+        return verdict
+    unit = yardstick(ours)
+    if is_float(ours.dtype) and interval is not None:
+        nearest = np.clip(*(x.astype(FLOAT64) for x in (theirs, interval.low, interval.high)))
+        if errors(nearest, theirs, unit).max() > float_tolerance(ours.dtype):
+            return Status.MISMATCH, ""
+    if not _within_drift(ours, theirs, unit, leeway.trace):
+        return Status.MISMATCH, "it is far beyond the drift of correct runs" if leeway.gap else ""
+    if is_float(ours.dtype) and interval is not None:
+        widths = np.nan_to_num(interval.radius / unit)
+        if not leeway.gap or np.sqrt(np.mean(widths**2)) <= _TELLING_WIDTH:
+            return Status.CLOSE, "rounding errors explain it, as in a sum that cancels or at a tie"
+    return Status.UNCHECKED, f"correct runs can drift as far apart across {gap}"
+
+
+def _explain_codes(
+    ours: Array, theirs: Array, interval: Interval | None, leeway: Leeway
+) -> tuple[Status, str] | None:
+    """A verdict, unless the interval is too wide to give one."""
+    differs = np.asarray(ours != theirs)
+    own, other = (x[differs].astype(FLOAT64) for x in (ours, theirs))
+    if interval is not None:
+        low, high = (x[differs].astype(FLOAT64) for x in (interval.low, interval.high))
+        if stray := np.count_nonzero((other < low) | (other > high)):
+            return Status.MISMATCH, f"no tie explains {stray} of them"
+    if leeway.even_ties and _is_biased(own, other, ours.size):
+        return Status.MISMATCH, "its rounding is biased: the codes that differ all go one way"
+    if interval is not None and np.all(high - low <= 1):
+        return Status.CLOSE, "each code that differs is the neighbour across a tie"
+    return None
+
+
+def _is_biased(own: Array, other: Array, size: int) -> bool:
+    """Whether codes all move up, all down, or all away from some code or all towards it.
+
+    A flat region repeats one tie many times over, so only distinct codes count as evidence.
+    """
+    ups, downs = np.unique(own[other > own]), np.unique(own[other < own])
+    if ups.size + downs.size < (
+        _BIASED_COMMON_CODES if own.size > _COMMON * size else _BIASED_CODES
+    ):
+        return False
+    return bool(not ups.size or not downs.size or ups[0] >= downs[-1] or ups[-1] <= downs[0])
+
+
+def _within_drift(ours: Array, theirs: Array, unit: Array, trace: Trace) -> bool:
+    """A difference that sits in few elements varies more from run to run, so it gets more room."""
+    error = errors(ours, theirs, unit).ravel()
+    squares = np.square(error / (error.max() or 1))
+    room = 4 + 16 * math.sqrt(np.square(squares).sum()) / (squares.sum() or 1)
+    least = float_tolerance(ours.dtype) if is_float(ours.dtype) else 1
+    norm = peak = 0.0
+    for rival in RIVALS:
+        result = trace.replay(rival)
+        if result is None or result.shape != ours.shape:
+            return True
+        drift = errors(ours, result, unit).ravel()
+        norm, peak = max(norm, float(np.linalg.norm(drift))), max(peak, drift.max())
+        if np.linalg.norm(error) <= room * max(norm, least) and error.max() <= 20 * peak + least:
+            return True
+    return False

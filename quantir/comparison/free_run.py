@@ -3,12 +3,12 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from quantir.comparison.bounds import ROUNDED_FLOATS, ROUNDING, Bound
 from quantir.comparison.differences import Difference, measure
-from quantir.comparison.findings import Finding, judge
+from quantir.comparison.findings import Finding, Leeway, judge
+from quantir.comparison.float_error import stands_in_for_floats
+from quantir.comparison.lineage import Lineage
 from quantir.comparison.results import Status
 from quantir.comparison.stepping import Stepper, run_definition, run_step
-from quantir.runtime import primitives as p
 from quantir.runtime.errors import InputError
 from quantir.runtime.interpreter import Interpreter
 from quantir.runtime.ir.dtypes import Array, is_float
@@ -44,8 +44,12 @@ class FreeRun:
         results = run_step(step, operands)
         if _has_own_kernel(step):
             defined = run_definition(step, operands)
-            for value, ours, theirs in zip(step.outputs, results, defined, strict=True):
-                finding = judge(value.name, ours, theirs, _kernel_bound(step), None)
+            lineage = Lineage(dict(zip(step.inputs, operands, strict=True)))
+            lineage.record(step.ops)
+            # A kernel may compute floats in its own way, but must follow an integer formula.
+            exact = any(map(stands_in_for_floats, step.ops)) and not is_float(results[0].dtype)
+            for value, ours, theirs in zip(step.outputs, defined, results, strict=True):
+                finding = judge(value.name, ours, theirs, None if exact else Leeway(lineage[value]))
                 if finding.status is Status.MISMATCH:
                     note = f"quantir's kernel '{step.kernel}' departs from its definition"
                     self._faults.append(replace(finding, note=note))
@@ -57,14 +61,3 @@ def _has_own_kernel(step: Step) -> bool:
     function = getattr(step.function, "func", step.function)
     plain = len(step.ops) == 1 and function is step.ops[0].primitive.compute
     return not plain and all(op.primitive.deterministic and not op.subgraphs() for op in step.ops)
-
-
-def _kernel_bound(step: Step) -> Bound:
-    """Integers are identical, unless the kernel rounds floats that it has computed itself."""
-    computed = {
-        op.output
-        for op in step.ops
-        if is_float(op.output.dtype) and op.primitive is not p.DEQUANTIZE
-    }
-    rounds = any(op.primitive in ROUNDING and op.inputs[0] in computed for op in step.ops)
-    return ROUNDED_FLOATS if rounds else Bound()

@@ -28,7 +28,7 @@ def render_page(result: Comparison, title: str) -> str:
     return template.substitute(
         title=_text(title),
         verdict=_text(f"{result} Kernels: {result.kernels}."),
-        verdict_class="" if result.ok else Status.MISMATCH,
+        verdict_class="" if result.ok and not result.nan_origin else Status.MISMATCH,
         notes="".join(f"<p>{_text(note)}</p>" for note in result.notes),
         legend="".join(f'<span class="{key}">&#9679; {_SERIES[key]}</span>' for key in series),
         plot="".join(_plot(result.nodes, series)),

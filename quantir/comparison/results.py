@@ -42,15 +42,18 @@ class Comparison:
     baseline: str
     kernels: str
     nodes: tuple[NodeComparison, ...] = field(repr=False)
-    """In the order in which they run. Constant nodes are data, and are left out."""
+    """In the order in which they run. A subgraph's come before their holder. Constants are data."""
     outputs: tuple[Difference, ...]
     """The drift of the model's outputs."""
     saturation: Saturation = field(repr=False)
     notes: tuple[str, ...] = ()
+    nan_origin: str = ""
+    """If an output holds NaN on both sides: the node or the input at which that began."""
 
     @property
     def ok(self) -> bool:
-        return self.first_mismatch is None
+        """Whether some node was checked, and none differs."""
+        return self.first_mismatch is None and self.counts[Status.UNCHECKED] < len(self.nodes)
 
     @property
     def first_mismatch(self) -> NodeComparison | None:
@@ -65,10 +68,15 @@ class Comparison:
         if first := self.first_mismatch:
             verdict = f"The first node that differs is '{first.name}' ({first.operator}): "
             verdict += "; ".join(filter(None, (str(first.difference), first.note)))
-        elif self.nodes and self.counts[Status.UNCHECKED] == len(self.nodes):
+        elif not self.ok:
             verdict = "No node could be checked"
         else:
             verdict = "No node differs beyond its bound"
+        if undecided := [n for n in self.nodes if n.status is Status.UNCHECKED and n.difference]:
+            verdict += f". The difference in {len(undecided)} could not be judged, first in"
+            verdict += f" '{undecided[0].name}': {undecided[0].difference}"
+        if self.nan_origin:
+            verdict += f". The outputs hold NaN on both sides, which began at {self.nan_origin}"
         counts = ", ".join(f"{count} {status}" for status, count in self.counts.items())
         return f"{verdict}. {len(self.nodes)} nodes against {self.baseline}: {counts}."
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from quantir.comparison.lineage import Lineage, Trace
 from quantir.runtime.engine import Engine
 from quantir.runtime.errors import DATA_ERRORS, QuantirError
 from quantir.runtime.ir.dtypes import Array
@@ -43,39 +44,20 @@ class Stepper:
         inputs: Mapping[Value, Array],
         run: Callable[[Step, Sequence[Array]], list[Array]] = run_step,
     ) -> None:
-        self.makers = {value: step for step in steps for value in step.outputs}
+        made = {value for step in steps for value in step.outputs}
         self.tensors = {
             name: value
             for name, value in tensors.items()
-            if value in self.makers or value in inputs or value.constant is not None
+            if value in made or value in inputs or value.constant is not None
         }
         """Those of `tensors` that the steps make, and do not fuse away."""
         self._known = dict(inputs)
-        self._settled = set(inputs)
         self._claims = Counter([*self.tensors.values(), *(v for s in steps for v in s.inputs)])
         self._pending = iter(steps)
         self._run = run
 
-    @staticmethod
-    def by_definition(
-        graph: Graph, tensors: Mapping[str, Value], inputs: Mapping[str, Array], engine: Engine
-    ) -> "Stepper":
-        """One step for each operation. Only nested graphs run on the engine's kernels."""
-        steps = choose_steps(replace(graph, outputs=tuple(tensors.values())), (), engine.compile)
-        return Stepper(steps, tensors, {value: inputs[value.name] for value in graph.inputs})
-
     def __getitem__(self, name: str) -> Array:
         return self._array(self.tensors[name])
-
-    def take_over(self, name: str, array: Array) -> None:
-        """Let later steps read `array`. Of several tensors that share a value, the first counts."""
-        value = self.tensors.get(name)
-        if value is None or value.constant is not None or value in self._settled:
-            return
-        own = self._array(value)
-        if (own.dtype, own.shape) == (array.dtype, array.shape):
-            self._known[value] = array
-            self._settled.add(value)
 
     def release(self, name: str) -> None:
         if name in self.tensors:
@@ -96,3 +78,54 @@ class Stepper:
         self._claims[value] -= 1
         if not self._claims[value]:
             self._known.pop(value, None)
+
+
+class TracedStepper(Stepper):
+    """Runs each operation by its definition, and knows how each tensor came from the shared ones.
+
+    Only nested graphs run on the engine's kernels.
+    """
+
+    def __init__(
+        self,
+        graph: Graph,
+        tensors: Mapping[str, Value],
+        inputs: Mapping[str, Array],
+        engine: Engine,
+    ) -> None:
+        steps = choose_steps(replace(graph, outputs=tuple(tensors.values())), (), engine.compile)
+        arrays = {value: inputs[value.name] for value in graph.inputs}
+        super().__init__(steps, tensors, arrays, self._record_and_run)
+        self._lineage = Lineage(arrays)
+        self._settled = set(arrays)
+
+    def trace(self, name: str) -> Trace:
+        self._array(self.tensors[name])
+        return self._lineage[self.tensors[name]]
+
+    def take_over(self, name: str, array: Array, keep_history: bool = False) -> None:
+        """Let later steps read `array`. Of several tensors that share a value, the first counts."""
+        value = self.tensors.get(name)
+        if value is None or value.constant is not None or value in self._settled:
+            return
+        own = self._array(value)
+        if (own.dtype, own.shape) == (array.dtype, array.shape):
+            self._known[value] = array
+            self._settled.add(value)
+            if not keep_history:
+                self._lineage.share(value, array)
+
+    def leave_open(self, name: str, reason: str) -> None:
+        """The other side may have gone on from any array."""
+        if name in self.tensors and self.tensors[name] not in self._settled:
+            self._array(self.tensors[name])
+            self._lineage.leave_open(self.tensors[name], reason)
+
+    def _record_and_run(self, step: Step, operands: Sequence[Array]) -> list[Array]:
+        self._lineage.record(step.ops)
+        return run_step(step, operands)
+
+    def _drop_claim(self, value: Value) -> None:
+        super()._drop_claim(value)
+        if not self._claims[value]:
+            self._lineage.forget(value)

@@ -10,6 +10,7 @@ import pytest
 from quantir.array_files import read_arrays, write_arrays
 from quantir.cli.main import main
 from tests.support import digits
+from tests.support.models import Case, make_model
 
 
 @pytest.fixture(autouse=True)
@@ -89,3 +90,25 @@ def test_only_a_dump_can_do_without_onnxruntime(monkeypatch, capsys):
     assert main(["compare", digits.MODEL, "--against", "dump.npz"]) == 0
     assert main(["compare", digits.MODEL, "--random"]) == 2
     assert "'compare' extra" in capsys.readouterr().err
+
+
+def test_nothing_checked_exits_2(capsys):
+    case = Case("RandomUniformLike", np.zeros(9, np.float32))
+    onnx.save(case.model, "m.onnx")
+    assert main(["compare", "m.onnx", "--random", "--json"]) == 2
+    printed = capsys.readouterr()
+    assert json.loads(printed.out)["ok"] is False
+    assert "no node could be checked" in printed.err
+
+
+def test_nan_on_both_sides_is_said_beside_the_verdict(capsys):
+    steps = (("Neg", "x", "a"), ("Sqrt", "a", "root"), ("Exp", "root", "y"))
+    nodes = [onnx.helper.make_node(op_type, [x], [y]) for op_type, x, y in steps]
+    inputs = {"x": np.float32([-4, 4])}
+    onnx.save(make_model(nodes, inputs, ["y"]), "m.onnx")
+    np.savez("x.npz", **inputs)
+    assert main(["compare", "m.onnx", "x.npz", "--html", "p.html"]) == 0
+    for text in (" ".join(capsys.readouterr().out.split()), Page("p.html").text):
+        assert "NaN on both sides, which began at node 'root' (Sqrt)" in text
+    assert main(["compare", "m.onnx", "x.npz", "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["nan_origin"] == "node 'root' (Sqrt)"

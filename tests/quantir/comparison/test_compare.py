@@ -7,13 +7,14 @@ import pytest
 from onnx import helper
 
 import quantir
-from quantir.accumulators import every_tensor
+from quantir.comparison import doubts
 from quantir.importer.passes.integer_products import Product
 from quantir.op_converters.registry import MICROSOFT, Converter, all_converters
 from quantir.runtime.engine import Engine
 from quantir.runtime.interpreter import Interpreter
 from quantir.runtime.plan.prepared import prepared_weights
 from tests.support import digits
+from tests.support.chips import quantir_dump
 from tests.support.models import Case, make_model, relative_error
 
 f32, u8 = np.float32, np.uint8
@@ -157,15 +158,7 @@ def test_onnxruntimes_own_bug_is_not_blamed_on_the_model():
 @pytest.mark.parametrize(
     "case",
     [
-        Case(
-            "AveragePool",
-            f32([[range(5)]]),
-            kernel_shape=[2],
-            dilations=[2],
-            strides=[2],
-            auto_pad="SAME_UPPER",
-        ),
-        Case("Cast", f32([-9, 9]), to=onnx.TensorProto.UINT4),
+        Case("Cast", f32([-9, 1, 9]), to=onnx.TensorProto.UINT4),
         Case("SoftmaxCrossEntropyLoss", f32([[0, -18]]), np.array([0])),
         Case("ReduceSum", np.tile(f32([0.1, 0.7, 1e3, -0.8, -1e3]), 99)),
     ],
@@ -177,12 +170,44 @@ def test_correct_results_that_differ_are_explained(case):
     assert result.nodes[0].note or not result.nodes[0].difference.differing
 
 
-@pytest.mark.parametrize(("steps", "status"), [(1, "unchecked"), (2, "mismatch")])
-def test_processor_dependent_rounding_excuses_one_step(spoil, steps, status):
+@pytest.mark.parametrize(
+    ("fma", "steps", "status"),
+    [(False, 1, "unchecked"), (False, 2, "mismatch"), (True, 1, "mismatch")],
+)
+def test_only_another_processors_rounding_excuses_one_step(spoil, monkeypatch, fma, steps, status):
+    monkeypatch.setattr(doubts, "adds_with_fma", lambda: fma)
     spoil("QLinearAdd", lambda b, y: b.add(y, steps), MICROSOFT)
     operand = (u8([1, 2]), f32(1), u8(0))
     case = Case("com.microsoft.QLinearAdd", *operand, *operand, f32(1), u8(0))
     assert statuses(quantir.compare(case.model, case.inputs)) == {"node": status}
+    assert mismatches(quantir.compare(case.model, case.inputs, against={"y0": u8([2, 4])})) == [
+        "node"
+    ]
+
+
+@pytest.mark.parametrize(("bits", "block"), [(2, 32), (4, 16), (4, 128), (8, 32)])
+def test_the_probe_tells_whether_onnxruntime_rounds_a_low_bit_products_input(bits, block, rng):
+    x, w = (
+        rng.normal(size=(4, block)).astype(f32),
+        rng.integers(0, 256, (8, 1, block * bits // 8), u8),
+    )
+    layout = {"K": block, "N": 8, "bits": bits, "block_size": block, "accuracy_level": 4}
+    case = Case("com.microsoft.MatMulNBits", x, w, np.ones(8, f32), **layout)
+    agrees = relative_error(*case.quantir(), *case.onnxruntime()) < 1e-5
+    assert doubts.rounds_low_bit_input(bits, block, x.dtype) == agrees
+
+
+def test_the_probe_tells_whether_onnxruntime_adds_as_we_do():
+    a, b = np.indices((256, 256), u8)
+    operands = (a, f32(0.3), u8(9), b, f32(0.1), u8(200), f32(0.2), u8(101))
+    case = Case("com.microsoft.QLinearAdd", *operands)
+    assert doubts.adds_with_fma() == np.array_equal(*case.quantir(), *case.onnxruntime())
+
+
+def test_a_shape_that_onnxruntime_gets_wrong_is_unchecked():
+    window = {"kernel_shape": [2], "dilations": [2], "strides": [2], "auto_pad": "SAME_UPPER"}
+    case = Case("AveragePool", f32([[range(5)]]), **window)
+    assert statuses(quantir.compare(case.model, case.inputs)) == {"node": "unchecked"}
 
 
 @pytest.mark.parametrize("dtype", [ml_dtypes.int4, ml_dtypes.float8_e4m3fn])
@@ -204,8 +229,11 @@ def test_a_node_that_would_abort_onnxruntime_is_checked():
 def test_random_numbers_are_unchecked():
     case = Case("RandomUniformLike", np.zeros(9, f32))
     result = quantir.compare(case.model, case.inputs)
+    assert not result.ok
     assert "No node could be checked" in str(result)
     assert result.nodes[0].note == "its result is random"
+    for wrong in (np.zeros((3, 3), f32), np.full(9, np.nan, f32)):
+        assert quantir.compare(case.model, case.inputs, against={"y0": wrong}).first_mismatch
 
 
 def test_branches_functions_and_external_data(tmp_path):
@@ -228,17 +256,13 @@ def test_branches_functions_and_external_data(tmp_path):
     result = quantir.compare(tmp_path / "m.onnx", inputs)
     assert [(entry.operator, entry.status) for entry in result.nodes] == [
         ("MatMulInteger", "identical"),
+        ("Neg", "identical"),
         ("If", "identical"),
     ]
 
 
-def dump_of(source, inputs, **options):
-    model = quantir.load(source, **options)
-    return model._returning(every_tensor(model._whole_graph)).run(inputs)
-
-
 def test_a_dump_may_be_flat_wider_partial_or_unfused(qdq):
-    dump = dump_of(*qdq, fuse_qdq=False)
+    dump = quantir_dump(*qdq, fuse_qdq=False)
     against = {"q1": dump["q1"].ravel(), "q2": dump["q2"].astype(np.int32), "other": 0}
     result = quantir.compare(*qdq, against=against)
     checked = {name: status for name, status in statuses(result).items() if status != "unchecked"}
@@ -247,15 +271,46 @@ def test_a_dump_may_be_flat_wider_partial_or_unfused(qdq):
 
 
 def test_a_wrong_accumulator_is_found(qdq):
-    dump = dump_of(*qdq)
+    dump = quantir_dump(*qdq)
     assert quantir.compare(*qdq, against=dump).counts["identical"] == len(qdq[0].graph.node)
     dump["y2:accumulator"][0, 0] += 1
     first = quantir.compare(*qdq, against=dump).first_mismatch
     assert (first.name, first.difference.tensor) == ("product2", "y2:accumulator")
 
 
+def test_an_accumulator_has_its_bias_even_if_that_is_cut_back(rng):
+    w, x = np.int8([-3, 7]).reshape(2, 1, 1, 1), rng.integers(0, 256, (1, 1, 9, 9), u8)
+    ws, bias = f32([0.1, 1e-9]), np.int32([77, 2**31 - 1])
+    stored = {"w": w, "ws": ws, "b": bias, "s": f32(1)}
+    nodes = [
+        node("DequantizeLinear", ["x", "s"], ["real_x"]),
+        node("DequantizeLinear", ["w", "ws"], ["real_w"], axis=0),
+        node("DequantizeLinear", ["b", "ws"], ["real_b"], axis=0),
+        node("Conv", ["real_x", "real_w", "real_b"], ["y"], "conv"),
+        node("QuantizeLinear", ["y", "s"], ["q"]),
+    ]
+    source = make_model(nodes, {"x": x}, ["q"], stored), {"x": x}
+    dump, bare = quantir_dump(*source), x * w.reshape(1, 2, 1, 1).astype(np.int32)
+    assert [name for name in dump if ":" in name] == ["y:accumulator"]
+    sums = dump["y:accumulator"]
+    np.testing.assert_array_equal(sums[:, 0], bare[:, 0] + 77)
+    assert sums[:, 1].min() > 2**31 - 5000
+    assert mismatches(quantir.compare(*source, against={**dump, "y:accumulator": bare})) == ["conv"]
+    older = quantir.compare(
+        *source, against={**dump, "y:accumulator": bare, "y:accumulator2": sums}
+    )
+    assert (older.counts["identical"], older.notes) == (len(nodes), ())
+
+
+def test_accumulators_alone_are_judged(qdq):
+    dump = {name: x for name, x in quantir_dump(*qdq).items() if ":" in name}
+    assert quantir.compare(*qdq, against=dump).ok
+    dump["y2:accumulator"] += 100
+    assert mismatches(quantir.compare(*qdq, against=dump)) == ["product2"]
+
+
 def test_a_gap_in_the_dump_is_owned_up_to(qdq):
-    result = quantir.compare(*qdq, against={"q2": dump_of(*qdq)["q2"] // 2})
+    result = quantir.compare(*qdq, against={"q2": quantir_dump(*qdq)["q2"] // 2})
     assert "the cause may lie earlier" in result.first_mismatch.note
 
 
@@ -263,7 +318,7 @@ def test_a_dump_of_something_else_is_refused(qdq):
     with pytest.raises(quantir.InputError, match="none of the model's tensors"):
         quantir.compare(*qdq, against={"other": 0})
     with pytest.raises(quantir.InputError, match="made from another input 'x'"):
-        quantir.compare(*qdq, against=dump_of(qdq[0], {"x": qdq[1]["x"] + 1}))
+        quantir.compare(*qdq, against=quantir_dump(qdq[0], {"x": qdq[1]["x"] + 1}))
 
 
 def test_each_layer_is_measured_against_the_float_original():

@@ -1,0 +1,166 @@
+"""How far one operation's result may be from ours when it is computed correctly in another way.
+
+docs/comparing.md states these rules. They take float32 arithmetic for granted, and a narrower
+result rounds once more.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from quantir.runtime import primitives as p
+from quantir.runtime.ir.dtypes import FLOAT_TYPES, Array, widened
+from quantir.runtime.ir.graph import MAX_TRACKED, Op
+from quantir.runtime.primitives.cached_attention import updated_caches
+from quantir.runtime.primitives.quantization import dequantize
+
+EPSILON = 2.0**-23
+FUNCTION_ERROR = 8 * EPSILON
+"""Of a result: what libraries' polynomials, or a reciprocal in place of a division, may cost."""
+
+SELECTING = {
+    *(p.BROADCAST, p.CHECK, p.CONCAT, p.GATHER, p.GATHER_ELEMENTS, p.GATHER_ND, p.MAX, p.MAX_POOL),
+    *(p.MIN, p.PAD, p.RESHAPE, p.SLICE, p.SQUEEZE, p.TILE, p.TRANSPOSE, p.UNSQUEEZE, p.WHERE),
+}
+"""Each element of the result is one of an operand."""
+_EXACT = {*SELECTING, p.ABS, p.BITCAST, p.CEIL, p.FLOOR, p.NEG, p.ROUND, p.SIGN, p.TOP_K, p.UNIQUE}
+_ARITHMETIC = (p.ADD, p.SUB, p.MUL, p.DIV)
+_ABSOLUTE = (p.COS, p.EXPM1, p.LOG, p.LOG1P, p.RATIONAL_SIGMOID, p.SIGMOID, p.SIN)
+"""Commonly computed as a difference from 1, so that small results are no more exact than that."""
+_BLENDING = (p.DFT, p.GRID_SAMPLE, p.RESIZE, p.ROI_ALIGN, p.ROTARY)
+_RESCALING = (p.QUANTIZED_ADD, p.QUANTIZED_MEAN, p.REQUANTIZE)
+_FIXED_FORMULAS = (
+    *("QGemm", "QLinearAdd", "QLinearConcat", "QLinearConv", "QLinearGlobalAveragePool"),
+    *("QLinearLeakyRelu", "QLinearMatMul", "QLinearSigmoid", "QLinearWhere"),
+)
+
+
+def has_fixed_formula(op: Op) -> bool:
+    """Whether its node gives the same bits everywhere, whatever floats it uses on the way."""
+    return op.origin is not None and op.origin.op_type in _FIXED_FORMULAS
+
+
+def is_inexact(op: Op) -> bool:
+    """Whether the operation has a `float_error`."""
+    if op.primitive in _EXACT or op.output.dtype not in FLOAT_TYPES or op.subgraphs():
+        return False
+    if op.primitive is p.CAST:
+        return op.output.dtype.itemsize < op.inputs[0].dtype.itemsize
+    # Only a QLinearMatMul of float8 codes has a float sum inside.
+    return op.primitive is p.MATMUL or not has_fixed_formula(op)
+
+
+def is_weight(op: Op) -> bool:
+    """Its rounding is part of the error of the sum that it enters."""
+    if op.primitive is not p.DEQUANTIZE:
+        return False
+    return op.inputs[0].constant is not None or any(n != 1 for _, n in op.attributes["blocks"])
+
+
+def stands_in_for_floats(op: Op) -> bool:
+    """Whether it makes the codes of a fused QDQ group. The output's scale is its last but one."""
+    return op.primitive in _RESCALING and not has_fixed_formula(op)
+
+
+def sum_error(terms: float) -> float:
+    """Of the sum of the terms' magnitudes. Roundings add up like a random walk, in any order."""
+    return (math.sqrt(terms) + 4) * EPSILON  # the 4 is for the roundings of the terms themselves
+
+
+def float_error(op: Op, operands: Sequence[Array], result: Array) -> Array:
+    """An absolute error for each element of an inexact operation's first result."""
+    size = _size(result)
+    error = _wide_error(op, operands, size)
+    if result.itemsize < 4:
+        narrow = ml_dtypes.finfo(result.dtype)
+        error = error + float(narrow.eps) * np.maximum(size, float(narrow.tiny))
+    if op.primitive in _ARITHMETIC and result.size <= MAX_TRACKED:  # sizes, computed in floats
+        error = np.where((size == np.rint(size)) & (size < 2**20), 0, error)
+    return np.where(np.isfinite(size) & np.isfinite(error), error, 0)
+
+
+def _size(x: Array) -> Array:
+    return np.asarray(np.abs(widened(x)))
+
+
+def _wide_error(op: Op, operands: Sequence[Array], size: Array) -> Any:
+    primitive, x = op.primitive, operands[0] if operands else size
+    if primitive in (p.ADD, p.SUB):
+        return 2 * EPSILON * _size(x) + 2 * EPSILON * _size(operands[1])
+    if primitive is p.DEQUANTIZE:  # the code and the zero point may be scaled separately
+        zeros = np.zeros((), x.dtype)
+        offset = dequantize(np.broadcast_to(zeros, x.shape), *operands[1:], **op.attributes)
+        return 2 * EPSILON * (size + 2 * _size(offset))
+    if primitive in (p.CONV, p.EINSUM, p.MATMUL):
+        return sum_error(_terms(op, operands, size)) * _compute(op, *map(_size, operands))
+    if _is_sum(op):
+        return sum_error(_terms(op, operands, size)) * _compute(op, _size(x), *operands[1:])
+    if primitive is p.SOFTMAX:
+        return _softmax_error(op, _size(x), size)
+    if primitive is p.NORMALIZE:
+        return _normalize_error(op, widened(x), size)
+    if primitive is p.ATTENTION:
+        return _attention_error(op, *operands)
+    if primitive is p.CACHED_ATTENTION:
+        return _attention_error(op, x, *updated_caches(*operands), *operands[9:])
+    if primitive in _BLENDING:  # coordinates and angles are rounded, which costs more further out
+        return (max(x.shape, default=0) + 4) * EPSILON * float(_size(x).max(initial=0))
+    return FUNCTION_ERROR * (size + (primitive in _ABSOLUTE))
+
+
+def _compute(op: Op, *operands: Array) -> Array:
+    return np.asarray(op.primitive.compute(*operands, **op.attributes))
+
+
+def _is_sum(op: Op) -> bool:
+    if op.primitive is p.REDUCE:
+        return op.attributes["kind"] in (p.Reduction.SUM, p.Reduction.MEAN)
+    return op.primitive in (p.AVERAGE_POOL, p.COL2IM, p.CUMULATE)
+
+
+def _terms(op: Op, operands: Sequence[Array], result: Array) -> float:
+    """How many terms each sum has. For an Einsum it may be fewer."""
+    x = operands[0]
+    if op.primitive is p.MATMUL:
+        return int(x.shape[-1])
+    if op.primitive is p.CONV:
+        return math.prod(operands[1].shape[1:])
+    if op.primitive is p.AVERAGE_POOL:
+        return int(math.prod(op.attributes["window"].kernel))
+    if op.primitive in (p.CUMULATE, p.EINSUM):
+        return int(max(x.shape, default=1))
+    return x.size / max(result.size, 1)
+
+
+def _softmax_error(op: Op, x: Array, size: Array) -> Array:
+    """An exponent's absolute error is the relative error of its power."""
+    share = sum_error(x.shape[op.attributes["axis"]]) + FUNCTION_ERROR
+    if op.attributes["log"]:
+        return np.asarray(share + 2 * EPSILON * (x + size))
+    return np.asarray((share - EPSILON * np.log(size)) * size)
+
+
+def _normalize_error(op: Op, x: Array, size: Array) -> Array:
+    """The variance may be taken in one pass, as the mean square less the squared mean."""
+    axes = op.attributes["axes"]
+    share = sum_error(math.prod(x.shape[axis] for axis in axes))
+    if not op.attributes["center"]:
+        return share * size
+    variance = x.var(axes, keepdims=True) + op.attributes["epsilon"]
+    growth = np.square(x).mean(axes, keepdims=True) / variance
+    return np.asarray(share * (growth * size + np.sqrt(growth)))
+
+
+def _attention_error(op: Op, q: Array, k: Array, v: Array, bias: Array | None = None) -> Array:
+    """Where all of a row is masked by a large number, adding that rounds the scores away."""
+    lengths = [np.linalg.norm(widened(x), axis=3, keepdims=True) for x in (q, k)]
+    largest = lengths[0] * lengths[1].max(initial=0) * abs(op.attributes["scale"])
+    share = sum_error(q.shape[3]) * largest + sum_error(k.shape[2]) + FUNCTION_ERROR
+    if bias is not None:
+        top = np.atleast_1d(widened(bias)).max(-1, keepdims=True, initial=-np.inf)
+        share = share + EPSILON * np.abs(top)
+    peaks = _size(v).max(2, keepdims=True, initial=0).repeat(q.shape[1] // v.shape[1], 1)
+    return np.asarray(2 * np.minimum(share, 1) * peaks)
