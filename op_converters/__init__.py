@@ -1,1 +1,1 @@
-"""One converter per ONNX operator. Every module in this folder is found and imported by itself."""
+"""One converter per ONNX operator. Every module below this folder is found and imported."""

@@ -8,7 +8,7 @@ import threading
 import typing
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache
 from types import NoneType, UnionType
 from typing import Any, Protocol, TypeAlias, TypeVar
 
@@ -55,36 +55,32 @@ class Node:
         return output < len(self.outputs) and bool(self.outputs[output])
 
 
-@dataclass(frozen=True)
+@cache  # not cached_property, whose lock in Python 3.11 a fork can inherit while it is held
+def _signature(converter: "Converter") -> list[tuple[inspect.Parameter, tuple[Any, ...]]]:
+    """The parameters after the builder, each with its annotation as the members of a union."""
+    hints = typing.get_type_hints(converter.function)
+    unions = {n for n in hints if typing.get_origin(hints[n]) in (UnionType, typing.Union)}
+    types = {n: typing.get_args(hint) if n in unions else (hint,) for n, hint in hints.items()}
+    parameters = list(inspect.signature(converter.function).parameters.values())[1:]
+    return [(parameter, types.get(parameter.name, (Any, NoneType))) for parameter in parameters]
+
+
+@dataclass(frozen=True, eq=False)
 class Converter:
     function: Callable[..., Value | Results]
 
-    @cached_property
-    def _parameters(self) -> list[inspect.Parameter]:
-        return list(inspect.signature(self.function).parameters.values())[1:]
-
-    @cached_property
-    def _types(self) -> dict[str, tuple[Any, ...]]:
-        """Each parameter's annotation, as the members of a union."""
-        return {
-            name: typing.get_args(hint)
-            if typing.get_origin(hint) in (UnionType, typing.Union)
-            else (hint,)
-            for name, hint in typing.get_type_hints(self.function).items()
-        }
-
-    @cached_property
+    @property
     def attribute_types(self) -> dict[str, Any]:
         """The Python type of each attribute that the converter implements."""
         return {
-            parameter.name: self._types.get(parameter.name, (Any,))[0]
-            for parameter in self._parameters
+            parameter.name: types[0]
+            for parameter, types in _signature(self)
             if parameter.kind is parameter.KEYWORD_ONLY and parameter.name != "node"
         }
 
     @property
     def takes_node(self) -> bool:
-        return any(parameter.name == "node" for parameter in self._parameters)
+        return any(parameter.name == "node" for parameter, _ in _signature(self))
 
     def __call__(
         self, b: Builder, inputs: Sequence[Value | None], attributes: Mapping[str, Any], node: Node
@@ -92,12 +88,12 @@ class Converter:
         remaining = list(inputs)
         arguments: list[Value | None] = []
         keywords = dict(attributes)
-        for parameter in self._parameters:
+        for parameter, types in _signature(self):
             name = parameter.name
             if parameter.kind is not parameter.KEYWORD_ONLY:
                 count = len(remaining) if parameter.kind is parameter.VAR_POSITIONAL else 1
                 taken, remaining = (remaining or [None])[:count], remaining[count:]
-                if None in taken and NoneType not in self._types.get(name, (NoneType,)):
+                if None in taken and NoneType not in types:
                     raise ModelError(f"the required input '{name}' is missing")
                 arguments += taken
             elif name == "node":

@@ -61,31 +61,31 @@ MS = "com.microsoft."
 # The tests whose random cases are borrowed, with their arguments, and whether onnxruntime has
 # kernels for all their types and layouts.
 BORROWED = [
-    ("quantize", "quantize_matches_onnxruntime", [""], True),
-    ("quantize", "dequantize_matches_onnxruntime", [""], True),
-    ("quantize", "dequantize_rounds_once_to_output_dtype", [], False),
-    ("quantize", "blocks_along_several_axes", [], False),
-    ("quantized_conv", "conv_integer_matches_onnxruntime", [], True),
-    ("quantized_conv", "qlinear_conv_matches_onnxruntime", [MS], True),
-    ("quantized_conv", "per_channel_zero_points_in_every_pairing", [], False),
-    ("quantized_elementwise", "binary_operators_broadcast", [MS + "QLinearAdd"], True),
-    ("quantized_elementwise", "binary_operators_broadcast", [MS + "QLinearMul"], True),
-    ("quantized_elementwise", "binary_operators_on_every_pair_of_codes", [MS + "QLinearAdd"], True),
-    ("quantized_elementwise", "unary_operators_on_every_code", [MS + "QLinearSigmoid"], True),
-    ("quantized_elementwise", "unary_operators_on_every_code", [MS + "QLinearLeakyRelu"], True),
-    ("quantized_elementwise", "qlinear_concat", [], True),
-    ("quantized_elementwise", "qlinear_where", [], True),
-    ("quantized_matmul", "per_row_and_per_column_parameters_in_every_pairing", [], False),
-    ("quantized_matmul", "qlinear_matmul_matches_onnxruntime", [], True),
-    ("quantized_matmul", "qgemm_matches_onnxruntime", [], True),
-    ("quantized_matmul", "matmul_integer_to_float_matches_onnxruntime", [], True),
-    ("quantized_matmul", "dynamic_quantize_matmul", [], True),
-    ("quantized_matmul", "matmul_integer16_wraps_in_32_bits", [], True),
-    ("quantized_pooling", "average_pool", [0], True),
-    ("quantized_pooling", "average_pool", [1], True),
-    ("quantized_pooling", "global_average_pool", [], True),
-    ("quantized_pooling", "softmax", [], True),
-    ("quantized_pooling", "reduce_sum_integer", [], True),
+    ("quantize_linear", "quantize_matches_onnxruntime", [""], True),
+    ("quantize_linear", "dequantize_matches_onnxruntime", [""], True),
+    ("quantize_linear", "dequantize_rounds_once_to_output_dtype", [], False),
+    ("quantize_linear", "blocks_along_several_axes", [], False),
+    ("convolution", "conv_integer_matches_onnxruntime", [], True),
+    ("convolution", "qlinear_conv_matches_onnxruntime", [MS], True),
+    ("convolution", "per_channel_zero_points_in_every_pairing", [], False),
+    ("elementwise", "binary_operators_broadcast", [MS + "QLinearAdd"], True),
+    ("elementwise", "binary_operators_broadcast", [MS + "QLinearMul"], True),
+    ("elementwise", "binary_operators_on_every_pair_of_codes", [MS + "QLinearAdd"], True),
+    ("activations", "unary_operators_on_every_code", [MS + "QLinearSigmoid"], True),
+    ("activations", "unary_operators_on_every_code", [MS + "QLinearLeakyRelu"], True),
+    ("elementwise", "qlinear_concat", [], True),
+    ("elementwise", "qlinear_where", [], True),
+    ("matmul", "per_row_and_per_column_parameters_in_every_pairing", [], False),
+    ("matmul", "qlinear_matmul_matches_onnxruntime", [], True),
+    ("matmul", "qgemm_matches_onnxruntime", [], True),
+    ("matmul", "matmul_integer_to_float_matches_onnxruntime", [], True),
+    ("matmul", "dynamic_quantize_matmul", [], True),
+    ("matmul", "matmul_integer16_wraps_in_32_bits", [], True),
+    ("pooling", "average_pool", [0], True),
+    ("pooling", "average_pool", [1], True),
+    ("pooling", "global_average_pool", [], True),
+    ("activations", "softmax", [], True),
+    ("reductions", "reduce_sum_integer", [], True),
     ("low_bit_matmul", "every_combination_of_optional_inputs", [4], True),
     ("low_bit_matmul", "accuracy_level_4_rounds_each_block_of_the_input", [], True),
     ("low_bit_matmul", "bnb4_weights_match_onnxruntime_either_way_round", [], True),
@@ -95,7 +95,8 @@ BORROWED = [
 
 
 def borrowed_cases(module, name, arguments, monkeypatch):
-    test = getattr(importlib.import_module(f"tests.op_converters.test_{module}"), f"test_{name}")
+    tests = importlib.import_module(f"tests.op_converters.quantized.test_{module}")
+    test = getattr(tests, f"test_{name}")
     cases, run = [], Case.quantir
 
     def recording(case, **options):

@@ -1,0 +1,114 @@
+"""Multi-head attention and rotary embedding, as ONNX Runtime's optimizers write them."""
+
+from quantir.op_converters.registry import MICROSOFT, Results, converter
+from quantir.op_converters.shared.checks import checked
+from quantir.op_converters.shared.embeddings import rotary_tables
+from quantir.op_converters.shared.heads import merge_heads, split_heads
+from quantir.op_converters.shared.padded_attention import Masking, attend_with_past, self_attention
+from quantir.op_converters.shared.precision import rounded_once
+from quantir.runtime import primitives as p
+from quantir.runtime.errors import ModelError, UnsupportedError, check_choice
+from quantir.runtime.ir.builder import Builder
+from quantir.runtime.ir.dtypes import INT64
+from quantir.runtime.ir.graph import Value
+from quantir.runtime.ir.primitive import check_rank
+from quantir.runtime.ir.types import Ints, equal_dim
+
+
+@converter("Attention", versions=(1,), domain=MICROSOFT)
+@rounded_once
+def attention(
+    b: Builder, x: Value, weights: Value, bias: Value | None = None,
+    mask_index: Value | None = None, past: Value | None = None,
+    attention_bias: Value | None = None, /, *, num_heads: int, do_rotary: int = 0,
+    mask_filter_value: float = -10000.0, past_present_share_buffer: int = 0,
+    qkv_hidden_sizes: Ints | None = None, rotary_embedding_dim: int = 0, scale: float = 0.0,
+    unidirectional: int = 0,
+) -> Results:  # fmt: skip
+    check_choice("do_rotary", do_rotary, [0])  # so rotary_embedding_dim has no effect
+    check_choice("past_present_share_buffer", past_present_share_buffer, [0])
+    check_rank(weights, 2, "the weight")
+    projected = b.add(b.matmul(x, weights), bias)
+    masking = Masking(
+        mask_index, unidirectional, mask_filter_value, attention_bias, broadcasts=True
+    )
+    return self_attention(b, projected, qkv_hidden_sizes, num_heads, past, masking, scale)
+
+
+def _unpacked(b: Builder, packed: Value, count: int) -> list[Value]:
+    """[batch, length, heads, count, size] as that many [batch, length, heads * size]."""
+    check_rank(packed, 5, f"the packed tensor {packed.label}")
+    equal_dim(packed.size(3), count, "the packed and the expected number of tensors")
+    return [merge_heads(b, b.move_axis(b.gather(packed, i, 3), 2, 1)) for i in range(count)]
+
+
+def _projections(
+    b: Builder, query: Value, key: Value | None, value: Value | None, bias: Value | None, heads: int
+) -> list[Value]:
+    """MultiHeadAttention's query, key and value with their biases, split into heads."""
+    if value is None:
+        query, key, value = (query, *_unpacked(b, key, 2)) if key else _unpacked(b, query, 3)
+    if key is None:
+        raise ModelError("a value needs its key")
+    operands = [query, key, value]
+    # A key and value that come in heads are an earlier step's, and have had their biases added.
+    in_heads = operands[1:] if key.shape is not None and key.rank == 4 else []
+    for x in in_heads:
+        equal_dim(x.dim(1), heads, f"num_heads and the heads of {x.label}")
+    start = b.constant(0, INT64)
+    results = []
+    if bias is not None:
+        check_rank(bias, 1, "the bias")
+        last = b.mul(b.dim(value, 3), heads) if in_heads else b.dim(value, 2)
+        fits = b.equal(b.dim(bias, 0), b.add(b.mul(b.dim(query, 2), 2), last))
+        bias = checked(b, bias, fits, "the bias does not fit query, key and value")
+    for x in operands[: 3 - len(in_heads)]:
+        end = b.add(start, b.dim(x, 2))
+        results.append(split_heads(b, b.add(x, bias and b.slice(bias, 0, start, end)), heads))
+        start = end
+    return results + in_heads
+
+
+@converter("MultiHeadAttention", versions=(1,), domain=MICROSOFT)
+@rounded_once
+def multi_head_attention(
+    b: Builder, query: Value, key: Value | None = None, value: Value | None = None,
+    bias: Value | None = None, key_padding_mask: Value | None = None,
+    attention_bias: Value | None = None, past_key: Value | None = None,
+    past_value: Value | None = None, /, *, num_heads: int, mask_filter_value: float = -10000.0,
+    scale: float = 0.0, unidirectional: int = 0,
+) -> Results:  # fmt: skip
+    if (past_key is None) != (past_value is None):
+        raise ModelError("past_key and past_value must be given together")
+    q, k, v = _projections(b, query, key, value, bias, num_heads)
+    past = (past_key, past_value) if past_key and past_value else None
+    masking = Masking(key_padding_mask, unidirectional, mask_filter_value, attention_bias)
+    return attend_with_past(b, q, k, v, past, masking, scale)
+
+
+@converter("RotaryEmbedding", versions=(1,), domain=MICROSOFT)
+def rotary_embedding(
+    b: Builder, x: Value, position_ids: Value, cos_cache: Value, sin_cache: Value, /, *,
+    interleaved: int = 0, is_packed_batching: int = 0, num_heads: int = 0,
+    rotary_embedding_dim: int = 0, scale: float = 1.0,
+) -> Value:  # fmt: skip
+    check_choice("is_packed_batching", is_packed_batching, [0])
+    check_choice("scale", scale, [1.0])
+    rotated = 2 * cos_cache.size(1)
+    if rotary_embedding_dim not in (0, rotated):
+        raise UnsupportedError(
+            f"rotary_embedding_dim={rotary_embedding_dim} must be twice the caches' width"
+        )
+    heads = x if x.rank == 4 else split_heads(b, x, num_heads or x.size(2) // rotated)
+    if not rotary_embedding_dim:
+        equal_dim(heads.dim(3), rotated, "the head size and twice the caches' width")
+    length = b.dim(heads, 2)
+    if position_ids.rank < 2:  # just the first position
+        first = b.scalar(position_ids, "position_ids of rank 1")
+        positions = b.unsqueeze(b.add(b.arange(length), first), [0])
+    else:
+        fits = b.equal(b.dim(position_ids, 1), length)
+        positions = checked(b, position_ids, fits, "position_ids must have one entry per token")
+    tables = rotary_tables(b, cos_cache, sin_cache, positions)
+    y = b.emit(p.ROTARY, heads, *tables, interleaved=bool(interleaved))
+    return y if x.rank == 4 else merge_heads(b, y)

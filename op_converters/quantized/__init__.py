@@ -1,0 +1,1 @@
+"""Operators that make, read or compute on quantized codes, whatever their domain."""

@@ -1,0 +1,103 @@
+"""Float matrix products with weights stored in blocks of a few bits."""
+
+from quantir.op_converters.registry import MICROSOFT, converter
+from quantir.op_converters.shared.axes import zero_padded
+from quantir.op_converters.shared.checks import checked
+from quantir.op_converters.shared.unpacking import CODE_TYPES, unpack_codes
+from quantir.runtime import primitives as p
+from quantir.runtime.errors import ModelError, check_choice
+from quantir.runtime.ir.builder import Builder
+from quantir.runtime.ir.dtypes import FLOAT32, FLOAT_TYPES, INT32, UINT8
+from quantir.runtime.ir.graph import Value
+from quantir.runtime.ir.primitive import check_dtype
+from quantir.runtime.ir.types import check_broadcasts_to, element_count, equal_dim
+
+_INT8_ACTIVATIONS = 4  # the accuracy_level that rounds each block of the input to 8 bits
+
+# The values of bitsandbytes' codes, by quant_type: FP4, whose top bit is the sign, and NF4.
+_FP4_MAGNITUDES = (0, 1 / 192, 2 / 3, 1, 1 / 3, 1 / 2, 1 / 6, 1 / 4)
+_BNB4_LEVELS = {
+    0: (*_FP4_MAGNITUDES, *(-magnitude for magnitude in _FP4_MAGNITUDES)),
+    1: (
+        -1, -0.6961928, -0.52507305, -0.3949175, -0.28444138, -0.18477343, -0.091050036, 0,
+        0.0795803, 0.1609302, 0.2461123, 0.33791524, 0.44070983, 0.562617, 0.72295684, 1,
+    ),
+}  # fmt: skip
+
+
+def _check_sizes(x: Value, K: int, N: int, block_size: int) -> None:
+    check_dtype(x, FLOAT_TYPES, "the input")
+    if min(K, N, block_size) < 1:
+        raise ModelError(f"K={K}, N={N} and block_size={block_size} must be positive")
+
+
+@converter("MatMulNBits", versions=(1,), domain=MICROSOFT)
+def matmul_nbits(
+    b: Builder, x: Value, data: Value, scales: Value, zero_points: Value | None = None,
+    g_idx: Value | None = None, bias: Value | None = None, /, *, K: int, N: int, block_size: int,
+    bits: int = 4, accuracy_level: int = 0, weight_prepacked: int = 0,
+) -> Value:  # fmt: skip
+    check_choice("weight_prepacked", weight_prepacked, [0])
+    check_choice("accuracy_level", accuracy_level, range(5))
+    check_choice("bits", bits, list(CODE_TYPES))
+    _check_sizes(x, K, N, block_size)
+    if block_size * bits % 8:
+        raise ModelError(f"a block of {block_size} codes of {bits} bits is not whole bytes")
+    check_broadcasts_to(bias.shape if bias else None, (N,), "the bias")
+    if element_count(data.shape) == 0:  # the schema's way of leaving a projection out
+        equal_dim(x.dim(-1), K, "the input's width and K")
+        fill = b.like(0, x) if bias is None else b.cast(bias, x.dtype)
+        return b.broadcast(fill, [b.shape(x, 0, -1), N])
+    check_dtype(scales, FLOAT_TYPES, "the scale")
+    count = -(-K // block_size)
+    blocks = ((0, 1), (1, block_size))
+    codes = unpack_codes(b, b.reshape(data, [N, count * block_size * bits // 8]), bits, K)
+    scale = b.cast(b.reshape(scales, [N, count]), FLOAT32)
+    if zero_points is None:
+        zero_point = b.constant(2 ** (bits - 1), codes.dtype)
+    elif zero_points.dtype == UINT8:
+        zero_point = unpack_codes(
+            b, b.reshape(zero_points, [N, -(-count * bits // 8)]), bits, count
+        )
+    else:
+        check_dtype(zero_points, FLOAT_TYPES, "a zero point that is not packed")
+        zero_point = b.reshape(zero_points, [N, count])
+    real = b.cast(x, FLOAT32)
+    if g_idx is None and zero_point.dtype == codes.dtype:
+        weights = b.dequantize(codes, scale, zero_point, blocks)
+        if accuracy_level == _INT8_ACTIVATIONS and not (bits == 2 and block_size in (16, 256)):
+            real = b.emit(p.ROUND_BLOCKS, real, block=min(block_size, 256))
+    else:
+        group = b.div(b.arange(K), block_size) if g_idx is None else _groups(b, g_idx, K)
+        offset = b.gather(b.mul(b.cast(zero_point, FLOAT32), scale), group, 1)
+        weights = b.sub(b.mul(b.cast(codes, FLOAT32), b.gather(scale, group, 1)), offset)
+    y = b.matmul(real, b.transpose(weights, (1, 0)))
+    return b.cast(b.add(y, bias and b.cast(bias, FLOAT32)), x.dtype)
+
+
+def _groups(b: Builder, g_idx: Value, count: int) -> Value:
+    """The block of each of `count` positions. The tensor may be padded to whole blocks."""
+    groups = b.reshape(b.slice(g_idx, 0, 0, count), [count])
+    return checked(b, groups, b.less(-1, groups), "g_idx cannot be negative")
+
+
+@converter("MatMulBnb4", versions=(1,), domain=MICROSOFT)
+def matmul_bnb4(
+    b: Builder, x: Value, data: Value, absmax: Value, /, *, K: int, N: int, block_size: int,
+    quant_type: int, training_mode: int = 0, transB: int = 1,
+) -> Value:  # fmt: skip
+    """The blocks run through the flattened weights. `training_mode` does not affect the result."""
+    check_choice("quant_type", quant_type, list(_BNB4_LEVELS))
+    check_dtype(absmax, FLOAT_TYPES, "absmax")
+    _check_sizes(x, K, N, block_size)
+    size, count = N * K, -(-N * K // block_size)
+    pairs = unpack_codes(b, b.reshape(data, [-(-size // 2), 1]), 4, 2)
+    codes = b.flatten(b.slice(b.cast(pairs, INT32), 1, -1, -3, -1))  # the high half comes first
+    levels = b.slice(b.gather(b.constant(_BNB4_LEVELS[quant_type], FLOAT32), codes, 0), 0, 0, size)
+    if filler := count * block_size - size:
+        levels = zero_padded(b, levels, [0, filler])
+    scales = b.cast(b.reshape(absmax, [count, 1]), FLOAT32)
+    blocks = b.mul(b.reshape(levels, [count, block_size]), scales)
+    weights = b.reshape(b.slice(b.flatten(blocks), 0, 0, size), [N, K])
+    y = b.matmul(b.cast(x, FLOAT32), b.transpose(weights, (1, 0)) if transB else weights)
+    return b.cast(y, x.dtype)

@@ -1,0 +1,1 @@
+"""Helpers of the converters. No operator is registered here."""

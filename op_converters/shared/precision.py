@@ -1,0 +1,43 @@
+"""Keeps a formula of several steps from rounding or overflowing before its last one."""
+
+from collections.abc import Callable
+from functools import wraps
+from typing import Any, TypeVar, cast
+
+from quantir.op_converters.registry import Results
+from quantir.runtime.ir.builder import Builder
+from quantir.runtime.ir.dtypes import FLOAT32, FLOAT64, FLOAT_TYPES, is_integer
+from quantir.runtime.ir.graph import Value
+from quantir.runtime.ir.primitive import common_dtype
+
+_Function = TypeVar("_Function", bound=Callable[..., Value | Results])
+
+
+def rounded_once(function: _Function) -> _Function:
+    """Make a converter compute float16 and bfloat16 in float32, and round only its results.
+
+    It is for operators whose float inputs and results all have one type.
+    """
+
+    @wraps(function)
+    def convert(b: Builder, /, *inputs: Value | None, **attributes: Any) -> Value | Results:
+        reals = [x for x in inputs if x is not None and x.dtype in FLOAT_TYPES]
+        if not reals or (dtype := common_dtype(*reals)).itemsize >= 4:
+            return function(b, *inputs, **attributes)
+        wide = (b.cast(x, FLOAT32) if x and x in reals else x for x in inputs)
+        results = function(b, *wide, **attributes)
+        if isinstance(results, Value):
+            return b.cast(results, dtype)
+        return [y and b.cast(y, dtype) for y in results]
+
+    return cast(_Function, convert)
+
+
+def is_whole(number: float) -> bool:
+    """Whether integer arithmetic can apply a float attribute. It is exact where float64 is not."""
+    return number % 1 == 0 and abs(number) < 2**63
+
+
+def widen(b: Builder, x: Value) -> Value:
+    """`x` as float32 or float64, so that a formula of several steps rounds to its type once."""
+    return b.cast(x, FLOAT64 if x.dtype == FLOAT64 or is_integer(x.dtype) else FLOAT32)

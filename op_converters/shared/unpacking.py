@@ -1,0 +1,17 @@
+"""Reads codes of 2, 4 or 8 bits out of bytes."""
+
+from quantir.runtime import primitives as p
+from quantir.runtime.ir.builder import Builder
+from quantir.runtime.ir.dtypes import UINT2, UINT4, UINT8
+from quantir.runtime.ir.graph import Value
+from quantir.runtime.ir.primitive import check_dtype
+
+CODE_TYPES = {2: UINT2, 4: UINT4, 8: UINT8}
+
+
+def unpack_codes(b: Builder, data: Value, bits: int, count: int) -> Value:
+    """The first `count` unsigned codes of each row of bytes."""
+    check_dtype(data, [UINT8], f"the packed tensor {data.label}")
+    if bits < 8:
+        return b.emit(p.UNPACK, data, dtype=CODE_TYPES[bits], count=count)
+    return data if data.dim(-1) == count else b.slice(data, -1, 0, count)

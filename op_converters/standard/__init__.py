@@ -1,0 +1,1 @@
+"""The ONNX standard's operators, apart from the quantized ones."""

@@ -1,0 +1,203 @@
+"""Float convolutions, and Col2Im, which the transposed one is built on."""
+
+import math
+
+from quantir.op_converters.registry import Results, converter
+from quantir.op_converters.shared.axes import product_of_dims, zero_padded
+from quantir.op_converters.shared.checks import checked
+from quantir.op_converters.shared.precision import rounded_once, widen
+from quantir.op_converters.shared.windows import kernel_of, window_of
+from quantir.op_converters.standard.activations import swish
+from quantir.op_converters.standard.resampling import grid_sample
+from quantir.runtime import primitives as p
+from quantir.runtime.errors import ModelError, check_choice
+from quantir.runtime.ir.builder import END, Builder
+from quantir.runtime.ir.dtypes import FLOAT64, INT64
+from quantir.runtime.ir.graph import Value
+from quantir.runtime.ir.primitive import check_rank, common_dtype
+from quantir.runtime.ir.types import Ints, equal_dim, shapes_conflict, static_shape
+from quantir.runtime.primitives.linear import conv_shape
+
+
+@converter("Conv", versions=(1, 11, 22))
+def conv(
+    b: Builder, x: Value, w: Value, bias: Value | None = None, /, *, auto_pad: str = "NOTSET",
+    dilations: Ints | None = None, group: int = 1, kernel_shape: Ints | None = None,
+    pads: Ints | None = None, strides: Ints | None = None,
+) -> Value:  # fmt: skip
+    window = window_of(kernel_of(w, kernel_shape), strides, dilations, pads, auto_pad)
+    return b.emit(p.CONV, x, w, bias, window=window, group=group)
+
+
+def _columns(b: Builder, x: Value, w: Value, group: int) -> Value:
+    """What each input pixel adds to its block: [batch, filters * kernel positions, pixels]."""
+    batch, pixels = b.dim(x, 0), product_of_dims(b, x, 2, END)
+    depth, width = b.div(b.dim(w, 0), group), product_of_dims(b, w, 1, END)
+    groups = [group] if group > 1 else []
+    rows = b.move_axis(b.reshape(x, [batch, *groups, depth, pixels]), -1, -2)
+    products = b.matmul(rows, b.reshape(w, [*groups, depth, width]))
+    return b.reshape(b.move_axis(products, -1, -2), [batch, b.mul(width, group), pixels])
+
+
+@converter("ConvTranspose", versions=(1, 11, 22))
+def conv_transpose(
+    b: Builder, x: Value, w: Value, bias: Value | None = None, /, *, auto_pad: str = "NOTSET",
+    dilations: Ints | None = None, group: int = 1, kernel_shape: Ints | None = None,
+    output_padding: Ints = (), output_shape: Ints = (), pads: Ints | None = None,
+    strides: Ints | None = None,
+) -> Value:  # fmt: skip
+    window = window_of(kernel_of(w, kernel_shape), strides, dilations, pads, auto_pad)
+    rank, dtype = window.rank, common_dtype(x, w, bias)
+    for operand in (x, w):
+        check_rank(operand, rank + 2, operand.label)
+    equal_dim(x.dim(1), w.dim(0), "the channels of the input and of the weight")
+    for axis, size in enumerate(window.kernel):
+        equal_dim(w.dim(axis + 2), size, "the kernel shape and the weight's shape")
+    fits = len(output_padding) in (0, rank) and len(output_shape) in (0, rank, rank + 2)
+    if group < 1 or not fits:
+        raise ModelError(f"group, output_padding or output_shape does not fit {rank} spatial axes")
+    sizes, steps = b.shape(x, 2, rank + 2), b.sizes(window.strides)
+    full = b.add(b.mul(b.sub(sizes, 1), steps), b.sizes([window.span(a) for a in range(rank)]))
+    unpadded = window_of(window.kernel, strides, dilations, None, "NOTSET")
+    y = b.emit(p.COL2IM, _columns(b, widen(b, x), widen(b, w), group), full, window=unpadded)
+
+    extra = b.sizes(output_padding or [0] * rank)
+    before, after = b.sizes(window.pads[:rank]), b.sizes(window.pads[rank:])
+    if output_shape or window.auto_pad is not p.AutoPad.NOTSET:
+        wanted = b.sizes(output_shape[-rank:]) if output_shape else b.mul(sizes, steps)
+        total = b.sub(b.add(full, extra), wanted)
+        half = b.div(b.clamp(total, 0), 2)  # an output that is too large grows at its end
+        before = half if window.auto_pad is p.AutoPad.SAME_UPPER else b.sub(b.clamp(total, 0), half)
+        after = b.sub(total, before)
+    margins = b.sizes([0, 0, b.emit(p.NEG, before), 0, 0, b.sub(extra, after)])
+    if margins.constant is None or margins.constant.any():
+        y = zero_padded(b, y, margins)
+    if bias is not None:
+        y = b.add(y, b.reshape(widen(b, bias), [b.dim(y, 1), *[1] * rank]))
+    return b.cast(y, dtype)
+
+
+def _scattered_blocks(
+    b: Builder, columns: Value, image_shape: Value, block_shape: Value, window: p.Window
+) -> Value:
+    """Col2Im for a block shape that is known only at run time, and not taken from `window`."""
+    rank, before = window.rank, b.sizes(window.pads[: window.rank])
+    block_shape = checked(b, block_shape, b.less(0, block_shape), "block_shape must be positive")
+    padded = b.add(b.add(image_shape, before), b.sizes(window.pads[rank:]))
+    places = b.constant(0, INT64)  # in the flat image, by kernel position and then by block
+    for axis in range(rank):
+        size = b.gather(padded, axis, 0)
+        taps = b.mul(b.arange(b.gather(block_shape, axis, 0)), window.dilations[axis])
+        limit = b.sub(size, b.gather(taps, -1, 0))
+        starts = b.emit(p.RANGE, b.like(0, size), limit, b.like(window.strides[axis], size))
+        places = b.add(b.mul(places, size), b.unsqueeze(taps, range(1, 2 * rank - axis)))
+        places = b.add(places, b.unsqueeze(starts, range(1, rank - axis)))
+    count = b.reduce(block_shape, p.Reduction.PROD)
+    planes = b.sizes([b.dim(columns, 0), b.div(b.dim(columns, 1), count)])
+    updates = b.reshape(columns, [planes, b.mul(count, b.dim(columns, 2))])
+    zeros = b.broadcast(b.like(0, columns), [planes, b.reduce(padded, p.Reduction.PROD)])
+    places = b.broadcast(b.flatten(places), [planes, 1])
+    flat = b.emit(p.SCATTER_ELEMENTS, zeros, places, updates, axis=2, combine=p.Combine.ADD)
+    bounds = (before, b.add(before, image_shape), b.sizes(range(2, rank + 2)), b.sizes([1] * rank))
+    return b.emit(p.SLICE, b.reshape(flat, [planes, padded]), *bounds)
+
+
+@converter("Col2Im", versions=(18,))
+def col2im(
+    b: Builder, columns: Value, image_shape: Value, block_shape: Value, /, *,
+    dilations: Ints | None = None, pads: Ints | None = None, strides: Ints | None = None,
+) -> Value:  # fmt: skip
+    kernel = block_shape.ints()
+    rank = (image_shape if isinstance(image_shape.dim(0), int) else block_shape).size(0)
+    window = window_of(kernel or (1,) * rank, strides, dilations, pads, "NOTSET")
+    if kernel is None:
+        return _scattered_blocks(b, columns, image_shape, block_shape, window)
+    return b.emit(p.COL2IM, columns, image_shape, window=window)
+
+
+def _deformed_grid(b: Builder, x: Value, offset: Value, window: p.Window, groups: int) -> Value:
+    """Where each kernel position reads: [batch * groups, positions, outputs..., coordinates]."""
+    rank, outputs = window.rank, b.shape(offset, 2)
+    shifts = b.reshape(
+        offset, [b.mul(b.dim(x, 0), groups), math.prod(window.kernel), rank, outputs]
+    )
+    coordinates = []
+    for axis, size in enumerate(window.kernel):
+        later = math.prod(window.kernel[axis + 1 :])
+        tap = b.binary(p.MOD, b.div(b.arange(math.prod(window.kernel)), later), size)
+        tap = b.sub(b.mul(tap, window.dilations[axis]), window.pads[axis])
+        start = b.mul(b.arange(b.dim(offset, 2 + axis)), window.strides[axis])
+        regular = b.add(
+            b.unsqueeze(tap, range(1, rank + 1)), b.unsqueeze(start, range(1, rank - axis))
+        )
+        position = b.add(b.gather(shifts, axis, 2), b.cast(regular, offset.dtype))
+        length = b.cast(b.dim(x, 2 + axis), offset.dtype)
+        coordinates.append(b.unsqueeze(b.sub(b.div(b.add(b.mul(position, 2), 1), length), 1), [-1]))
+    return b.concat(coordinates[::-1], -1)
+
+
+@converter("DeformConv", versions=(19, 22))
+def deform_conv(
+    b: Builder, x: Value, w: Value, offset: Value, bias: Value | None = None,
+    mask: Value | None = None, /, *, dilations: Ints | None = None, group: int = 1,
+    kernel_shape: Ints | None = None, offset_group: int = 1, pads: Ints | None = None,
+    strides: Ints | None = None,
+) -> Value:  # fmt: skip
+    window = window_of(kernel_of(w, kernel_shape), strides, dilations, pads, "NOTSET")
+    expected = conv_shape(x, w, bias, window, group)
+    check_rank(offset, window.rank + 2, "the offsets")
+    if offset_group < 1 or shapes_conflict(offset.dims[2:], expected[2:]):
+        raise ModelError(f"offsets {offset.type} with offset_group={offset_group} do not fit")
+    batch, pixels, taps = b.dim(x, 0), product_of_dims(b, offset, 2, END), math.prod(window.kernel)
+    images, depth = b.mul(batch, offset_group), b.div(b.dim(x, 1), offset_group)
+    # In float64, the trip to GridSample's coordinates in [-1, 1] and back loses nothing.
+    grid = _deformed_grid(b, x, b.cast(offset, FLOAT64), window, offset_group)
+    grid = b.reshape(grid, [images, b.mul(pixels, taps), *[1] * (window.rank - 1), window.rank])
+    samples = grid_sample(b, b.reshape(widen(b, x), [images, depth, b.shape(x, 2)]), grid)
+    samples = b.reshape(samples, [images, depth, taps, pixels])
+    if mask is not None:
+        samples = b.mul(samples, b.reshape(widen(b, mask), [images, 1, taps, pixels]))
+    inner = product_of_dims(b, w, 1, END)
+    filters = b.reshape(widen(b, w), [group, b.div(b.dim(w, 0), group), inner])
+    y = b.matmul(filters, b.reshape(samples, [batch, group, inner, pixels]))
+    y = b.reshape(y, [batch, b.dim(w, 0), b.shape(offset, 2)])
+    y = b.add(y, bias and b.unsqueeze(widen(b, bias), range(1, window.rank + 1)))
+    return b.cast(y, x.dtype)
+
+
+def _depthwise(b: Builder, padded: Value, w: Value, length: Value, dilation: int) -> Value:
+    """The first `length` results of a 1-D convolution of each channel with its own kernel."""
+    channels, kernel = w.dim(0), w.dim(2)
+    if isinstance(channels, int) and isinstance(kernel, int) and channels:
+        # One more element lets the window fit even when there are no results.
+        y = conv(b, padded, w, dilations=(dilation,), group=channels, pads=(0, 1))
+        return b.slice(y, 2, 0, length)
+    taps = b.add(b.unsqueeze(b.arange(length), [1]), b.mul(b.arange(b.dim(w, 2)), dilation))
+    return b.reduce(b.mul(b.gather(padded, taps, 2), w), p.Reduction.SUM, [3])
+
+
+@converter("CausalConvWithState", versions=(27, 29))
+@rounded_once
+def causal_conv_with_state(
+    b: Builder, x: Value, w: Value, bias: Value | None = None, past: Value | None = None, /, *,
+    activation: str = "none", dilation: int = 1,
+) -> Results:  # fmt: skip
+    check_choice("activation", activation, ("none", "silu", "swish"))
+    if dilation < 1:
+        raise ModelError(f"dilation={dilation} must be positive")
+
+    def shaped(value: Value, *sizes: Value | int) -> Value:
+        check_rank(value, len(sizes), value.label)
+        fits = b.equal(b.shape(value), b.sizes(sizes))
+        return checked(b, value, fits, f"{value.label} has the wrong shape")
+
+    check_rank(x, 3, "the input")
+    batch, channels, length = (b.dim(x, axis) for axis in range(3))
+    kernel = b.clamp(b.dim(w, 2), 1)
+    state = batch, channels, b.mul(b.sub(kernel, 1), dilation)
+    padded = b.concat([shaped(past, *state) if past else b.broadcast(b.like(0, x), state), x], 2)
+    if static_shape(w.shape) is None:  # otherwise the convolution checks it, and it stays constant
+        w = shaped(w, channels, 1, kernel)
+    y = _depthwise(b, padded, w, length, dilation)
+    y = b.add(y, bias and b.unsqueeze(shaped(bias, channels), [1]))
+    return y if activation == "none" else swish(b, y), b.slice(padded, 2, length)
