@@ -12,12 +12,13 @@ from quantir.comparison.intervals import Interval, Intervals
 from quantir.comparison.lineage import Trace
 from quantir.comparison.results import Status
 from quantir.comparison.rivals import RIVALS
-from quantir.comparison.tolerance import errors, float_tolerance, yardstick
+from quantir.comparison.tolerance import errors, float_tolerance, typical_size, yardstick
 from quantir.runtime.ir.dtypes import FLOAT64, Array, is_float
 
 _BIASED_CODES = 24  # by chance, this many fall into a pattern in three of a million tensors
 _BIASED_COMMON_CODES = 8  # enough where ties are common, which they are not by chance
 _COMMON = 0.02
+_RARE = 5e-4  # the last bit of a computed scale moves fewer codes than this, and all one way
 _TELLING_WIDTH = 0.02  # of the elements' size, in the mean square
 
 
@@ -77,6 +78,8 @@ def _judge(difference: Difference, ours: Array, theirs: Array, leeway: Leeway | 
     if floats and math.isinf(difference.largest):
         return replace(mismatch, note="one side has NaN or infinity where the other has not")
     if floats and difference.relative <= (tolerance := float_tolerance(ours.dtype)):
+        if difference.largest <= tolerance * typical_size(ours):  # the quick answer for most
+            return Finding(Status.CLOSE, difference)
         if (largest := errors(ours, theirs, yardstick(ours)).max()) <= tolerance:
             return Finding(Status.CLOSE, difference)
         mismatch = replace(mismatch, note=f"an element is off by {largest:.2g} of its size")
@@ -114,16 +117,17 @@ def _explain(ours: Array, theirs: Array, leeway: Leeway) -> tuple[Status, str]:
         interval = Interval.spanning(ours, interval)
     else:
         interval = None
-    if not is_float(ours.dtype) and (verdict := _explain_codes(ours, theirs, interval, leeway)):
+    codes = not is_float(ours.dtype)
+    if codes and interval and (verdict := _explain_codes(ours, theirs, interval, leeway.even_ties)):
         return verdict
     unit = yardstick(ours)
-    if is_float(ours.dtype) and interval is not None:
+    if interval and not codes:
         nearest = np.clip(*(x.astype(FLOAT64) for x in (theirs, interval.low, interval.high)))
         if errors(nearest, theirs, unit).max() > float_tolerance(ours.dtype):
             return Status.MISMATCH, ""
     if not _within_drift(ours, theirs, unit, leeway.trace):
         return Status.MISMATCH, "it is far beyond the drift of correct runs" if leeway.gap else ""
-    if is_float(ours.dtype) and interval is not None:
+    if interval and not codes:
         widths = np.nan_to_num(interval.radius / unit)
         if not leeway.gap or np.sqrt(np.mean(widths**2)) <= _TELLING_WIDTH:
             return Status.CLOSE, "rounding errors explain it, as in a sum that cancels or at a tie"
@@ -131,18 +135,18 @@ def _explain(ours: Array, theirs: Array, leeway: Leeway) -> tuple[Status, str]:
 
 
 def _explain_codes(
-    ours: Array, theirs: Array, interval: Interval | None, leeway: Leeway
+    ours: Array, theirs: Array, interval: Interval, even_ties: bool
 ) -> tuple[Status, str] | None:
     """A verdict, unless the interval is too wide to give one."""
     differs = np.asarray(ours != theirs)
-    own, other = (x[differs].astype(FLOAT64) for x in (ours, theirs))
-    if interval is not None:
-        low, high = (x[differs].astype(FLOAT64) for x in (interval.low, interval.high))
-        if stray := np.count_nonzero((other < low) | (other > high)):
-            return Status.MISMATCH, f"no tie explains {stray} of them"
-    if leeway.even_ties and _is_biased(own, other, ours.size):
+    own, other, low, high = (
+        x[differs].astype(FLOAT64) for x in (ours, theirs, interval.low, interval.high)
+    )
+    if stray := np.count_nonzero((other < low) | (other > high)):
+        return Status.MISMATCH, f"no tie explains {stray} of them"
+    if even_ties and ours.itemsize <= 2 and _is_biased(own, other, ours.size):
         return Status.MISMATCH, "its rounding is biased: the codes that differ all go one way"
-    if interval is not None and np.all(high - low <= 1):
+    if np.all(high - low <= 1):
         return Status.CLOSE, "each code that differs is the neighbour across a tie"
     return None
 
@@ -152,6 +156,8 @@ def _is_biased(own: Array, other: Array, size: int) -> bool:
 
     A flat region repeats one tie many times over, so only distinct codes count as evidence.
     """
+    if own.size < _RARE * size or np.abs(other - own).max() > 1:
+        return False
     ups, downs = np.unique(own[other > own]), np.unique(own[other < own])
     if ups.size + downs.size < (
         _BIASED_COMMON_CODES if own.size > _COMMON * size else _BIASED_CODES

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from onnx import helper
+from onnx import TensorProto, helper
 
 import quantir
 from tests.support.chips import chip_dump, quantir_dump
@@ -144,3 +144,25 @@ def test_a_shape_may_differ_only_if_it_rests_on_near_equals():
         inputs = {"x": f32([-1, x])}
         model = make_model(nodes, inputs, ["y"], {"one": f32(1)})
         assert verdict(model, inputs, y=np.tile([0, 1], (rows, 1))) == status
+
+
+def test_integers_that_follow_a_computed_scale_together_are_no_bias():
+    nodes = [
+        node("Exp", ["x"], ["scale"]),
+        node("Div", ["bias", "scale"], ["steps"]),
+        node("Cast", ["steps"], ["y"], to=TensorProto.INT32),
+    ]
+    inputs = {"x": f32([-15])}
+    source = make_model(nodes, inputs, ["y"], {"bias": np.linspace(1, 2, 99, dtype=f32)}), inputs
+    y = chip_dump(*source, ["scale"], change=lambda x: np.nextafter(x, f32(1)))["y"]
+    assert verdict(*source, y=y) == "unchecked"
+
+
+def test_truncation_shows_in_16_bit_codes_whose_sums_err_by_a_step(rng):
+    nodes = [node("MatMul", ["x", "w"], ["a"]), node("QuantizeLinear", ["a", "s", "z"], ["q"])]
+    inputs, w = {"x": rng.normal(size=(16, 2048)).astype(f32)}, rng.normal(size=(2048, 64))
+    stored = {"w": w.astype(f32), "s": f32(0.006), "z": np.int16(0)}
+    source = make_model(nodes, inputs, ["q"], stored), inputs
+    steps = (inputs["x"].astype(float) @ stored["w"] / stored["s"]).clip(-(2**15), 2**15 - 1)
+    assert verdict(*source, q=np.rint(steps).astype(np.int16)) != "mismatch"
+    assert verdict(*source, q=np.floor(steps).astype(np.int16)) == "mismatch"
