@@ -1,21 +1,26 @@
-"""Fills the templates of a new converter and of its test from the operator's schema."""
+"""Fills the templates of a new converter and of its test from the operator's schema or nodes."""
 
 import json
 import keyword
+import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib.resources import files
 from string import Template
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from onnx import AttributeProto
 
+from quantir.importer.attributes import plain_value
+from quantir.importer.loading import Source
 from quantir.op_converters.plugins import ENTRY_POINT_GROUP
 from quantir.op_converters.registry import all_converters
+from quantir.operator_uses import Use, find_uses, schema_of
 from quantir.runtime.errors import InputError
-from quantir.schemas import Attribute, Port, Schema, all_schemas, qualified_name
+from quantir.runtime.ir.types import TensorType
+from quantir.schemas import Attribute, Port, Schema, all_schemas, has_cpu_kernel, qualified_name
 
 # For each kind of attribute: its annotation, and a value for the test to start from.
 _KINDS: dict[int, tuple[str, Any]] = {
@@ -30,6 +35,9 @@ _KINDS: dict[int, tuple[str, Any]] = {
 }
 _RESERVED = {"b", "node", "l", "converter"}
 _GENERIC = Schema((Port("x"),), (Port("y"),))
+_QUANTIZED = re.compile(r"^Q[A-Z]|[Qq]uant|Integer|NBits|Bnb4|FpQ4|Float8|BFP|[Pp]ack(ed)?$")
+_SAMPLE_TYPES = ("float", "int64", "int32", "uint8", "int8", "bool")
+_MOST_CASES = 8
 
 # For each oracle: what the test imports, and the body of its `expected_outputs`.
 _ORACLES = {
@@ -45,16 +53,31 @@ _ORACLES = {
 }
 
 
+class _Examples(NamedTuple):
+    """What a test starts from."""
+
+    attributes: list[dict[str, Any]]
+    inputs: dict[str, str]
+    """By name, the expression that makes each."""
+    outputs: int
+    node_inputs: str = "list(inputs)"
+
+
 @dataclass(frozen=True)
 class Scaffold:
     domain: str
     op_type: str
     schemas: Sequence[Schema]
     """The versions that lack a converter, oldest first."""
+    uses: Sequence[Use] = ()
+    """A model's nodes. They give the test its cases, and stand in for a schema that is unknown."""
 
     @staticmethod
-    def of(op_type: str, domain: str | None) -> "Scaffold":
-        """With no `domain`, the default one, unless only another has such an operator."""
+    def of(op_type: str, domain: str | None, model: Source | None = None) -> "Scaffold":
+        """With no `domain`: the model's, or the default one unless only another has the name."""
+        uses = [] if model is None else find_uses(model, op_type, domain)
+        if uses:
+            domain, op_type = str(uses[0].operator.domain), uses[0].operator.op_type
         if not re.fullmatch(r"[A-Za-z][\w.:-]*", op_type, re.ASCII):
             raise InputError(f"'{op_type}' is not the name of an operator")
         if not re.fullmatch(r"[\w.:-]*", domain or "", re.ASCII):
@@ -65,11 +88,14 @@ class Scaffold:
             domain, op_type = min(named, default=("", op_type))
         key = ("" if domain == "ai.onnx" else domain, op_type)
         taken = all_converters().get(key, {})
-        schemas = [s for s in all_schemas().get(key, [_GENERIC]) if s.version not in taken]
+        schemas = all_schemas().get(key) or [schema_of(uses) if uses else _GENERIC]
+        if uses:  # so that the signature is that of the model's version
+            schemas = [s for s in schemas if s.version <= uses[0].operator.opset] or schemas
+        schemas = [schema for schema in schemas if schema.version not in taken]
         if not schemas:
             module = next(iter(taken.values())).function.__module__
             raise InputError(f"{qualified_name(*key)} already has a converter, in {module}")
-        return Scaffold(*key, schemas)
+        return Scaffold(*key, schemas, uses)
 
     @property
     def name(self) -> str:
@@ -82,18 +108,29 @@ class Scaffold:
 
     @property
     def has_schema(self) -> bool:
-        return self.schema is not _GENERIC
+        return (self.domain, self.op_type) in all_schemas()
+
+    @property
+    def subpackage(self) -> str:
+        if _QUANTIZED.search(self.op_type):
+            return "quantized"
+        return "standard" if self.schema.standard else "contrib"
+
+    @property
+    def oracle(self) -> str:
+        if self.schema.standard:
+            return "onnx.reference"
+        runs = self.has_schema and has_cpu_kernel(self.domain, self.op_type, self.schema.version)
+        return "onnxruntime" if runs else "numpy"
+
+    @property
+    def left_out(self) -> list[str]:
+        """The attributes that a signature cannot express."""
+        return [a.name for a in self.schema.attributes if not _is_expressible(a)]
 
     @property
     def _attributes(self) -> list[Attribute]:
-        """Those that a signature can express."""
-        return [
-            a
-            for a in self.schema.attributes
-            if a.kind in _KINDS
-            and a.name.isidentifier()
-            and not (keyword.iskeyword(a.name) or a.name in _RESERVED)
-        ]
+        return list(filter(_is_expressible, self.schema.attributes))
 
     def converter(self) -> str:
         parameters = ["b: Builder", *self._input_parameters()]
@@ -148,23 +185,16 @@ class Scaffold:
 
     def test(self, plugin: str | None) -> str:
         """`plugin` names the converter's module if that is not part of quantir."""
-        oracle = "onnx.reference" if self.schema.standard else "onnxruntime"
-        oracle = oracle if self.has_schema else "numpy"
-        oracle_import, oracle_body = _ORACLES[oracle]
+        oracle_import, oracle_body = _ORACLES[self.oracle]
         imports = ["import numpy as np", "import pytest", "from onnx import helper"]
         imports += [oracle_import] if oracle_import else []
         imports += ["", "import quantir"]
         imports += [f"import {plugin}  # noqa: F401 (registers the converter)"] if plugin else []
         operator = _literal(qualified_name(self.domain, self.op_type))
-        required = [
-            f"{_literal(a.name)}: {_literal(_KINDS[a.kind][1])}"
-            for a in self._attributes
-            if a.required
-        ]
-        arrays = [
-            f"{_literal(p.name)}: {_sample(p)}" for p in _up_to_last_needed(self.schema.inputs)
-        ]
-        outputs = _up_to_last_needed(self.schema.outputs) or self.schema.outputs[:1]
+        cases, samples, outputs, names = self._from_nodes() if self.uses else self._from_schema()
+        arrays = [f"{_literal(name)}: {sample}" for name, sample in samples.items()]
+        entries = ([f"{_literal(k)}: {_literal(v)}" for k, v in case.items()] for case in cases)
+        dicts = list(dict.fromkeys(f"        {_dict(case, 8)}," for case in entries))
         generator = "    rng = np.random.default_rng(0)\n" if arrays else ""
         return _filled(
             "test_converter.py",
@@ -172,13 +202,31 @@ class Scaffold:
             op_type=self.op_type,
             domain=self.domain,
             version=self.schema.version,
-            outputs=", ".join(f'"y{index}"' for index in range(len(outputs))),
+            names=names,
+            outputs=", ".join(f'"y{index}"' for index in range(outputs)),
             oracle=oracle_body,
-            marker="" if plugin else f'@pytest.mark.covers({operator}, oracle="{oracle}")\n',
-            attributes=f"        {_dict(required, 8)},",
+            marker="" if plugin else f'@pytest.mark.covers({operator}, oracle="{self.oracle}")\n',
+            attributes="\n".join(dicts[:_MOST_CASES]),
             function=self.name,
             inputs=f"{generator}    inputs = {_dict(arrays, 4)}",
         )
+
+    def _from_schema(self) -> _Examples:
+        required = {a.name: _KINDS[a.kind][1] for a in self._attributes if a.required}
+        samples = {port.name: _sample(port) for port in _up_to_last_needed(self.schema.inputs)}
+        return _Examples([required], samples, len(_up_to_last_needed(self.schema.outputs)) or 1)
+
+    def _from_nodes(self) -> _Examples:
+        """The node with the most inputs, and the attributes of all that have inputs like it."""
+        fullest = max(self.uses, key=lambda use: sum(map(bool, use.node.input)))
+        cases = [_plain_attributes(use) for use in self.uses if use.types == fullest.types]
+        ports = [port for port in self.schema.inputs if not port.variadic]
+        ports += [Port(f"x{index}") for index in range(len(ports), len(fullest.types))]
+        given = list(zip(ports, fullest.node.input, fullest.types, strict=False))
+        samples = {port.name: _sample(port, declared) for port, name, declared in given if name}
+        examples = _Examples(cases, samples, len(fullest.node.output))
+        names = json.dumps([port.name if name else "" for port, name, _ in given])
+        return examples if len(samples) == len(given) else examples._replace(node_inputs=names)
 
 
 def plugin_project(module: str) -> str:
@@ -194,12 +242,30 @@ def _snake_case(name: str) -> str:
     return re.sub(r"\W+|(?<=[a-z0-9])(?=[A-Z])", "_", name).lower()
 
 
+def _is_expressible(attribute: Attribute) -> bool:
+    name = attribute.name
+    free = not (keyword.iskeyword(name) or name in _RESERVED)
+    return attribute.kind in _KINDS and name.isascii() and name.isidentifier() and free
+
+
+def _plain_attributes(use: Use) -> dict[str, Any]:
+    """Those that `make_node` takes as literals: no tensor, graph or empty list."""
+    values = {
+        name: plain_value(attribute)
+        for name, attribute in use.attributes.items()
+        if _KINDS.get(attribute.type, ("", None))[1] is not None and not attribute.ref_attr_name
+    }
+    return {name: value for name, value in values.items() if value != ()}
+
+
 def _literal(value: Any) -> str:
+    if isinstance(value, float) and not math.isfinite(value):
+        return f'float("{value}")'
     if isinstance(value, tuple):
         return f"({', '.join(map(_literal, value))}{',' * (len(value) == 1)})"
     if isinstance(value, float):  # the shortest digits that give the same float32
         return repr(float(str(np.float32(value)))).replace("e+", "e")
-    return json.dumps(value) if isinstance(value, str) else repr(value)
+    return json.dumps(value, ensure_ascii=False) if isinstance(value, str) else repr(value)
 
 
 def _dict(entries: Sequence[str], indent: int) -> str:
@@ -220,9 +286,17 @@ def _up_to_last_needed(ports: Sequence[Port]) -> Sequence[Port]:
     return ports[: max((i + 1 for i, port in enumerate(ports) if not port.optional), default=0)]
 
 
-def _sample(port: Port) -> str:
-    if "tensor(float)" not in port.types:
-        for dtype in ("int64", "int32", "uint8", "int8", "bool"):
-            if f"tensor({dtype})" in port.types:
-                return f"rng.integers(0, 2, (3, 4), np.{dtype})"
-    return "rng.standard_normal((3, 4), np.float32)"
+def _sample(port: Port, declared: TensorType | None = None) -> str:
+    """Random data of the type that a model declares, or else of one that the schema allows."""
+    allowed = (name for name in _SAMPLE_TYPES if f"tensor({name})" in port.types)
+    dtype = next(allowed, "float").replace("float", "float32")
+    shape: tuple[int, ...] = (3, 4)
+    if declared is not None:
+        dtype = declared.dtype.name if hasattr(np, declared.dtype.name) else dtype
+        if declared.shape is not None:
+            shape = tuple(dim if isinstance(dim, int) else 2 for dim in declared.shape)
+    if dtype == "float16":
+        return f"rng.standard_normal({shape}).astype(np.float16)"
+    if dtype.startswith("float"):
+        return f"rng.standard_normal({shape}, np.{dtype})"
+    return f"rng.integers(0, 2, {shape}, np.{dtype})"

@@ -15,6 +15,7 @@ from quantir.runtime.errors import QuantirError
 
 OLDEST_OPSET = 7
 """Before this, operators broadcast by other rules, and quantir does not aim to support them."""
+_CPU = "CPUExecutionProvider"
 
 
 @dataclass(frozen=True)
@@ -66,13 +67,26 @@ def all_schemas() -> Mapping[tuple[str, str], tuple[Schema, ...]]:
     return current
 
 
+def has_cpu_kernel(domain: str, op_type: str, version: int) -> bool:
+    """Whether onnxruntime can run the operator. It has schemas that only a GPU implements."""
+    return any(
+        (kernel.provider, kernel.domain, kernel.op_name) == (_CPU, domain, op_type)
+        and kernel.version_range[0] <= version <= kernel.version_range[1]
+        for kernel in _from_onnxruntime("get_all_opkernel_def")
+    )
+
+
 def _onnxruntime_schemas() -> list[Any]:
+    schemas = _from_onnxruntime("get_all_operator_schema")
+    return [schema for schema in schemas if schema.domain in ("", MICROSOFT)]
+
+
+def _from_onnxruntime(listing: str) -> list[Any]:
     try:
         import_onnxruntime()
     except QuantirError:
         return []
-    schemas = importlib.import_module("onnxruntime.capi._pybind_state").get_all_operator_schema()
-    return [schema for schema in schemas if schema.domain in ("", MICROSOFT)]
+    return list(getattr(importlib.import_module("onnxruntime.capi._pybind_state"), listing)())
 
 
 def _grouped(schemas: Iterable[Any], *, standard: bool) -> dict[tuple[str, str], list[Schema]]:

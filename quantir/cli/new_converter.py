@@ -1,7 +1,8 @@
-"""Start a converter and its test from the operator's schema."""
+"""Start a converter and its test from the operator's schema, or from a model's nodes."""
 
 import argparse
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from shlex import quote
 
@@ -17,6 +18,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--domain", help="its domain, such as com.microsoft (default: where its schema is)"
     )
     parser.add_argument(
+        "--from",
+        dest="model",
+        metavar="MODEL",
+        help="take the test's cases, and the signature if no schema is known, from its nodes",
+    )
+    parser.add_argument(
         "--out",
         metavar="FOLDER",
         type=Path,
@@ -25,17 +32,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(arguments: argparse.Namespace) -> int:
-    scaffold = Scaffold.of(arguments.operator, arguments.domain)
-    notes = []
-    if not scaffold.has_schema:
-        notes.append(
-            "No schema is known, so the signature is a generic one."
-            " ONNX Runtime's schemas are read if onnxruntime is installed."
-        )
+    scaffold = Scaffold.of(arguments.operator, arguments.domain, arguments.model)
+    notes = list(_caveats(scaffold))
     if arguments.out is None:
         root = _checkout()
-        source = root / "op_converters" / f"{scaffold.name}.py"
-        test = root / "tests" / "op_converters" / f"test_{scaffold.name}.py"
+        source = root / "op_converters" / scaffold.subpackage / f"{scaffold.name}.py"
+        test = root / "tests" / "op_converters" / scaffold.subpackage / f"test_{scaffold.name}.py"
         texts = {source: scaffold.converter(), test: scaffold.test(None)}
     else:
         module = f"quantir_{scaffold.name}"
@@ -51,6 +53,20 @@ def execute(arguments: argparse.Namespace) -> int:
     print(*(f"wrote {path}" for path in texts), sep="\n")
     print(f"Fill in the converter until this passes: pytest {quote(str(test))}", *notes, sep="\n")
     return 0
+
+
+def _caveats(scaffold: Scaffold) -> Iterator[str]:
+    if scaffold.uses and not scaffold.has_schema:
+        yield "No schema is known, so the signature has what the model's nodes use."
+    elif not scaffold.has_schema:
+        yield (
+            "No schema is known, so the signature is a generic one: --from MODEL takes it from a"
+            " model's nodes. ONNX Runtime's schemas are read if onnxruntime is installed."
+        )
+    if scaffold.oracle == "numpy":
+        yield "ONNX Runtime has no CPU kernel to compare with: fill in the test's expected_outputs."
+    if scaffold.left_out:
+        yield f"No parameter can stand for the attributes {scaffold.left_out!a}."
 
 
 def _checkout() -> Path:

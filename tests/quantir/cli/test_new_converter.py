@@ -8,7 +8,7 @@ import onnx
 import pytest
 from onnx import helper
 
-from quantir import op_converters
+from quantir import InputError, op_converters
 from quantir.cli.main import main
 from quantir.op_converters import registry
 from quantir.scaffold import Scaffold
@@ -73,6 +73,107 @@ def test_in_a_checkout_the_files_need_no_other_edit(tmp_path):
     status, output = python("-m", "pytest", "-m", "covers", **options)
     assert status == 1
     assert "(com.microsoft.CDist-1): this converter is not written yet" in output
+    assert (tmp_path / "op_converters" / "contrib" / "cdist.py").is_file()
+    assert (tmp_path / "tests" / "op_converters" / "contrib" / "test_cdist.py").is_file()
+
+
+@pytest.mark.parametrize(
+    ("operator", "subpackage", "oracle"),
+    [
+        ("CDist", "contrib", "onnxruntime"),
+        ("GroupNorm", "contrib", "numpy"),  # only a GPU has a kernel
+        ("QOrderedMatMul", "quantized", "numpy"),
+        ("MatMulFpQ4", "quantized", "onnxruntime"),
+        ("PackedAttention", "contrib", "numpy"),
+        ("TfIdfVectorizer", "standard", "onnx.reference"),
+        ("Unheard", "contrib", "numpy"),
+    ],
+)
+def test_the_place_and_the_oracle_suit_the_operator(operator, subpackage, oracle):
+    scaffold = Scaffold.of(operator, None)
+    assert scaffold.subpackage == subpackage
+    assert f'oracle="{oracle}"' in scaffold.test(None)
+    assert ("InferenceSession" in scaffold.test(None)) == (oracle == "onnxruntime")
+
+
+def mystery(*inputs, outputs=("y",), domain="org.example", **attributes):
+    return helper.make_node("Mystery", inputs, outputs, domain=domain, **attributes)
+
+
+def model_of(*nodes):
+    model = make_model(nodes, {"x": np.zeros((2, 5), np.float16)}, ["y"], {"k": np.int32([1])})
+    model.opset_import.append(helper.make_opsetid("org.example", 3))
+    return model
+
+
+def test_an_unknown_operator_is_read_from_its_nodes(tmp_path):
+    inner = mystery("x", "", "k", outputs=["t"], gain=0.5, mode='a"\n\U0001f600', cap=np.inf)
+    branch = helper.make_graph([inner], "branch", [], [helper.make_empty_tensor_value_info("t")])
+    model = model_of(
+        mystery("x", outputs=["h"], gain=2.0, axes=[1]),
+        mystery("x", "", "k", gain=3.0),
+        helper.make_node("Constant", [], ["flag"], value=onnx.numpy_helper.from_array(np.True_)),
+        helper.make_node("If", ["flag"], ["z"], then_branch=branch, else_branch=branch),
+    )
+    onnx.save(model, tmp_path / "model.onnx")
+    command = ["new-converter", "Mystery", "--from", str(tmp_path / "model.onnx")]
+    assert main([*command, "--out", str(tmp_path)]) == 0
+    source, test = tmp_path / "quantir_mystery.py", tmp_path / "test_quantir_mystery.py"
+    assert (
+        'versions=(3,), domain="org.example") def mystery( b: Builder, x0: Value,'
+        " x1: Value | None = None, x2: Value | None = None, /, *, axes: Ints | None = None,"
+        " cap: float | None = None, gain: float, mode: str | None = None, ) -> Value:"
+    ) in " ".join(source.read_text().split())
+    assert '["x0", "", "x2"]' in test.read_text("utf-8")
+    assert "rng.standard_normal((2, 5)).astype(np.float16)" in test.read_text("utf-8")
+
+    source.write_text(re.sub("raise .*", "return b.mul(x0, gain)", source.read_text()))
+    oracle = 'return [inputs["x0"] * helper.get_node_attr_value(model.graph.node[0], "gain")]'
+    test.write_text(re.sub("raise .*", oracle, test.read_text("utf-8")), "utf-8")
+    assert "2 passed" in python("-m", "pytest", cwd=tmp_path)[1]
+    command = ["run", "model.onnx", "--random", "--plugin", source]
+    assert python("-m", "quantir", *command, cwd=tmp_path)[0] == 0
+
+
+def test_a_known_operator_keeps_its_schema_and_takes_its_cases_from_the_model():
+    node = helper.make_node("GroupNorm", "xxx", ["y"], domain=MICROSOFT, groups=5, activation=0)
+    scaffold = Scaffold.of("GroupNorm", None, model_of(node))
+    assert scaffold.converter() == Scaffold.of("GroupNorm", None).converter()
+    assert '"groups": 5' in scaffold.test(None)
+
+
+def test_names_from_a_model_never_become_code():
+    attributes = {"lambda": 1, "x0": 1, "a=print()\n": 1, "__note": 1}
+    scaffold = Scaffold.of("Mystery", None, model_of(mystery("x", **attributes)))
+    assert scaffold.left_out == ["a=print()\n", "lambda"]
+    assert "print" not in scaffold.converter()
+    for text in (scaffold.converter(), scaffold.test(None)):
+        compile(text, "generated", "exec")
+
+
+@pytest.mark.parametrize(
+    ("nodes", "message"),
+    [
+        ([], "no node of Mystery"),
+        ([mystery("x"), mystery("x", domain="other")], "pass --domain"),
+        ([mystery("x", a=1), mystery("x", a="b")], "'a' values of different types"),
+        ([mystery("x", domain='a"b')], "not the name of a domain"),
+    ],
+)
+def test_nodes_that_give_no_signature(nodes, message):
+    with pytest.raises(InputError, match=message):
+        Scaffold.of("Mystery", None, model_of(*nodes))
+
+
+def test_functions_are_searched_and_need_no_converter_themselves():
+    model = model_of(helper.make_node("Outer", ["x"], ["y"], domain="local"))
+    node = mystery("x")
+    node.attribute.append(helper.make_attribute_ref("gain", onnx.AttributeProto.FLOAT))
+    node.attribute[0].ref_attr_name = "gain"
+    model.functions.append(helper.make_function("local", "Outer", ["x"], ["y"], [node], []))
+    assert "gain: float | None" in Scaffold.of("org.example.Mystery", None, model).converter()
+    with pytest.raises(InputError, match="as a function"):
+        Scaffold.of("Outer", None, model)
 
 
 def test_every_schema_gives_clean_code_that_registers(tmp_path, monkeypatch):
