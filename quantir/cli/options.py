@@ -10,10 +10,12 @@ from quantir.runtime.limits import Limits
 _LIMITS = [field.name for field in fields(Limits)]
 
 
-def add_model_arguments(parser: argparse.ArgumentParser, *, optional: bool = False) -> None:
-    parser.add_argument(
-        "model", metavar="MODEL", nargs="?" if optional else None, help="an ONNX file"
-    )
+def add_model_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="an ONNX file")
+    add_import_arguments(parser)
+
+
+def add_import_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--limit",
         metavar="NAME=N",

@@ -11,6 +11,7 @@ FORMAT_VERSION = 1
 FILE_NAME = "table.json"
 STATUSES = ("verified", "partial", "untested", "missing")
 COLUMNS = ("Operator", "Standard", "Opsets", "Status", "Oracle", "Cases", "Limits")
+_OWN_ORACLE = "only our own numpy"
 
 
 @dataclass(frozen=True)
@@ -23,9 +24,17 @@ class Row:
     """The versions of the schema that quantir imports, each named by its first opset."""
     status: str
     oracles: list[str]
+    """What the cases that pass are compared with."""
     passed: int
     total: int
     limits: list[str]
+    converter: str | None = None
+    """The converter's file in the repository. None if there is only a function body, or nothing."""
+
+    @property
+    def self_checked(self) -> bool:
+        """Whether nothing from outside the project confirms how the operator is read."""
+        return self.oracles == ["numpy"]
 
     def cells(self) -> tuple[str, ...]:
         return (
@@ -33,7 +42,7 @@ class Row:
             "yes" if self.standard else f"no ({self.domain or 'default domain'})",
             ", ".join(map(str, self.versions)),
             self.status,
-            ", ".join(self.oracles),
+            _OWN_ORACLE if self.self_checked else ", ".join(self.oracles),
             f"{self.passed}/{self.total}" if self.total else "",
             "; ".join(self.limits),
         )
@@ -50,7 +59,9 @@ def grouped(rows: Sequence[Row]) -> dict[str, list[Row]]:
 
 def tally(rows: Sequence[Row]) -> str:
     counts = Counter(row.status for row in rows)
-    return ", ".join(f"{counts[status]} {status}" for status in STATUSES if counts[status])
+    text = ", ".join(f"{counts[status]} {status}" for status in STATUSES if counts[status])
+    own = sum(row.self_checked for row in rows)
+    return f"{text}; {own} checked against {_OWN_ORACLE}" if own else text
 
 
 def as_json(rows: Sequence[Row]) -> str:
@@ -67,10 +78,12 @@ def as_markdown(rows: Sequence[Row]) -> str:
         "# Operator coverage",
         "",
         "Generated from the operators' schemas and the results of the tests: do not edit.",
-        "[docs/coverage.md](docs/coverage.md) explains the columns.",
+        "[docs/coverage.md](docs/coverage.md) explains the columns. A name links to its converter.",
     ]
     for group, members in grouped(rows).items():
         lines += ["", f"## {group}", "", f"{tally(members)}.", ""]
         lines += [line(COLUMNS), line(["---"] * len(COLUMNS))]
-        lines += [line(row.cells()) for row in members]
+        for row in members:
+            name, *cells = row.cells()
+            lines.append(line([f"[{name}]({row.converter})" if row.converter else name, *cells]))
     return "\n".join(lines) + "\n"

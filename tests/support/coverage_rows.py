@@ -104,9 +104,17 @@ def _row(key, schemas, converters, outcomes):
         limits += _schema_gaps(schemas, converters, versions)
         for _, converter in sorted(converters.items()):
             limits += _fixed_attributes(converter.function)
-    oracles = sorted({outcome.oracle for outcome in outcomes})
+    oracles = sorted({outcome.oracle for outcome in outcomes if outcome.refusal is None})
     group, limits = group_of(*key, standard), list(dict.fromkeys(limits))
-    return Row(group, *key, standard, versions, status, oracles, passed, len(outcomes), limits)
+    counts, file = (passed, len(outcomes)), _file_of(converters)
+    return Row(group, *key, standard, versions, status, oracles, *counts, limits, file)
+
+
+def _file_of(converters):
+    if not converters:
+        return None
+    module = converters[max(converters)].function.__module__
+    return f"{module.removeprefix('quantir.').replace('.', '/')}.py"
 
 
 def _schema_gaps(schemas, converters, versions):

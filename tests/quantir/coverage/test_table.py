@@ -66,6 +66,22 @@ def test_refusals_lose_the_names_of_their_cases(text):
 def test_a_refusal_inside_a_subgraph_names_the_operator():
     text = "node 'a' (Optional-15): there is no converter for this operator"
     assert plain_reason(text) == "no Optional in a subgraph"
+    assert plain_reason(text.rpartition(": ")[2]) == "a subgraph has a missing operator"
+
+
+def test_an_operator_with_a_converter_is_not_said_to_lack_one():
+    assert [r.operator for r in table.shipped_rows() if "no converter" in str(r.limits)] == []
+
+
+def test_each_link_leads_to_a_converter_in_the_right_subpackage():
+    linked = [row for row in table.shipped_rows() if row.converter]
+    assert {"Conv", "QGemm", "BiasGelu"} <= {row.operator for row in linked}
+    for row in linked:
+        assert f'"{row.operator}"' in (ROOT / row.converter).read_text("utf-8")
+        kind = "standard" if row.standard else "contrib"
+        assert Path(row.converter).parent.name == (
+            "quantized" if row.group in QUANTIZED_GROUPS else kind
+        )
 
 
 def test_a_misspelt_marker_is_an_error():
@@ -92,8 +108,9 @@ def test_the_plugin_writes_and_checks(tmp_path):
     (tmp_path / "pytest.ini").write_text("[pytest]\nmarkers = covers")
     assert run(MARKED_TESTS, "--coverage-table=write")[0] == 0
     written = (tmp_path / "coverage_table.md").read_text("utf-8")
-    assert "| partial | numpy, onnx node tests | 1/2 | no strings |" in written
-    assert "| QGemm | no (com.microsoft) | 1 | verified | numpy | 1/1 |" in written
+    assert "| partial | only our own numpy | 1/2 | no strings |" in written
+    assert "| [QGemm](op_converters/quantized/matmul.py) | no (com.microsoft) | 1 |" in written
+    assert "1 verified, 15 untested; 1 checked against only our own numpy." in written
     assert run(MARKED_TESTS, "--coverage-table=check", "-p", "xdist.plugin", "-n1")[0] == 0
 
     status, output = run(MARKED_TESTS.replace("strings", "maps"), "--coverage-table=check")
