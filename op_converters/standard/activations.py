@@ -79,7 +79,7 @@ def selu(
 @converter("Celu", versions=(12, 28))
 @rounded_once
 def celu(b: Builder, x: Value, /, *, alpha: float = 1.0) -> Value:
-    return b.where(b.less(x, 0), b.mul(b.emit(p.EXPM1, b.div(x, alpha)), alpha), x)
+    return b.add(b.clamp(x, 0), b.clamp(b.mul(b.emit(p.EXPM1, b.div(x, alpha)), alpha), None, 0))
 
 
 @converter("HardSigmoid", versions=(6, 22))
