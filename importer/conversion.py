@@ -16,6 +16,8 @@ import onnx
 from quantir.importer.attributes import attribute_faults, plain_value, with_arguments
 from quantir.importer.blockers import Blocker, Cause
 from quantir.importer.declarations import declared_shape, declared_type, read_metadata
+from quantir.importer.formulas import mark_formula
+from quantir.importer.input_shapes import Shapes, fixed_shapes
 from quantir.importer.loading import ModelFile
 from quantir.importer.operators import NoConverterError, Operator, canonical_domain, read_opsets
 from quantir.importer.ordering import sorted_nodes
@@ -93,11 +95,11 @@ class _Subgraph:
         return self.conversion.graph(b, self.proto, scope)
 
 
-def convert(file: ModelFile) -> tuple[Graph | None, list[Blocker]]:
+def convert(file: ModelFile, shapes: Shapes | None = None) -> tuple[Graph | None, list[Blocker]]:
     """The graph as written, with every ONNX tensor in `tensors`, or else its blockers."""
     conversion = _Conversion(file)
     try:
-        graph = conversion.model(file.proto)
+        graph = conversion.model(file.proto, shapes)
     except _BlockedError:
         graph = None
     except (ModelError, UnsupportedError) as error:
@@ -121,15 +123,18 @@ class _Conversion:
             blocker = replace(blocker, cause=Cause.NO_CONVERTER)
         self.blockers[blocker] = None
 
-    def model(self, model: onnx.ModelProto) -> Graph:
+    def model(self, model: onnx.ModelProto, shapes: Shapes | None) -> Graph:
         b = Builder()
         scope = _Scope(ChainMap(), read_opsets(model.opset_import))
         stored = {tensor.name for tensor in model.graph.initializer}
-        for info in (info for info in model.graph.input if info.name not in stored):
+        inputs = [info for info in model.graph.input if info.name not in stored]
+        declared = {info.name: declared_shape(info) for info in inputs}
+        fixed = declared if shapes is None else fixed_shapes(declared, shapes)
+        for info in inputs:
             _check_new_name(info.name, scope)
             try:
-                declared = declared_type(info)
-                scope.values[info.name] = b.input(info.name, declared.dtype, declared.shape)
+                dtype = declared_type(info).dtype
+                scope.values[info.name] = b.input(info.name, dtype, fixed[info.name])
             except QuantirError as error:
                 self.block(None, error, f"input '{info.name}': ")
                 scope.values[info.name] = _LOST
@@ -237,7 +242,11 @@ class _Conversion:
             body = operator.function_body(present, inputs)
             return self._call(b, node, body, inputs, replace(scope, caller=b.origin))
         attributes = self._attributes(b, node, graphs)
-        return converter(b, inputs, attributes, Node(operator.version, tuple(node.output)))
+        first = len(b.ops)
+        results = converter(b, inputs, attributes, Node(operator.version, tuple(node.output)))
+        if not graphs and len(b.ops) > first + 1:
+            b.ops[first:] = mark_formula(b.ops[first:])
+        return results
 
     def _attributes(
         self, b: Builder, node: onnx.NodeProto, graphs: Mapping[str, _Subgraph]

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from quantir.importer.blockers import blocked_error
 from quantir.importer.conversion import convert
+from quantir.importer.input_shapes import Shapes, with_shapes
 from quantir.importer.loading import ModelFile, Source, read_model
 from quantir.importer.passes.common_subexpressions import share_common_subexpressions
 from quantir.importer.passes.constant_folding import fold_constants
@@ -21,9 +22,12 @@ class Imported:
     """Why each node that reads dequantized values was left in floats."""
 
 
-def import_as_written(source: Source | ModelFile) -> Graph:
+def import_as_written(source: Source | ModelFile | Graph, shapes: Shapes | None = None) -> Graph:
     """The graph before any pass. Raises one error that lists every blocker."""
-    graph, blockers = convert(read_model(source, detach=True))
+    if isinstance(source, Graph):
+        verify(source)
+        return source if shapes is None else with_shapes(source, shapes)
+    graph, blockers = convert(read_model(source, detach=True), shapes)
     if graph is None:
         raise blocked_error(blockers)
     return graph

@@ -15,7 +15,7 @@ from quantir.runtime.errors import (
 from quantir.runtime.limits import Limits
 
 if TYPE_CHECKING:
-    from quantir import backend
+    from quantir import backend, ir
     from quantir.comparison.compare import compare
     from quantir.coverage.report import check
     from quantir.exporter.export import export
@@ -41,6 +41,7 @@ __all__ = [
     "compare",
     "export",
     "from_onnx",
+    "ir",
     "load",
     "load_plugin",
     "quantize",
@@ -58,7 +59,7 @@ _LAZY = {
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("backend", "quantizer"):
+    if name in ("backend", "ir", "quantizer"):
         return importlib.import_module(f"quantir.{name}")
     if name not in _LAZY:
         raise AttributeError(f"module 'quantir' has no attribute '{name}'")

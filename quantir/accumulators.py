@@ -41,4 +41,4 @@ def _products(graph: Graph) -> dict[str, list[Op]]:
 
 def _is_bare(op: Op, others: Sequence[Op]) -> bool:
     """Sums that serve only the float result, to which a bias too large for int32 is added whole."""
-    return any(len(other.inputs) == 5 and other.inputs[:4] == op.inputs for other in others)
+    return any("bias" in other.operands and other.inputs[:-1] == op.inputs for other in others)

@@ -9,7 +9,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from quantir.accumulators import every_tensor
 from quantir.feeds import checked_inputs
+from quantir.importer.input_shapes import Shapes
 from quantir.importer.loading import ModelFile, Source
 from quantir.importer.passes.dead_code import remove_dead_code
 from quantir.importer.pipeline import import_as_written, optimize
@@ -17,9 +19,8 @@ from quantir.runtime.engine import Engine
 from quantir.runtime.errors import InputError
 from quantir.runtime.interpreter import Interpreter, Timer
 from quantir.runtime.ir.dtypes import Array, DType
-from quantir.runtime.ir.graph import Graph, Value
+from quantir.runtime.ir.graph import Graph
 from quantir.runtime.ir.types import Shape, format_shape, plain
-from quantir.runtime.ir.verifier import verify
 from quantir.runtime.limits import Limits, enforcing
 
 _KEPT_SELECTIONS = 4  # each selection of outputs has its own prepared weights
@@ -72,6 +73,13 @@ class Model:
         """Compute the model's outputs in order, or the ONNX tensors that `outputs` names."""
         return self._run(inputs, outputs, None)
 
+    def dump(self, inputs: Mapping[str, ArrayLike]) -> dict[str, Array]:
+        """The golden vectors: every named tensor, and the int32 sums of each integer product."""
+        tensors = every_tensor(self._whole_graph)
+        values, names = tuple(tensors.values()), tuple(tensors)
+        graph = replace(self._whole_graph, outputs=values, output_names=names)
+        return Model(graph, self._engine).run(inputs)
+
     def _run(
         self, inputs: Mapping[str, ArrayLike], outputs: Sequence[str] | None, timer: Timer | None
     ) -> dict[str, Array]:
@@ -92,11 +100,6 @@ class Model:
                     f"the model has no tensor {name!r}; it has {', '.join(close)}, ..."
                 )
         return self._select(names)
-
-    def _returning(self, tensors: Mapping[str, Value]) -> "Model":
-        """The same model with other outputs, which need not be ONNX tensors."""
-        values, names = tuple(tensors.values()), tuple(tensors)
-        return Model(replace(self._whole_graph, outputs=values, output_names=names), self._engine)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Model, (self._whole_graph, self._engine)
@@ -141,19 +144,25 @@ def _independent(results: list[Array]) -> list[Array]:
 
 
 def import_whole(
-    source: Source | ModelFile | Graph, fuse_qdq: bool, limits: Limits | None
+    source: Source | ModelFile | Graph,
+    fuse_qdq: bool,
+    limits: Limits | None,
+    shapes: Shapes | None = None,
 ) -> Graph:
     """The optimised graph, with the dead code from which any ONNX tensor can be computed."""
     with enforcing(limits):
-        if isinstance(source, Graph):
-            verify(source)
-        graph = source if isinstance(source, Graph) else import_as_written(source)
-        return optimize(graph, fuse_qdq=fuse_qdq).graph
+        return optimize(import_as_written(source, shapes), fuse_qdq=fuse_qdq).graph
 
 
-def from_onnx(source: Source, *, fuse_qdq: bool = True, limits: Limits | None = None) -> Graph:
+def from_onnx(
+    source: Source | Graph,
+    *,
+    fuse_qdq: bool = True,
+    limits: Limits | None = None,
+    shapes: Shapes | None = None,
+) -> Graph:
     """Import a model from a path, bytes or a `ModelProto`. `str()` of the result prints the IR."""
-    return remove_dead_code(import_whole(source, fuse_qdq, limits))
+    return remove_dead_code(import_whole(source, fuse_qdq, limits, shapes))
 
 
 def load(
@@ -163,12 +172,14 @@ def load(
     threads: int | None = None,
     fuse_qdq: bool = True,
     limits: Limits | None = None,
+    shapes: Shapes | None = None,
 ) -> Model:
     """Import a model and make it ready to run.
 
     `kernels` is "numpy", "native", or "auto" for native ones where they are built. `threads`
     defaults to the cores that the process may use. `fuse_qdq` computes groups of DequantizeLinear,
-    operator and QuantizeLinear in integers, which may move a result by one step.
+    operator and QuantizeLinear in integers, which may move a result by one step. `shapes` fixes
+    sizes at import: those of a named dimension, or an input's whole shape.
     """
     engine = Engine(kernels, threads, limits)
-    return Model(import_whole(source, fuse_qdq, limits), engine)
+    return Model(import_whole(source, fuse_qdq, limits, shapes), engine)

@@ -9,11 +9,12 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
+from quantir.importer.input_shapes import dimension_names, fixed_shapes
 from quantir.runtime import primitives as p
 from quantir.runtime.errors import InputError
 from quantir.runtime.ir.dtypes import BOOL, FLOAT64, Array, integer_range, is_float, is_integer
 from quantir.runtime.ir.graph import Graph, Op, Value
-from quantir.runtime.ir.types import Dim, Ints, plain
+from quantir.runtime.ir.types import Dim, Ints
 from quantir.runtime.limits import reserve
 
 _USUAL_SIZES = {"batch": 1, "past": 0, "channel": 3, "height|width": 224}
@@ -35,7 +36,10 @@ def random_inputs(
             continue
         if value.shape is None:
             raise InputError(f"input '{value.name}' declares no shape: pass it with --input")
-        shape = tuple(dim if isinstance(dim, int) else sizes[dim] for dim in _named_dims(value))
+        shape = tuple(
+            dim if isinstance(dim, int) else sizes[dim]
+            for dim in dimension_names(value.name, value.shape)
+        )
         reserve(shape, FLOAT64)
         contents = _contents(value, shape, tables.get(value), past, rng)
         arrays[value.name] = np.broadcast_to(contents, shape).astype(value.dtype)
@@ -62,12 +66,6 @@ def _contents(
     return rng.integers(low, high + 1, shape) if value.dtype.itemsize <= 2 else 1
 
 
-def _named_dims(value: Value) -> list[int | str]:
-    """The shape, with INPUT:AXIS as the name of a size that has none."""
-    dims = enumerate(plain(value.shape) or ())
-    return [f"{value.name}:{axis}" if dim is None else dim for axis, dim in dims]
-
-
 def _is_past(name: str) -> bool:
     return "past" in name.lower() and not _TOTAL.search(name)
 
@@ -76,14 +74,12 @@ def _sizes(graph: Graph, dims: Mapping[str, int], given: Mapping[str, Array]) ->
     usual: dict[str, int] = {}
     chosen: dict[str, int] = {}
     for value in graph.inputs:
-        for axis, name in enumerate(_named_dims(value)):
+        for axis, name in enumerate(dimension_names(value.name, value.shape)):
             if isinstance(name, str):
                 usual.setdefault(name, _usual_size(name, axis, value.rank))
                 if value.name in given and given[value.name].ndim == value.rank:
                     chosen[name] = given[value.name].shape[axis]
-    for name in dims.keys() - usual.keys():
-        listed = ", ".join(map(repr, usual)) or "only fixed sizes"
-        raise InputError(f"the inputs have no dimension '{name}'; they have {listed}")
+    fixed_shapes({value.name: value.shape for value in graph.inputs}, dims)  # checks the names
     for op in graph.ops:
         for pair in _sizes_that_agree(op):
             for symbol, size in (pair, pair[::-1]):
@@ -122,7 +118,7 @@ def _sizes_that_agree(op: Op) -> Iterator[tuple[Dim, Dim]]:
                 if axis != op.attributes["axis"] % part.rank:
                     yield dim, op.output.dim(axis)
     elif op.primitive in (p.MATMUL, p.MATMUL_INTEGER, p.CONV, p.CONV_INTEGER):
-        x, w = op.inputs[0], op.inputs[1 if op.primitive in (p.MATMUL, p.CONV) else 2]
+        x, w = op["x"], op["w"]
         if "group" not in op.attributes:
             yield x.dim(-1), w.dim(-min(w.rank, 2))
         elif isinstance(depth := w.dim(1), int):
@@ -146,8 +142,8 @@ def _table_sizes(graph: Graph) -> dict[Value, int]:
             for captured, size in zip(op.inputs[1:], inner, strict=True):
                 limit(captured, size)
         elif op.primitive in (p.GATHER, p.GATHER_ELEMENTS):
-            limit(op.inputs[1], op.inputs[0].dim(op.attributes["axis"]))
-            limit(op.inputs[0], sizes.get(op.output))
+            limit(op["indices"], op["x"].dim(op.attributes["axis"]))
+            limit(op["x"], sizes.get(op.output))
         elif op.primitive is not p.SHAPE:
             for operand in op.inputs:
                 limit(operand, sizes.get(op.output))

@@ -44,12 +44,12 @@ _preparation: ContextVar[Budget | None] = ContextVar("preparation", default=None
 
 
 @contextmanager
-def preparing(graph: Graph) -> Iterator[None]:
+def preparing(graph: Graph, size: int | None = None) -> Iterator[None]:
     """Give a plan its budget of bytes. The plans of nested graphs draw on the same."""
-    budget = _preparation.get()
-    token = _preparation.set(
-        budget or Budget(_PREPARED_BYTES + _PREPARED_PER_STORED * stored_bytes(graph))
-    )
+    if (budget := _preparation.get()) is None:
+        usual = _PREPARED_BYTES + _PREPARED_PER_STORED * stored_bytes(graph)
+        budget = Budget(usual if size is None else size)
+    token = _preparation.set(budget)
     try:
         yield
     finally:

@@ -7,23 +7,20 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from quantir.runtime import primitives as p
 from quantir.runtime.budget import may_prepare, preparing
 from quantir.runtime.ir.dtypes import Array
 from quantir.runtime.ir.folding import SMALL_WORK, evaluate
-from quantir.runtime.ir.graph import Graph, Value
+from quantir.runtime.ir.graph import Graph, Origin, Value
+from quantir.runtime.ir.patterns import Rule
+from quantir.runtime.ir.primitive import Trait
 from quantir.runtime.ir.uses import needed_ops
 from quantir.runtime.plan.guard import Guard
-from quantir.runtime.plan.steps import Rule, Step, choose_steps
+from quantir.runtime.plan.steps import Step, choose_steps
 
 Timer: TypeAlias = Callable[[Step, float], None]
 """Is told the seconds that each step took."""
 
 _PRECOMPUTED_BYTES = 64 << 10  # dequantized biases and gains, but no weights
-_USE_BLAS = (
-    *(p.ATTENTION, p.CACHED_ATTENTION, p.CONV, p.CONV_INTEGER, p.MATMUL, p.MATMUL_INTEGER),
-    *(p.DET, p.EINSUM),
-)
 
 
 @dataclass(slots=True)
@@ -42,7 +39,7 @@ class _Instruction:
 class Interpreter:
     """A graph made ready to run. One instance may be called from many threads at once."""
 
-    def __init__(self, graph: Graph, rules: Sequence[Rule] = ()) -> None:
+    def __init__(self, graph: Graph, rules: Sequence[Rule[Step]] = ()) -> None:
         self.graph = graph = replace(graph, ops=needed_ops(graph.ops, graph.outputs))
         nested: list[Interpreter] = []
 
@@ -58,9 +55,14 @@ class Interpreter:
             self.steps = choose_steps(graph, rules, compile_subgraph)
             for step in self.steps:
                 self._add(step)
-        self.relies_on_blas: bool = any(inner.relies_on_blas for inner in nested) or any(
-            op.primitive in _USE_BLAS and not step.kernel.startswith("native")
-            for step in self.steps
+        self.all_steps: list[Step] = [
+            *self.steps,
+            *(s for inner in nested for s in inner.all_steps),
+        ]
+        """Those of nested graphs too."""
+        self.relies_on_blas = any(
+            Trait.PRODUCT in op.primitive.traits and not step.kernel.startswith("native")
+            for step in self.all_steps
             for op in step.ops
         )
         self._results = [self._slot(value) for value in graph.outputs]
@@ -69,6 +71,15 @@ class Interpreter:
             touched = {*instruction.reads, *instruction.writes}
             instruction.frees = [slot for slot in touched - live if self._initial[slot] is None]
             live |= touched
+
+    def slow_nodes(self) -> dict[Origin, str]:
+        """The nodes that just miss a fast kernel, and why. A step goes by its product, if any."""
+        found = {}
+        for step in (step for step in self.all_steps if step.slow):
+            products = (op for op in step.ops if Trait.PRODUCT in op.primitive.traits)
+            if origin := next(products, step.ops[-1]).origin:
+                found[origin] = step.slow
+        return found
 
     def _slot(self, value: Value) -> int:
         if value not in self._slots:

@@ -6,6 +6,7 @@ new line beside the old one.
 
 import argparse
 import dataclasses
+import enum
 import inspect
 import re
 from pathlib import Path
@@ -13,7 +14,7 @@ from pathlib import Path
 import pytest
 
 import quantir
-from quantir import backend, quantizer
+from quantir import backend, ir, quantizer
 from quantir.cli.main import build_parser
 from quantir.comparison.differences import Difference
 from quantir.comparison.results import Comparison, NodeComparison
@@ -43,6 +44,13 @@ FOR_CONVERTERS = [
 ]
 
 
+INTERNAL = (
+    "quantir.ir.Pattern:",
+    "Builder.record",
+    *(f"quantir.ir.Uses.{name}" for name in ("add", "remove", "redirect")),
+)
+
+
 def signature(function):
     bare = [p.replace(annotation=p.empty) for p in inspect.signature(function).parameters.values()]
     return str(inspect.Signature(bare))
@@ -53,6 +61,8 @@ def described(name, item):
         yield name
     elif not inspect.isclass(item):
         yield name + signature(item)
+    elif issubclass(item, enum.Enum):
+        yield f"{name}: {', '.join(item.__members__)}"
     elif issubclass(item, Exception):
         yield f"{name} < {item.__base__.__name__}"
     else:
@@ -68,9 +78,16 @@ def described(name, item):
 
 
 def interface():
-    for module in (quantir, backend, quantizer):
+    return (line for line in everything() if not line.startswith(INTERNAL))
+
+
+def everything():
+    for module in (quantir, backend, quantizer, ir):
         for name in module.__all__:
-            yield from described(f"{module.__name__}.{name}", getattr(module, name))
+            if (item := getattr(module, name)) in FOR_CONVERTERS:  # described below
+                yield f"{module.__name__}.{name}"
+            else:
+                yield from described(f"{module.__name__}.{name}", item)
     for item in RESULTS + FOR_CONVERTERS:
         yield from described(item.__name__, item)
     yield from (f"primitives.{name}" for name in sorted(vars(primitives)) if name[0].isupper())

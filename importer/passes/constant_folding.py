@@ -1,9 +1,10 @@
 """Replaces operations on constants by their results. No result changes."""
 
-from quantir.importer.passes.rewriting import Rewriter, rewrite
 from quantir.runtime.budget import Budget, stored_bytes
 from quantir.runtime.ir.folding import evaluate, is_constant, result_bytes, work
-from quantir.runtime.ir.graph import Graph, Op, Value
+from quantir.runtime.ir.graph import Graph, Value
+from quantir.runtime.ir.patterns import Match, operation, rule
+from quantir.runtime.ir.rewriting import Rewriter, rewrite
 
 _SMALL_BYTES = 1 << 20
 _BUDGET_BYTES = 32 << 20  # for all that folding may add, beyond twice the stored weights
@@ -16,7 +17,9 @@ def fold_constants(graph: Graph) -> Graph:
     memory = Budget(_BUDGET_BYTES + 2 * stored)
     time = Budget(_BUDGET_WORK + _WORK_PER_STORED_BYTE * stored)
 
-    def fold(b: Rewriter, op: Op) -> list[Value] | None:
+    @rule(operation())
+    def fold(b: Rewriter, match: Match) -> list[Value] | None:
+        op = match.root
         if not (op.primitive.foldable and is_constant(op)):
             return None
         # Twice the operands lets float16 weights widen once, and keeps 8-bit weights as they are.
@@ -29,4 +32,4 @@ def fold_constants(graph: Graph) -> Graph:
         memory.spend(sum(array.nbytes for array in arrays if array.flags.writeable))  # not views
         return [Value.of(array) for array in arrays]
 
-    return rewrite(graph, lambda: fold)
+    return rewrite(graph, [fold])

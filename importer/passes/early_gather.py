@@ -5,37 +5,33 @@ An embedding table is often the largest tensor of a model, and a run reads a few
 
 from functools import partial
 
-from quantir.importer.passes.rewriting import Rewriter, rewrite
 from quantir.runtime import primitives as p
 from quantir.runtime.ir.gathering import gather_and_dequantize
 from quantir.runtime.ir.graph import Graph, Op, Value
+from quantir.runtime.ir.patterns import Match, operation, rule
+from quantir.runtime.ir.rewriting import Rewriter, rewrite
 from quantir.runtime.ir.types import static_shape
 
 _EXPANSIONS = (p.UNPACK, p.DEQUANTIZE, p.CAST)
+_STEP = operation([*_EXPANSIONS, p.RESHAPE], "x")
 _MAX_STEPS = 4  # unpack, reshape, dequantize, cast
 
 
 def gather_early(graph: Graph) -> Graph:
-    return rewrite(graph, lambda: _rule)
+    return rewrite(graph, [_gather_stored])
 
 
-def _rule(b: Rewriter, op: Op) -> list[Value] | None:
-    if op.primitive is not p.GATHER or op.inputs[1].shape is None:
+@rule(p.GATHER("table", "indices"))
+def _gather_stored(b: Rewriter, match: Match) -> Value | None:
+    if match["indices"].shape is None or not _expansion(b, match["table"]):
         return None
-    table, indices = op.inputs
-    axis = op.attributes["axis"]
-    return [_gather(b, table, indices, axis)] if _expansion(b, table) else None
+    return _gather(b, match["table"], match["indices"], match.root.attributes["axis"])
 
 
 def _expansion(b: Rewriter, table: Value) -> Op | None:
     """The last of the operations that expand a stored tensor into `table`."""
-    source = table
-    for _ in range(_MAX_STEPS):
-        if op := b.made_by(source, *_EXPANSIONS, p.RESHAPE):
-            source = op.inputs[0]
-    if source.constant is None:
-        return None
-    return b.made_by(table, *_EXPANSIONS)
+    stored = _STEP.trace(table, b.uses, _MAX_STEPS)[0].constant is not None
+    return b.uses.made_by(table, *_EXPANSIONS) if stored else None
 
 
 def _gather(b: Rewriter, table: Value, indices: Value, axis: int) -> Value:
@@ -47,4 +43,4 @@ def _gather(b: Rewriter, table: Value, indices: Value, axis: int) -> Value:
         return gather_and_dequantize(b, op.inputs, blocks, indices, axis, partial(_gather, b))
     if op.primitive is p.UNPACK and axis % table.rank == table.rank - 1:
         return b.gather(table, indices, axis)  # neighbours along this axis share a byte
-    return b.emit(op.primitive, _gather(b, op.inputs[0], indices, axis), **op.attributes)
+    return b.emit(op.primitive, _gather(b, op["x"], indices, axis), **op.attributes)

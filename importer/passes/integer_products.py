@@ -4,12 +4,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from quantir.importer.passes.quantized_views import NotFusedError, quantized
-from quantir.importer.passes.rewriting import Rewriter
+from quantir.importer.passes.qdq_operands import eight_bit_codes
 from quantir.runtime import primitives as p
 from quantir.runtime.ir.dtypes import FLOAT32, FLOAT64, INT32, INT64, Array
 from quantir.runtime.ir.graph import Op, Value
+from quantir.runtime.ir.patterns import NoMatchError
 from quantir.runtime.ir.primitive import Primitive
+from quantir.runtime.ir.quantized import Quantized
+from quantir.runtime.ir.rewriting import Rewriter
 from quantir.runtime.ir.types import element_count
 
 _INT32_MAX = 2**31 - 1
@@ -24,7 +26,9 @@ class Product:
     """An integer product that is yet to be emitted, and the scales that make its sums real."""
 
     primitive: Primitive
-    operands: tuple[Value, Value, Value, Value]
+    x: tuple[Value, Value]
+    """The codes and their zero point."""
+    w: Quantized
     attributes: dict[str, object]
     scales: tuple[Value, Value]
     """Both broadcast against the sums."""
@@ -33,27 +37,29 @@ class Product:
 
     @staticmethod
     def of(b: Rewriter, op: Op) -> "Product":
-        x = quantized(b, op.inputs[0], op, "the input")
-        w = quantized(b, op.inputs[1], op, "the weight")
+        x = eight_bit_codes(b, op["x"], "the input")
+        w = eight_bit_codes(b, op["w"], "the weight")
         if min(len(x.codes.shape or ()), len(w.codes.shape or ())) < 2:
-            raise NotFusedError("an operand is a vector, or has an unknown rank")
-        x_scale, x_zero = x.layout.broadcastable(b)
+            raise NoMatchError("an operand is a vector, or has an unknown rank")
+        x_scale, x_zero = x.broadcastable(b)
         if op.primitive is p.CONV:
-            x.require_axis(None, "the input")
-            w.require_axis(-w.codes.rank, "the weight")
+            kept_axes: tuple[int | None, int] = None, -w.codes.rank
             primitive, terms = p.CONV_INTEGER, element_count(w.codes.dims[1:])
-            w_scale, _ = w.layout.broadcastable(b, 1 - w.codes.rank)
+            w_scale, _ = w.broadcastable(b, 1 - w.codes.rank)
         else:
-            x.require_axis(-2, "the input")
-            w.require_axis(-1, "the weight")
-            primitive, w_scale = p.MATMUL_INTEGER, w.layout.scale
+            primitive, w_scale, kept_axes = p.MATMUL_INTEGER, w.scale, (-2, -1)
             terms = element_count(w.codes.dims[-2:-1]) or element_count(x.codes.dims[-1:])
+        for codes, kept, what in zip((x, w), kept_axes, ("input", "weight"), strict=True):
+            if codes.axis not in (None, kept):
+                raise NoMatchError(
+                    f"the scales of the {what} vary along an axis that is summed over"
+                )
         if terms is None:
-            raise NotFusedError("the length of the sums is unknown, so they might overflow int32")
-        operands = (x.codes, x_zero, w.codes, w.layout.zero_point)
-        product = Product(primitive, operands, dict(op.attributes), (x_scale, w_scale), terms)
+            raise NoMatchError("the length of the sums is unknown, so they might overflow int32")
+        attributes, scales = dict(op.attributes), (x_scale, w_scale)
+        product = Product(primitive, (x.codes, x_zero), w, attributes, scales, terms)
         if product.may_overflow():
-            raise NotFusedError("the sums might overflow int32")
+            raise NoMatchError("the sums might overflow int32")
         return product
 
     def may_overflow(self, bias: Value | None = None) -> bool:
@@ -64,7 +70,7 @@ class Product:
 
     def _headroom(self) -> Array:
         """What the largest possible sum of each channel leaves of int32."""
-        weights, zero_point = (value.constant for value in self.operands[2:])
+        weights, zero_point = self.w.codes.constant, self.w.zero_point.constant
         if weights is None or zero_point is None:
             return np.asarray(_INT32_MAX - self.terms * 255 * 255)
         if self.primitive is p.CONV_INTEGER:
@@ -79,19 +85,19 @@ class Product:
         """
         codes, room = np.asarray(bias.constant, INT64), self._headroom()
         fitted = np.clip(codes, -room, room)
-        spatial = self.operands[2].rank - 2 if self.primitive is p.CONV_INTEGER else 0
+        spatial = self.w.codes.rank - 2 if self.primitive is p.CONV_INTEGER else 0
         cut = (codes - fitted).reshape(-1, *[1] * spatial)
         x_scale, w_scale = (np.asarray(scale.constant, FLOAT64) for scale in self.scales)
         step = output_scale.constant
         if step is None or not np.all(np.abs(cut * x_scale * w_scale) <= _MAX_CUT * np.abs(step)):
-            raise NotFusedError(BIAS_OVERFLOW)
+            raise NoMatchError(BIAS_OVERFLOW)
         return b.constant(fitted, INT32)
 
     def integer_bias(self, b: Rewriter, bias: Value) -> Value:
         """The codes of a bias, if they are in the units of the sums."""
-        op = b.made_by(bias, p.DEQUANTIZE)
-        if op is None or op.inputs[0].dtype != INT32:
-            raise NotFusedError("the bias is not quantized to int32, so it is added in floats")
+        op = b.uses.made_by(bias, p.DEQUANTIZE)
+        if op is None or op["x"].dtype != INT32:
+            raise NoMatchError("the bias is not quantized to int32, so it is added in floats")
         codes, scale, zero_point = (value.constant for value in op.inputs)
         x_scale, w_scale = (value.constant for value in self.scales)
         if (
@@ -101,21 +107,22 @@ class Product:
             or x_scale is None
             or w_scale is None
         ):
-            raise NotFusedError("the bias or a scale is not constant, so it is added in floats")
-        columns = self.operands[2].dim(0 if self.primitive is p.CONV_INTEGER else -1)
+            raise NoMatchError("the bias or a scale is not constant, so it is added in floats")
+        columns = self.w.codes.dim(0 if self.primitive is p.CONV_INTEGER else -1)
         if codes.shape != (columns,) or x_scale.size != 1 or scale.size not in (1, columns):
-            raise NotFusedError("the bias is not one value per channel, so it is added in floats")
+            raise NoMatchError("the bias is not one value per channel, so it is added in floats")
         expected = x_scale.ravel() * w_scale.ravel()
         if zero_point.any():
-            raise NotFusedError("the bias has a zero point, so it is added in floats")
+            raise NoMatchError("the bias has a zero point, so it is added in floats")
         if not np.allclose(scale, expected, rtol=_SCALE_TOLERANCE, atol=0):
-            raise NotFusedError(
+            raise NoMatchError(
                 "the bias's scale is not input scale times weight scale, so it is added in floats"
             )
-        return op.inputs[0]
+        return op["x"]
 
     def sums(self, b: Rewriter, bias: Value | None) -> Value:
-        return b.emit(self.primitive, *self.operands, bias, **self.attributes)
+        operands = (*self.x, self.w.codes, self.w.zero_point, bias)
+        return b.emit(self.primitive, *operands, **self.attributes)
 
     def real(self, b: Rewriter, sums: Value) -> Value:
         return b.mul(b.cast(sums, FLOAT32), b.mul(*self.scales))

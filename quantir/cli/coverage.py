@@ -15,7 +15,12 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from quantir.cli.options import add_fusion_argument, add_import_arguments, limits_of
+from quantir.cli.options import (
+    add_dim_argument,
+    add_fusion_argument,
+    add_import_arguments,
+    limits_of,
+)
 from quantir.coverage import table
 from quantir.coverage.lookup import rows_named
 from quantir.coverage.report import Blocker, NodeReport, Report, check
@@ -48,12 +53,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add_import_arguments(parser)
     add_fusion_argument(parser)
+    add_dim_argument(parser)
     parser.add_argument("--json", action="store_true", help="print JSON, with no list cut short")
 
 
 def execute(arguments: argparse.Namespace) -> int:
     names, as_json = arguments.models, arguments.json
-    checker = partial(check, fuse_qdq=arguments.fuse_qdq, limits=limits_of(arguments))
+    checker = partial(
+        check, fuse_qdq=arguments.fuse_qdq, limits=limits_of(arguments), shapes=dict(arguments.dim)
+    )
     if not names:
         if as_json:
             print(table.as_json(table.shipped_rows()), end="")
@@ -183,11 +191,13 @@ def _node_lines(nodes: Sequence[NodeReport]) -> Iterator[str]:
             yield ""
             yield f"{heading}: {counts.total()}"
             yield from (f"{count:7}  {operator}" for operator, count in counts.most_common())
-    unfused: dict[tuple[str, str], list[str]] = {}
+    remarks: dict[str, list[str]] = {}
     for node in nodes:
-        if node.unfused:
-            unfused.setdefault((node.operator, node.unfused), []).append(node.node)
-    for (operator, reason), names in unfused.items():
-        yield ""
-        yield f"{operator} is not fused with its QDQ group: {reason}"
-        yield f"  {_named('node', names)}"
+        for fault, reason in (
+            ("is not fused with its QDQ group", node.unfused),
+            ("misses a faster kernel", node.slow),
+        ):
+            if reason:
+                remarks.setdefault(f"{node.operator} {fault}: {reason}", []).append(node.node)
+    for remark, names in remarks.items():
+        yield from ("", remark, f"  {_named('node', names)}")

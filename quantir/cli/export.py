@@ -3,7 +3,12 @@
 import argparse
 from pathlib import Path
 
-from quantir.cli.options import add_fusion_argument, add_model_arguments, limits_of
+from quantir.cli.options import (
+    add_dim_argument,
+    add_fusion_argument,
+    add_model_arguments,
+    limits_of,
+)
 from quantir.exporter.export import FORMS, prepare
 from quantir.runtime.ir.printer import printable
 
@@ -23,10 +28,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--all", action="store_true", help=f"list every node with a caveat, not {_LISTED} for each"
     )
     add_fusion_argument(parser)
+    add_dim_argument(parser)
 
 
 def execute(arguments: argparse.Namespace) -> int:
-    exported = prepare(arguments.model, arguments.form, arguments.fuse_qdq, limits_of(arguments))
+    exported = prepare(
+        arguments.model,
+        arguments.form,
+        arguments.fuse_qdq,
+        limits_of(arguments),
+        dict(arguments.dim),
+    )
     data = exported.serializer.save(arguments.output)
     lines = [f"Wrote {arguments.output}: {arguments.form} form, opset {exported.serializer.opset}."]
     if data:

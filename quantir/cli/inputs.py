@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Mapping
 
 from quantir.array_files import read_array, read_arrays
-from quantir.cli.options import add_fusion_argument, name_and_count
+from quantir.cli.options import add_dim_argument, add_fusion_argument
 from quantir.random_inputs import random_inputs
 from quantir.runtime.engine import KERNEL_CHOICES
 from quantir.runtime.errors import InputError
@@ -27,14 +27,7 @@ def add_input_arguments(parser: argparse.ArgumentParser) -> None:
         help="take one input from a file",
     )
     parser.add_argument("--random", action="store_true", help="make up the inputs not given")
-    parser.add_argument(
-        "--dim",
-        metavar="NAME=N",
-        type=name_and_count,
-        action="append",
-        default=[],
-        help="the size of a named dimension, for --random",
-    )
+    add_dim_argument(parser, "for --random")
     parser.add_argument("--seed", metavar="N", type=int, help="the seed for --random (default: 0)")
 
 

@@ -43,6 +43,17 @@ def add_fusion_argument(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_dim_argument(parser: argparse.ArgumentParser, purpose: str = "fixed at import") -> None:
+    parser.add_argument(
+        "--dim",
+        metavar="NAME=N",
+        type=name_and_count,
+        action="append",
+        default=[],
+        help=f"the size of a named dimension, {purpose}",
+    )
+
+
 def limits_of(arguments: argparse.Namespace) -> Limits:
     return Limits(**dict(arguments.limit))
 

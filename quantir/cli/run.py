@@ -6,7 +6,6 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from quantir.accumulators import every_tensor
 from quantir.array_files import write_arrays
 from quantir.cli.columns import print_columns
 from quantir.cli.inputs import add_engine_arguments, add_input_arguments, gather_inputs
@@ -47,7 +46,7 @@ def execute(arguments: argparse.Namespace) -> int:
     if arguments.output is not None:
         write_arrays(arguments.output, outputs)
     if arguments.dump is not None:
-        write_arrays(arguments.dump, model._returning(every_tensor(model._whole_graph)).run(inputs))
+        write_arrays(arguments.dump, model.dump(inputs))
     if arguments.random:
         _print_arrays("input", inputs)
         print()
@@ -127,3 +126,7 @@ def _print_profile(model: Model, inputs: Mapping[str, Array]) -> None:
         ((*time(sum(times)), str(len(times)), kernel) for kernel, times in kernels),
         numeric=(0, 1, 2),
     )
+    if slow := model._interpreter.slow_nodes():
+        print()
+        missed = ((o.op_type, o.name or o.output, reason) for o, reason in slow.items())
+        print_columns(("operator", "node", "why it misses a faster kernel"), missed)

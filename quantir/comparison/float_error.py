@@ -14,6 +14,7 @@ import numpy as np
 from quantir.runtime import primitives as p
 from quantir.runtime.ir.dtypes import FLOAT_TYPES, Array, widened
 from quantir.runtime.ir.graph import MAX_TRACKED, Op
+from quantir.runtime.ir.primitive import Trait
 from quantir.runtime.primitives.cached_attention import updated_caches
 from quantir.runtime.primitives.quantization import dequantize
 
@@ -21,12 +22,7 @@ EPSILON = 2.0**-23
 FUNCTION_ERROR = 8 * EPSILON
 """Of a result: what libraries' polynomials, or a reciprocal in place of a division, may cost."""
 
-SELECTING = {
-    *(p.BROADCAST, p.CHECK, p.CONCAT, p.GATHER, p.GATHER_ELEMENTS, p.GATHER_ND, p.MAX, p.MAX_POOL),
-    *(p.MIN, p.PAD, p.RESHAPE, p.SLICE, p.SQUEEZE, p.TILE, p.TRANSPOSE, p.UNSQUEEZE, p.WHERE),
-}
-"""Each element of the result is one of an operand."""
-_EXACT = {*SELECTING, p.ABS, p.BITCAST, p.CEIL, p.FLOOR, p.NEG, p.ROUND, p.SIGN, p.TOP_K, p.UNIQUE}
+_EXACT = (p.ABS, p.BITCAST, p.CEIL, p.FLOOR, p.NEG, p.ROUND, p.SIGN, p.TOP_K, p.UNIQUE)
 _ARITHMETIC = (p.ADD, p.SUB, p.MUL, p.DIV)
 _ABSOLUTE = (p.COS, p.EXPM1, p.LOG, p.LOG1P, p.RATIONAL_SIGMOID, p.SIGMOID, p.SIN)
 """Commonly computed as a difference from 1, so that small results are no more exact than that."""
@@ -43,12 +39,18 @@ def has_fixed_formula(op: Op) -> bool:
     return op.origin is not None and op.origin.op_type in _FIXED_FORMULAS
 
 
+def only_copies(op: Op) -> bool:
+    """Whether each element of the result is one of an operand."""
+    chooses = op.primitive in (p.MIN, p.MAX, p.WHERE)
+    return chooses or bool(op.primitive.traits & (Trait.MOVES | Trait.KEEPS_CODES))
+
+
 def is_inexact(op: Op) -> bool:
     """Whether the operation has a `float_error`."""
-    if op.primitive in _EXACT or op.output.dtype not in FLOAT_TYPES or op.subgraphs():
+    if op.output.dtype not in FLOAT_TYPES or op.primitive in _EXACT or only_copies(op):
         return False
     if op.primitive is p.CAST:
-        return op.output.dtype.itemsize < op.inputs[0].dtype.itemsize
+        return op.output.dtype.itemsize < op["x"].dtype.itemsize
     # Only a QLinearMatMul of float8 codes has a float sum inside.
     return op.primitive is p.MATMUL or not has_fixed_formula(op)
 
@@ -57,11 +59,11 @@ def is_weight(op: Op) -> bool:
     """Its rounding is part of the error of the sum that it enters."""
     if op.primitive is not p.DEQUANTIZE:
         return False
-    return op.inputs[0].constant is not None or any(n != 1 for _, n in op.attributes["blocks"])
+    return op["x"].constant is not None or any(n != 1 for _, n in op.attributes["blocks"])
 
 
 def stands_in_for_floats(op: Op) -> bool:
-    """Whether it makes the codes of a fused QDQ group. The output's scale is its last but one."""
+    """Whether it makes the codes of a fused QDQ group."""
     return op.primitive in _RESCALING and not has_fixed_formula(op)
 
 

@@ -8,23 +8,14 @@ from quantir.model import Model
 from quantir.runtime import primitives as p
 from quantir.runtime.errors import InputError
 from quantir.runtime.ir.dtypes import Array, is_float
-from quantir.runtime.ir.graph import Graph, Op, Value
+from quantir.runtime.ir.graph import Graph, Value
+from quantir.runtime.ir.quantized import CLAMP, made_with
 from quantir.runtime.ir.uses import Uses
 from quantir.runtime.primitives.quantization import dequantize
 
 _QUANTIZER_SUFFIX = re.compile(
     r"(_(De)?[Qq]uantizeLinear(_Input|_Output)?|_(de)?quantized|_codes|_read)(_\d+)?$"
 )
-_MAKES_CODES = (
-    p.QUANTIZED_ADD,
-    p.QUANTIZED_AVERAGE_POOL,
-    p.QUANTIZED_MEAN,
-    p.QUANTIZED_MUL,
-    p.QUANTIZED_SOFTMAX,
-    p.REQUANTIZE,
-)
-_CLAMPS = (p.MIN, p.MAX)
-_KEEPS_CODES = (p.MAX_POOL, p.RESHAPE, p.SLICE, p.SQUEEZE, p.TRANSPOSE, p.UNSQUEEZE)
 
 
 def quantization_errors(
@@ -38,7 +29,7 @@ def quantization_errors(
             continue
         candidates = [name, _QUANTIZER_SUFFIX.sub("", name)]
         if maker.primitive is p.QUANTIZE:
-            candidates.append(maker.inputs[0].name)
+            candidates.append(maker["x"].name)
         twin = next((n for n in candidates if n in floats and is_float(floats[n].dtype)), None)
         if twin is not None and (decode := _decoder(value, uses)) is not None:
             matches[name] = twin, decode
@@ -63,9 +54,8 @@ def quantization_errors(
 def _after_dropped_clamp(value: Value, uses: Uses, kept: set[str]) -> str | None:
     """Quantizers drop a Relu or Clip, and leave its work to the range of the codes before it."""
     name = None
-    while uses.is_private(value) and (clamp := uses.consumers[value][0]).primitive in _CLAMPS:
-        value = clamp.output
-        if value.name in kept or clamp.inputs[1].constant is None:
+    while len(readers := uses.readers(value)) == 1 and value not in uses.outputs:
+        if not CLAMP.match(readers[0], uses) or (value := readers[0].output).name in kept:
             break
         name = value.name or name
     return name
@@ -73,7 +63,7 @@ def _after_dropped_clamp(value: Value, uses: Uses, kept: set[str]) -> str | None
 
 def _is_yet_to_be_clamped(value: Value, uses: Uses) -> bool:
     """Floats that only a quantizer reads may lack such a clamp. Their codes are measured."""
-    readers = uses.consumers[value]
+    readers = uses.readers(value)
     quantized = bool(readers) and all(op.primitive is p.QUANTIZE for op in readers)
     return quantized and value not in uses.outputs
 
@@ -82,16 +72,8 @@ def _decoder(value: Value, uses: Uses) -> Callable[[Array], Array] | None:
     """Turns the value's array into real numbers, if the graph tells how."""
     if is_float(value.dtype) and value.dtype.itemsize > 1:
         return lambda array: array
-    maker: Op | None = uses.producers[value]
-    moved = False
-    while maker is not None and maker.primitive in _KEEPS_CODES:
-        maker, moved = uses.producers.get(maker.inputs[0]), True
-    if maker is None or maker.primitive not in (p.QUANTIZE, *_MAKES_CODES):
+    found = made_with(value, uses)
+    if found is None or found.scale.constant is None or found.zero_point.constant is None:
         return None
-    scale, zero_point = (operand.constant for operand in maker.inputs[-2:])
-    blocks = maker.attributes.get("blocks", ())
-    if scale is None or zero_point is None:
-        return None
-    if (scale.ndim or zero_point.ndim) and (moved or not blocks):
-        return None
-    return lambda codes: dequantize(codes, scale, zero_point, blocks=blocks)
+    scale, zero_point = found.scale.constant, found.zero_point.constant
+    return lambda codes: dequantize(codes, scale, zero_point, blocks=found.blocks)

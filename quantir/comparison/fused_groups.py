@@ -4,8 +4,12 @@ from dataclasses import dataclass, field
 
 from quantir.runtime import primitives as p
 from quantir.runtime.ir.dtypes import INT32, Array
-from quantir.runtime.ir.graph import Graph, Op, Origin, Value
+from quantir.runtime.ir.graph import Graph, Origin, Value
+from quantir.runtime.ir.patterns import operation
+from quantir.runtime.ir.quantized import CLAMP, LONGEST_TRACE
 from quantir.runtime.ir.uses import Uses
+
+_BIASED = p.REQUANTIZE(operation([p.CONV_INTEGER, p.MATMUL_INTEGER], bias="bias")).shared()
 
 
 @dataclass
@@ -19,32 +23,34 @@ class FusedGroups:
 
 
 def fused_groups(written: Graph, fused: Graph) -> FusedGroups:
-    groups, before, after = FusedGroups(), Uses(written).producers, Uses(fused).producers
+    groups, before, after = FusedGroups(), Uses(written), Uses(fused)
     for quantize in written.ops:
         if quantize.primitive is not p.QUANTIZE or (node := quantize.origin) is None:
             continue
-        maker = after.get(fused.tensors[node.output]) if node.output in fused.tensors else None
+        maker = (
+            after.producers.get(fused.tensors[node.output])
+            if node.output in fused.tensors
+            else None
+        )
         if node.op_type != "QuantizeLinear" or maker is None or maker.origin is None:
             continue
         if maker.origin.op_type == "QuantizeLinear":
             continue
         groups.operators[node.output] = maker.origin
-        pending, bias = [quantize.inputs[0]], _bias_behind(maker, after)
+        pending, bias = [quantize["x"]], _bias_behind(maker.output, after)
         while pending:
-            if (op := before.get(pending.pop())) is None or op.output.dtype != quantize.inputs[
-                0
-            ].dtype:
+            op = before.producers.get(pending.pop())
+            if op is None or op.output.dtype != quantize["x"].dtype:
                 continue
             groups.floats.add(op.output)
             if op.primitive is not p.DEQUANTIZE:
                 pending += op.inputs
-            elif op.inputs[0].dtype == INT32 and bias is not None:
-                groups.biases[op.inputs[0]] = bias
+            elif op["x"].dtype == INT32 and bias is not None:
+                groups.biases[op["x"]] = bias
     return groups
 
 
-def _bias_behind(op: Op | None, producers: dict[Value, Op]) -> Array | None:
-    while op is not None and op.primitive in (p.MIN, p.MAX, p.REQUANTIZE):
-        op = producers.get(op.inputs[0])
-    summing = op is not None and op.primitive in (p.CONV_INTEGER, p.MATMUL_INTEGER)
-    return op.inputs[4].constant if op and summing and len(op.inputs) > 4 else None
+def _bias_behind(codes: Value, uses: Uses) -> Array | None:
+    op = uses.producers.get(CLAMP.trace(codes, uses, LONGEST_TRACE)[0])
+    match = op and _BIASED.match(op, uses)
+    return match["bias"].constant if match else None

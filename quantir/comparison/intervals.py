@@ -13,16 +13,16 @@ import numpy as np
 from quantir.comparison.float_error import (
     EPSILON,
     FUNCTION_ERROR,
-    SELECTING,
     float_error,
     has_fixed_formula,
     is_inexact,
     is_weight,
+    only_copies,
     stands_in_for_floats,
 )
 from quantir.comparison.lineage import compute, replay_graph
 from quantir.runtime import primitives as p
-from quantir.runtime.errors import DATA_ERRORS, QuantirError
+from quantir.runtime.errors import NUMERIC_ERRORS, QuantirError
 from quantir.runtime.ir.dtypes import (
     FLOAT32,
     FLOAT64,
@@ -38,7 +38,6 @@ from quantir.runtime.primitives.quantization import dynamic_quantize, round_and_
 
 _PRODUCTS = {p.CONV: p.CONV, p.MATMUL: p.MATMUL, p.CONV_INTEGER: p.CONV, p.MATMUL_INTEGER: p.MATMUL}
 _MONOTONIC = {
-    *SELECTING,
     *p.ELEMENTWISE,
     *(p.AVERAGE_POOL, p.CAST, p.DEQUANTIZE, p.QUANTIZE, p.QUANTIZED_ADD, p.QUANTIZED_MEAN),
     *(p.QUANTIZED_AVERAGE_POOL, p.QUANTIZED_MUL, p.REQUANTIZE),
@@ -117,7 +116,7 @@ class Intervals:
                     return replay_graph(self, op.attributes["then_branch"], operands[1:split])
                 return replay_graph(self, op.attributes["else_branch"], operands[split:])
             results = _intervals(op, known)
-        except (_UnboundedError, QuantirError, *DATA_ERRORS):  # a corner may be no valid input
+        except (_UnboundedError, QuantirError, *NUMERIC_ERRORS):  # a corner may be no valid input
             return [None] * len(op.outputs)
         # Nothing lies between two indices or two sizes.
         return [x if x.is_exact or x.value.dtype != INT64 else None for x in results]
@@ -128,7 +127,8 @@ def _intervals(op: Op, operands: list[Interval]) -> list[Interval]:
         raise _UnboundedError
     values = compute(op, arrays := [x.value for x in operands])
     if stands_in_for_floats(op):
-        operands[-2] = operands[-2].widened(FUNCTION_ERROR * np.abs(arrays[-2]))
+        scale = op.primitive.operands.index("y_scale")
+        operands[scale] = operands[scale].widened(FUNCTION_ERROR * np.abs(arrays[scale]))
     if all(x.is_exact for x in operands):
         results = [*map(Interval.exactly, values)]
     elif op.primitive in _PRODUCTS:
@@ -163,7 +163,7 @@ def _corners(operands: Sequence[Interval]) -> Iterator[Sequence[Array]]:
 def _at_corners(op: Op, operands: Sequence[Interval], values: Sequence[Array]) -> list[Interval]:
     """Where elements mix, as in a softmax, random corners and a margin stand in for the worst."""
     points = list(_corners(operands))
-    if mixes := op.primitive not in _MONOTONIC and not _is_monotonic_reduction(op):
+    if mixes := not (op.primitive in _MONOTONIC or only_copies(op) or _is_monotonic_reduction(op)):
         rng = np.random.default_rng(0)
         for _ in range(_PROBES):
             masks = [x.is_exact or rng.random(x.value.shape) < 0.5 for x in operands]

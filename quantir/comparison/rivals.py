@@ -18,7 +18,7 @@ from quantir.comparison.float_error import (
 )
 from quantir.comparison.lineage import compute, replay_graph
 from quantir.runtime import primitives as p
-from quantir.runtime.errors import DATA_ERRORS, QuantirError
+from quantir.runtime.errors import NUMERIC_ERRORS, QuantirError
 from quantir.runtime.ir.dtypes import Array, widened
 from quantir.runtime.ir.graph import Graph, Op, Value
 
@@ -38,11 +38,12 @@ class Rival:
         if len(arrays) < len(operands):
             return [None] * len(op.outputs)
         if stands_in_for_floats(op):
-            arrays[-2] = self._moved(arrays[-2], FUNCTION_ERROR * arrays[-2])
+            scale = op.primitive.operands.index("y_scale")
+            arrays[scale] = self._moved(arrays[scale], FUNCTION_ERROR * arrays[scale])
         bodies = {key: _Body(self, graph) for key, graph in op.subgraphs().items()}
         try:
             first, *others = compute(op, arrays, **bodies)
-        except (QuantirError, *DATA_ERRORS):
+        except (QuantirError, *NUMERIC_ERRORS):
             return [None] * len(op.outputs)
         if is_inexact(op) and not is_weight(op):
             error = float_error(op, arrays, first)

@@ -17,7 +17,8 @@ from quantir.runtime.errors import InputError
 from quantir.runtime.interpreter import Interpreter
 from quantir.runtime.ir.dtypes import INT8, INT32, UINT8, Array
 from quantir.runtime.ir.graph import Graph, Op, Origin
-from quantir.runtime.ir.uses import Uses
+from quantir.runtime.ir.patterns import Match, operation, rule
+from quantir.runtime.ir.primitive import Trait
 from quantir.runtime.plan.prepared import NUMPY_RULES
 from quantir.runtime.plan.steps import Step
 from quantir.runtime.primitives.linear import conv_result_shape, convolve, filter_matrices
@@ -91,8 +92,9 @@ def emulator(graph: Graph) -> tuple[Interpreter, tuple[SaturatingLayer, ...]]:
     }
     layers = {o: SaturatingLayer(o.name or o.output, o.operator) for o in at_risk.values()}
 
-    def saturating(op: Op, uses: Uses) -> Step | None:
-        if op not in at_risk:
+    @rule(operation(Trait.PRODUCT))
+    def saturating(match: Match) -> Step | None:
+        if (op := match.root) not in at_risk:
             return None
         layer = layers[at_risk[op]]
 
@@ -116,14 +118,14 @@ def _op_type(op: Op) -> str:
 def _can_overflow(op: Op) -> bool:
     if op.primitive not in (p.MATMUL_INTEGER, p.CONV_INTEGER):
         return False
-    x, weights = op.inputs[0], op.inputs[2].constant
-    types = (x.dtype, op.inputs[2].dtype)
+    x, weights = op["x"], op["w"].constant
+    types = (x.dtype, op["w"].dtype)
     if _op_type(op) == "ConvInteger":  # here the weights are the unsigned operand
         affected, extremes = types == (INT8, UINT8), (-128, 127)
     else:
         # onnxruntime makes the signed activations of a QDQ model unsigned before it fuses them.
         shifted = types == (INT8, INT8) and _op_type(op) in _QDQ_PRODUCTS and weights is not None
-        depthwise = op.attributes.get("group") == op.inputs[2].dim(0) and op.inputs[2].dim(1) == 1
+        depthwise = op.attributes.get("group") == op["w"].dim(0) and op["w"].dim(1) == 1
         affected = (types == (UINT8, INT8) or shifted) and not (op.attributes and depthwise)
         extremes = (0, 255)
     if not affected or weights is None:

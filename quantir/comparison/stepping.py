@@ -8,20 +8,18 @@ import numpy as np
 
 from quantir.comparison.lineage import Lineage, Trace
 from quantir.runtime.engine import Engine
-from quantir.runtime.errors import DATA_ERRORS, QuantirError
 from quantir.runtime.ir.dtypes import Array
 from quantir.runtime.ir.graph import Graph, Value
-from quantir.runtime.plan.guard import check_step
 from quantir.runtime.plan.steps import Step, choose_steps
 
 
 @np.errstate(all="ignore")
 def run_step(step: Step, operands: Sequence[Array]) -> list[Array]:
-    check_step(step, operands)
+    step.check(operands)
     try:
         returned = step.function(*operands)
-    except (QuantirError, *DATA_ERRORS) as error:
-        raise step.failure(error) from error
+    except Exception as error:
+        step.fail(error)
     return step.results(returned, operands)
 
 

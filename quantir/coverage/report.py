@@ -6,23 +6,16 @@ from dataclasses import dataclass
 
 from quantir.importer import blockers as found
 from quantir.importer.conversion import convert
+from quantir.importer.input_shapes import Shapes
 from quantir.importer.loading import Source, read_model
 from quantir.importer.passes.dead_code import remove_dead_code
-from quantir.importer.pipeline import optimize
-from quantir.runtime import primitives as p
+from quantir.importer.pipeline import import_as_written, optimize
+from quantir.runtime.budget import preparing
+from quantir.runtime.engine import Engine
 from quantir.runtime.ir.dtypes import is_float
-from quantir.runtime.ir.graph import Op, Origin
+from quantir.runtime.ir.graph import Graph, Op, Origin
+from quantir.runtime.ir.primitive import Trait
 from quantir.runtime.limits import Limits, enforcing
-
-_MOVES = {
-    p.BROADCAST, p.CHECK, p.CONCAT, p.GATHER, p.GATHER_ELEMENTS, p.GATHER_ND, p.IF, p.LOOP, p.PAD,
-    p.RESHAPE, p.SHAPE, p.SLICE, p.SQUEEZE, p.TILE, p.TRANSPOSE, p.UNSQUEEZE,
-}  # fmt: skip
-_CONVERSIONS = {
-    p.BITCAST, p.CAST, p.DEQUANTIZE, p.DYNAMIC_QUANTIZE, p.QUANTIZE, p.REQUANTIZE, p.UNPACK,
-}  # fmt: skip
-_INTEGER_PRODUCTS = {p.CONV_INTEGER, p.MATMUL_INTEGER}
-_FLOAT_PRODUCTS = {p.ATTENTION, p.CONV, p.MATMUL}
 
 
 @dataclass(frozen=True)
@@ -54,6 +47,8 @@ class NodeReport:
     """One of "integer", "float", "mixed" (products of both kinds), "conversion" and "movement"."""
     unfused: str | None
     """Why its QDQ group was not fused, or not wholly."""
+    slow: str | None = None
+    """Why it misses a native kernel that nearly fits."""
 
 
 @dataclass(frozen=True)
@@ -67,22 +62,39 @@ class Report:
         return not self.blockers
 
 
-def check(source: Source, *, fuse_qdq: bool = True, limits: Limits | None = None) -> Report:
+def check(
+    source: Source | Graph,
+    *,
+    fuse_qdq: bool = True,
+    limits: Limits | None = None,
+    shapes: Shapes | None = None,
+) -> Report:
     """Try the real import, subgraphs included, and report every blocker at once.
 
     A file that is no model at all, or that exceeds `limits`, raises as it does in `load`.
     """
     with enforcing(limits):
-        graph, blockers = convert(read_model(source, detach=True))
+        if isinstance(source, Graph):
+            graph: Graph | None = import_as_written(source, shapes)
+        else:
+            graph, blockers = convert(read_model(source, detach=True), shapes)
         if graph is None:
             return Report([_described(blocker) for blocker in blockers], [])
         imported = optimize(graph, fuse_qdq=fuse_qdq)
+    with preparing(graph, 0):  # choosing the kernels needs no packed weights
+        slow = Engine(limits=limits).compile(imported.graph).slow_nodes()
     ops: dict[Origin, list[Op]] = {}
     for op in remove_dead_code(imported.graph).walk():
         if op.origin is not None:
             ops.setdefault(op.origin, []).append(op)
     nodes = [
-        NodeReport(o.name or o.output, o.operator, _arithmetic(ops[o]), imported.unfused.get(o))
+        NodeReport(
+            o.name or o.output,
+            o.operator,
+            _arithmetic(ops[o]),
+            imported.unfused.get(o),
+            slow.get(o),
+        )
         for o in ops
     ]
     return Report([], nodes)
@@ -101,12 +113,13 @@ def _described(blocker: found.Blocker) -> Blocker:
 
 def _arithmetic(ops: Sequence[Op]) -> str:
     """A node goes by its main work: floats that rescale an integer product do not count."""
-    primitives = {op.primitive for op in ops}
-    if primitives & _INTEGER_PRODUCTS:
-        return "mixed" if primitives & _FLOAT_PRODUCTS else "integer"
-    work = [op for op in ops if op.primitive not in _MOVES and op.primitive not in _CONVERSIONS]
+    products = {is_float(op.output.dtype) for op in ops if Trait.PRODUCT in op.primitive.traits}
+    if False in products:
+        return "mixed" if True in products else "integer"
+    conversions = [op for op in ops if Trait.CONVERTS in op.primitive.traits]
+    work = [op for op in ops if not op.primitive.traits & (Trait.MOVES | Trait.CONVERTS)]
     if any(is_float(value.dtype) for op in work for value in (*op.inputs[:1], *op.outputs)):
         return "float"
-    if work and not any(is_float(op.output.dtype) for op in ops if op.primitive in _CONVERSIONS):
+    if work and not any(is_float(op.output.dtype) for op in conversions):
         return "integer"
-    return "conversion" if primitives & _CONVERSIONS else "movement"
+    return "conversion" if conversions else "movement"

@@ -10,6 +10,7 @@ from quantir.exporter.nodes import Body
 from quantir.exporter.opsets import LOWEST_OPSET, opset_of_type
 from quantir.exporter.patterns import PATTERNS
 from quantir.exporter.serializing import Serializer
+from quantir.importer.input_shapes import Shapes
 from quantir.importer.loading import Source
 from quantir.model import import_whole
 from quantir.runtime.errors import InputError
@@ -44,6 +45,7 @@ def export(
     form: str = "qdq",
     fuse_qdq: bool = True,
     limits: Limits | None = None,
+    shapes: Shapes | None = None,
 ) -> onnx.ModelProto:
     """The model in standard ONNX operators only, with inferred types and shapes.
 
@@ -51,20 +53,26 @@ def export(
     compilers read. "integer" uses the QLinear and Integer operators, and keeps quantized results
     bit-identical to those of `load` with the same `fuse_qdq`.
     """
-    return prepare(source, form, fuse_qdq, limits).serializer.model()
+    return prepare(source, form, fuse_qdq, limits, shapes).serializer.model()
 
 
-def prepare(source: Source | Graph, form: str, fuse_qdq: bool, limits: Limits | None) -> Exported:
+def prepare(
+    source: Source | Graph,
+    form: str,
+    fuse_qdq: bool,
+    limits: Limits | None,
+    shapes: Shapes | None = None,
+) -> Exported:
     if form not in FORMS:
         raise InputError(f"form={form!r} is not one of {', '.join(map(repr, FORMS))}")
     exact = form == "integer"
     # Groups that are QDQ already have nothing to gain from a trip through integers.
-    graph = import_whole(source, fuse_qdq and exact, limits)
+    graph = import_whole(source, fuse_qdq and exact, limits, shapes)
     opset = max([LOWEST_OPSET, *(opset_of_type(value.dtype) for value in graph.inputs)])
     with enforcing(limits):
         while True:  # each round raises the opset, and an operator may be spelled anew in it
             job = Job(opset, exact, PATTERNS[form])
-            body = Lowering(job).body(graph)
+            body = Lowering(job, graph).body()
             opset = max((node.opset for node in body.walk()), default=opset)
             if opset == job.opset:
                 return Exported(Serializer(graph, body, opset, job.names), _caveats(job, body))

@@ -2,27 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, TypeAlias
+from typing import Any
 
 from quantir.exporter.nodes import Body, Node
 from quantir.exporter.opsets import lowest_opset
 from quantir.runtime import primitives as p
 from quantir.runtime.errors import NUMERIC_ERRORS, QuantirError, UnsupportedError, explain
-from quantir.runtime.ir.builder import END, Builder
+from quantir.runtime.ir.builder import END
 from quantir.runtime.ir.dtypes import FLOAT32, INT32, INT64, DType, bit_width, is_float
 from quantir.runtime.ir.folding import evaluate
 from quantir.runtime.ir.graph import Graph, Op, Origin, Value
-from quantir.runtime.ir.primitive import Primitive
+from quantir.runtime.ir.patterns import (
+    Rule,
+    apply_rules,
+)
+from quantir.runtime.ir.primitive import Primitive, Trait
 from quantir.runtime.ir.types import TensorType
 from quantir.runtime.ir.uses import Uses, needed_ops
+from quantir.runtime.ir.writer import Writer
 
-Pattern: TypeAlias = Callable[["Lowering", Op], Value | None]
-"""Writes an operation together with those that made its operands, or declines with None."""
-
-# Stored weights pass through these at export, so that a quantized one is a plain initializer.
-_REARRANGING = (p.UNPACK, p.RESHAPE, p.SLICE, p.BITCAST)
 _KEEP_TYPES = ("BitCast", "Cast", "DequantizeLinear", "Identity", "If", "Loop", "QuantizeLinear")
 
 
@@ -32,48 +32,44 @@ class Job:
 
     opset: int
     exact: bool
-    patterns: Mapping[Primitive, Sequence[Pattern]]
+    rules: Sequence[Rule[Value]]
+    """Each writes an operation together with those that made its operands."""
     names: dict[Value, str] = field(default_factory=dict)
     caveats: list[tuple[str, Origin | None, Value]] = field(default_factory=list)
     """Each with the value that it concerns, since that may turn out not to be needed."""
 
 
-class Lowering(Builder):
+class Lowering(Writer):
     """The `Writer` of one graph."""
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job, graph: Graph) -> None:
         super().__init__()
         self.job, self.opset, self.exact = job, job.opset, job.exact
+        self.graph = replace(graph, ops=needed_ops(graph.ops, graph.outputs))
+        self.uses = Uses(self.graph)
         self._nodes: list[Node] = []
-        self._producers: dict[Value, Op] = {}
-        self._shared: set[Value] = set()
         self._open: list[tuple[Op, list[str]]] = []  # the rules under way, with their caveats
 
-    def body(self, graph: Graph, captured: Sequence[Value] = ()) -> Body:
-        ops = needed_ops(graph.ops, graph.outputs)
-        uses = Uses(replace(graph, ops=ops))
+    def body(self, captured: Sequence[Value] = ()) -> Body:
+        graph = self.graph
         formal = graph.inputs[: len(graph.inputs) - len(captured)]
         inputs = [self.input(value.name, value.dtype, value.shape) for value in formal]
         written = dict(zip(graph.inputs, [*inputs, *captured], strict=True))
-        for op in ops:
-            results = self._lower(op, [written.get(value, value) for value in op.inputs])
+        for op in graph.ops:
+            self.origin, operands = op.origin, [written.get(value, value) for value in op.inputs]
+            self.uses.remove(op, operands)
+            try:
+                results = self.emit_many(op.primitive, *operands, **op.attributes)
+            except (QuantirError, *NUMERIC_ERRORS) as error:
+                kind = type(error) if isinstance(error, QuantirError) else UnsupportedError
+                raise kind(f"cannot export {op.where}: {explain(error)}") from error
             for old, new in zip(op.outputs, results, strict=True):
                 written[old] = new
+                self.uses.redirect(old, new)
                 if old.name and not new.name:
                     self.job.names.setdefault(new, old.name)
-                if not uses.is_private(old):
-                    self._shared.add(new)
         outputs = self._own([written.get(value, value) for value in graph.outputs], graph)
         return Body.pruned(inputs, self._nodes, outputs)
-
-    def _lower(self, op: Op, operands: list[Value]) -> tuple[Value, ...]:
-        self.origin = op.origin
-        try:
-            return self.emit_many(op.primitive, *operands, **op.attributes)
-        except QuantirError as error:
-            raise type(error)(f"cannot export {op.where}: {error}") from error
-        except NUMERIC_ERRORS as error:
-            raise UnsupportedError(f"cannot export {op.where}: {explain(error)}") from error
 
     def _own(self, outputs: list[Value], graph: Graph) -> list[Value]:
         """Each output needs a node of its own in this graph, unless it is an input of its name."""
@@ -89,22 +85,18 @@ class Lowering(Builder):
             unclaimed.discard(value)
         return outputs
 
-    def made_by(self, value: Value, *primitives: Primitive, shared: bool = False) -> Op | None:
-        """The operation behind `value`. Unless `shared`, only if nothing else reads the value."""
-        op = self._producers.get(value)
-        found = op is not None and op.primitive in primitives
-        return op if found and (shared or value not in self._shared) else None
-
     def emit_many(
         self, primitive: Primitive, *operands: Value | None, **attributes: Any
     ) -> tuple[Value, ...]:
         results = super().emit_many(primitive, *operands, **attributes)
+        # Stored weights pass through these, so that a quantized one is a plain initializer.
+        moves = primitive in (p.UNPACK, p.BITCAST, p.RESHAPE) or Trait.VIEW in primitive.traits
         if self.ops:
             op = self.ops.pop()
-            if primitive not in _REARRANGING or (arrays := evaluate(op, END)) is None:
+            if not moves or (arrays := evaluate(op, END)) is None:
                 return self._write(op)
             results = tuple(map(Value.of, arrays))
-        if primitive in (*_REARRANGING, p.TRANSPOSE, p.SQUEEZE, p.UNSQUEEZE) and operands[0]:
+        if moves and operands[0]:
             results[0].name = operands[0].name  # a weight keeps its name in its new shape
         return results
 
@@ -120,16 +112,16 @@ class Lowering(Builder):
             if result in new:
                 result.type = result.type if typed.shape is None else typed.type
                 result.contents = typed.contents
-                self._producers[result] = op
+        if new.issuperset(results):
+            self.uses.add(replace(op, outputs=results))
         return results
 
     def _apply_rule(self, op: Op) -> tuple[Value, ...]:
-        for pattern in self.job.patterns.get(op.primitive, ()):
-            if (result := pattern(self, op)) is not None:
-                return (result,)
-        if op.primitive.export is None:
+        results = apply_rules(self.job.rules, op, self.uses, self)
+        for write in filter(None, (op.primitive.export, op.primitive.decompose)):
+            results = results or write(self, *op.inputs, **op.attributes)
+        if results is None:
             raise UnsupportedError(f"the primitive '{op.primitive.name}' has no export rule")
-        results = op.primitive.export(self, *op.inputs, **op.attributes)
         return results if isinstance(results, tuple) else (results,)
 
     def node(self, op_type: str, *inputs: Value | None, since: int = 0, **attributes: Any) -> Value:
@@ -156,7 +148,7 @@ class Lowering(Builder):
         raise UnsupportedError(f"no version of ONNX's {op_type} takes ({listed})")
 
     def subgraph(self, graph: Graph, captured: Sequence[Value]) -> Body:
-        return Lowering(self.job).body(graph, captured)
+        return Lowering(self.job, graph).body(captured)
 
     def caveat(self, reason: str) -> None:
         self._open[-1][1].append(reason)

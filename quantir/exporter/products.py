@@ -4,6 +4,12 @@ from quantir.exporter.lowering import Lowering
 from quantir.runtime import primitives as p
 from quantir.runtime.ir.dtypes import EIGHT_BIT, FLOAT32, INT8, UINT8
 from quantir.runtime.ir.graph import Op, Value
+from quantir.runtime.ir.patterns import (
+    Match,
+    operation,
+    rule,
+)
+from quantir.runtime.ir.quantized import made_with
 from quantir.runtime.ir.requantizing import is_ordinary_scale
 from quantir.runtime.ir.types import static_shape
 from quantir.runtime.primitives.layouts import alike, simplest, varying_axes
@@ -11,27 +17,19 @@ from quantir.runtime.primitives.quantization import write_dequantize, write_quan
 
 # The types of input, weight and output for which runtimes have the QLinear operators.
 _QLINEAR_TYPES = ((UINT8, UINT8, UINT8), (UINT8, INT8, UINT8), (INT8, INT8, INT8))
-_QUANTIZERS = (
-    p.QUANTIZE, p.REQUANTIZE, p.QUANTIZED_ADD, p.QUANTIZED_MUL, p.QUANTIZED_MEAN,
-    p.QUANTIZED_AVERAGE_POOL, p.QUANTIZED_SOFTMAX,
-)  # fmt: skip
-_MOVES = (p.RESHAPE, p.TRANSPOSE, p.SQUEEZE, p.UNSQUEEZE, p.MAX_POOL)
+_SUMS = operation([p.CONV_INTEGER, p.MATMUL_INTEGER]).named("sums").shared()
 
 
 def parameters_of(w: Lowering, codes: Value) -> tuple[Value, Value] | None:
     """The constant scale and the zero point that codes were made with, if one pair serves all."""
-    while move := w.made_by(codes, *_MOVES, shared=True):
-        codes = move.inputs[0]
-    if (op := w.made_by(codes, *_QUANTIZERS, shared=True)) is None:
-        return None
-    scale, zero_point = op.inputs[-2:]
-    usable = scale.shape == zero_point.shape == () and is_ordinary_scale(scale)
-    return (scale, zero_point) if usable else None
+    found = made_with(codes, w.uses)
+    usable = found and not found.blocks and is_ordinary_scale(found.scale)
+    return (found.scale, found.zero_point) if found and usable else None
 
 
 def _fits(product: Op, x_scale: Value, w_scale: Value) -> bool:
     """Whether there is one scale for the input, and at most one for each output channel."""
-    sums, weights = product.output, product.inputs[2]
+    sums, weights = product.output, product["w"]
     if None in (sums.shape, x_scale.shape, w_scale.shape) or weights.dtype not in EIGHT_BIT:
         return False
     channel = 1 - sums.rank if product.primitive is p.CONV_INTEGER else -1
@@ -58,49 +56,43 @@ def _in_floats(w: Lowering, product: Op, x_scale: Value, w_scale: Value) -> Valu
     return w.emit(p.CONV, real, filters, bias, **product.attributes)
 
 
-def _product_behind(w: Lowering, sums: Value) -> Op | None:
-    return w.made_by(sums, p.CONV_INTEGER, p.MATMUL_INTEGER, shared=True)
-
-
-def qdq_product(w: Lowering, op: Op) -> Value | None:
+@rule(p.REQUANTIZE(_SUMS))
+def qdq_product(w: Lowering, match: Match) -> Value | None:
     """A requantized product, as Conv, Gemm or MatMul between Dequantize- and QuantizeLinear."""
-    sums, x_scale, w_scale, *output = op.inputs
-    product = _product_behind(w, sums)
-    if product is None or not _fits(product, x_scale, w_scale):
+    product, (_, x_scale, w_scale, *output) = match.op("sums"), match.root.inputs
+    if not _fits(product, x_scale, w_scale):
         return None
     return write_quantize(w, _in_floats(w, product, x_scale, w_scale), *output)
 
 
 def _splits(w: Lowering, product: Op, factor: Value) -> list[tuple[Value, ...]]:
     """The ways to take a factor for the input's scale times the weight's."""
-    if scales := w.made_by(factor, p.MUL, shared=True):  # the input's is the dynamic one
+    if scales := w.uses.made_by(factor, p.MUL):  # the input's is the dynamic one
         return sorted([scales.inputs, scales.inputs[::-1]], key=lambda s: s[0].constant is not None)
-    if known := parameters_of(w, product.inputs[0]):  # two constants, which were folded
+    if known := parameters_of(w, product["x"]):  # two constants, which were folded
         return [(known[0], w.div(factor, known[0]))]
     return [(w.like(1, factor), factor)]
 
 
-def scaled_product(w: Lowering, op: Op) -> Value | None:
-    """The same for sums that are cast to floats and scaled, as dynamic quantization leaves them."""
-    for floats, factor in (op.inputs, op.inputs[::-1]):
-        if floats.dtype != FLOAT32 or (cast := w.made_by(floats, p.CAST)) is None:
-            continue
-        biased = w.made_by(cast.inputs[0], p.ADD)  # a bias that was quantized at run time
-        sums, bias = biased.inputs if biased else (cast.inputs[0], None)
-        if (product := _product_behind(w, sums)) is None:
-            continue
-        for split in _splits(w, product, factor):
-            if _fits(product, *split):
-                real = _in_floats(w, product, *split)
-                return w.add(real, bias and w.mul(w.cast(bias, FLOAT32), factor))
+@rule(p.MUL(p.CAST(p.ADD(_SUMS, "bias") | _SUMS, dtype=FLOAT32), "factor"))
+def scaled_product(w: Lowering, match: Match) -> Value | None:
+    """The same for sums that are cast to floats and scaled, as dynamic quantization leaves them.
+
+    A bias is then quantized at run time.
+    """
+    product, factor, bias = match.op("sums"), match["factor"], match.values.get("bias")
+    for split in _splits(w, product, factor):
+        if _fits(product, *split):
+            real = _in_floats(w, product, *split)
+            return w.add(real, bias and w.mul(w.cast(bias, FLOAT32), factor))
     return None
 
 
-def qlinear_product(w: Lowering, op: Op) -> Value | None:
+@rule(p.REQUANTIZE(_SUMS))
+def qlinear_product(w: Lowering, match: Match) -> Value | None:
     """A requantized product, as QLinearConv or QLinearMatMul."""
-    sums, x_scale, w_scale, scale, zero_point = op.inputs
-    product = _product_behind(w, sums)
-    if product is None or not _fits(product, x_scale, w_scale):
+    product, (_, x_scale, w_scale, scale, zero_point) = match.op("sums"), match.root.inputs
+    if not _fits(product, x_scale, w_scale):
         return None
     x, x_zero, weights, w_zero, *bias = product.inputs
     if (x.dtype, weights.dtype, zero_point.dtype) not in _QLINEAR_TYPES:

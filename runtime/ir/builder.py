@@ -90,8 +90,22 @@ class Builder:
             if all(isinstance(element, int) for element in contents.flat):
                 return (Value.of(contents.astype(INT64).astype(op.output.dtype)),)
             op.output.contents = contents
-        self.ops.append(op)
+        self.record(op)
         return outputs
+
+    def record(self, op: Op) -> None:
+        """Where every emitted operation ends up, unless it has folded."""
+        self.ops.append(op)
+
+    def inline(self, graph: Graph, inputs: Sequence[Value]) -> tuple[Value, ...]:
+        """Emit a nested graph's operations here, and give its outputs."""
+        values, origin = dict(zip(graph.inputs, inputs, strict=True)), self.origin
+        for op in graph.ops:
+            self.origin, operands = op.origin, [values.get(value, value) for value in op.inputs]
+            results = self.emit_many(op.primitive, *operands, **op.attributes)
+            values.update(zip(op.outputs, results, strict=True))
+        self.origin = origin
+        return tuple(values.get(value, value) for value in graph.outputs)
 
     def constant(self, data: ArrayLike, dtype: DTypeLike | None = None) -> Value:
         array = np.asarray(data)

@@ -81,6 +81,11 @@ def value_range(dtype: DType) -> tuple[float, float]:
     return integer_range(dtype) if is_integer(dtype) else (-np.inf, np.inf)
 
 
+def working_type(dtype: DType) -> DType:
+    """The float type that `widened` gives."""
+    return FLOAT64 if dtype == FLOAT64 else FLOAT32
+
+
 def widened(x: Array) -> Array:
     """`x` in float32 if it is a narrower float, so that sums and functions round only once."""
     return x.astype(FLOAT32) if x.itemsize < 4 and is_float(x.dtype) else x

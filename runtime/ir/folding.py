@@ -8,35 +8,31 @@ from quantir.runtime import primitives as p
 from quantir.runtime.errors import NUMERIC_ERRORS, QuantirError
 from quantir.runtime.ir.dtypes import Array
 from quantir.runtime.ir.graph import Op
+from quantir.runtime.ir.primitive import Trait
 from quantir.runtime.ir.types import Shape, static_shape
 from quantir.runtime.limits import active_limits
 
 SMALL_WORK = 1 << 18
 """So many elements cost about as much as importing a node does."""
 
-VIEWS = (p.SQUEEZE, p.UNSQUEEZE, p.TRANSPOSE, p.SLICE)
-"""These allocate nothing."""
-
-_READ_IN_PART = (p.SHAPE, p.GATHER, p.GATHER_ELEMENTS, p.GATHER_ND)
-_UNBOUNDED = (p.ATTENTION, p.CACHED_ATTENTION, p.DET, p.EINSUM, p.GRID_SAMPLE, p.ROI_ALIGN)
-
 
 def result_bytes(op: Op) -> float:
-    """The size of the results. Infinite unless their types tell."""
+    """The most that the results can take. Infinite unless the types tell."""
+    if op.primitive is p.NONZERO:  # how old exporters write a range
+        return 8 * _count(op["x"].shape) * len(op["x"].shape or (1,))
     return sum(_count(value.shape) * value.dtype.itemsize for value in op.outputs)
 
 
 def work(op: Op) -> float:
     """About how many elements the operation touches. Infinite unless its sizes bound that."""
-    if op.primitive in VIEWS:
+    traits = op.primitive.traits
+    if Trait.VIEW in traits:
         return 0
-    how = op.attributes.get("how") if op.primitive is p.RESIZE else None
-    if op.primitive in _UNBOUNDED or "window" in op.attributes or (how and how.antialias):
+    if Trait.COSTLY in traits or (op.primitive is p.RESIZE and op.attributes["how"].antialias):
         return math.inf
-    read = op.inputs[op.primitive in _READ_IN_PART :]
-    terms = op.inputs[0].dim(-1) if op.primitive in (p.MATMUL, p.MATMUL_INTEGER) else 1
-    written = sum(_count((*(value.shape or ()), terms)) for value in op.outputs)
-    return written + sum(_count(value.shape) for value in read)
+    terms = _count((op["x"].dim(-1),)) if Trait.PRODUCT in traits else 1
+    read = op.inputs[1:] if Trait.SELECTS in traits else op.inputs
+    return terms * result_bytes(op) / op.output.dtype.itemsize + sum(_count(v.shape) for v in read)
 
 
 def _count(shape: Shape | None) -> float:
@@ -58,9 +54,12 @@ def evaluate(op: Op, max_bytes: float, max_work: float = math.inf) -> tuple[Arra
 
     A failure is left for run time to report: the operation may be in a branch that is never taken.
     """
-    if not is_constant(op) or math.isinf(size := result_bytes(op)) or work(op) > max_work:
+    if not is_constant(op):
         return None
-    if op.primitive not in VIEWS and size > min(max_bytes, active_limits().tensor_bytes):
+    size, cost = result_bytes(op), work(op)
+    if math.isinf(size) or cost > max_work:
+        return None
+    if cost and size > min(max_bytes, active_limits().tensor_bytes):
         return None
     try:
         with np.errstate(all="ignore"):

@@ -110,6 +110,18 @@ class Op:
     outputs: tuple[Value, ...]
     origin: Origin | None = None
 
+    def __getitem__(self, operand: str) -> Value:
+        return self.inputs[self.primitive.operands.index(operand)]
+
+    @property
+    def operands(self) -> dict[str, Value]:
+        """The inputs by name. An omitted one is absent, and those of `*parts` are numbered."""
+        *names, last = self.primitive.operands or ("",)
+        numbered = (f"{last[1:]}{n}" for n in range(len(self.inputs)))
+        return dict(
+            zip([*names, *(numbered if "*" in last else [last])], self.inputs, strict=False)
+        )
+
     @property
     def output(self) -> Value:
         return self.outputs[0]

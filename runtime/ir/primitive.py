@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import importlib
+import inspect
 import sys
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import KW_ONLY, dataclass
+from enum import Flag, auto
 from typing import TYPE_CHECKING, Any
 
 from quantir.runtime.errors import ModelError, QuantirError
@@ -14,9 +16,36 @@ from quantir.runtime.ir.types import TensorType, shapes_conflict
 
 if TYPE_CHECKING:
     from quantir.runtime.ir.graph import Value
+    from quantir.runtime.ir.patterns import Operand, Pattern
 
 PRIMITIVES: dict[tuple[str, str], Primitive] = {}
 """By the module that defines it and its name. A plugin may use a name that is taken."""
+
+
+class Trait(Flag):
+    """What passes may assume of a primitive. Test for one with `trait in primitive.traits`."""
+
+    NONE = 0
+    ELEMENTWISE = auto()
+    """The result at one position depends only on the operands at that position."""
+    COMMUTATIVE = auto()
+    """Its two operands may change places."""
+    CONVERTS = auto()
+    """It gives the same numbers, or the same bits, in another type."""
+    PRODUCT = auto()
+    """It sums products, and so is where the multiply-adds are."""
+    COSTLY = auto()
+    """The sizes of its operands and results do not bound its work."""
+    VIEW = auto()
+    """Its result shares the first operand's memory."""
+    MOVES = auto()
+    """It does no arithmetic of its own."""
+    KEEPS_CODES = auto()
+    """Each result is an element of the first operand, so codes keep their scale and zero point."""
+    KEEPS_ALL = auto()
+    """Each element of the first operand is in the result once."""
+    SELECTS = MOVES | KEEPS_CODES
+    REARRANGES = SELECTS | KEEPS_ALL
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,7 +63,8 @@ class Primitive:
     """The definition in numpy: returns an array or a tuple of them, and modifies no operand."""
     _: KW_ONLY
     export: Callable[..., Any] | None = None
-    """Writes it as standard ONNX: takes a `Writer` first, and returns the result `Value`s."""
+    """Writes it as standard ONNX: takes a `Writer` first, and returns the result `Value`s. If
+    there is no such rule, or it returns None, the decomposition is written."""
     track: Callable[..., Array | None] | None = None
     """Gives the `Value.contents` of the result, for primitives that appear in shape arithmetic."""
     foldable: bool = True
@@ -42,10 +72,33 @@ class Primitive:
     deterministic: bool = True
     """Whether equal operands always give equal results."""
 
+    operands: tuple[str, ...] = ()
+    """Their names, which are by default those in `infer`. A last one with * stands for any number.
+    As in ONNX, `x_scale` and `x_zero_point` belong to the codes `x`, and `y` is the result."""
+    traits: Trait = Trait.NONE
+    decompose: Callable[..., Any] | None = None
+    """Says it in simpler primitives: takes a `Builder` first, and returns the result `Value`s, or
+    None for a case that it cannot say. Only the order of a float sum may change."""
+    meaning: str = ""
+    """What it computes, for the reference."""
+
     def __post_init__(self) -> None:
+        if not self.operands:
+            names = tuple(
+                "*" * (each.kind is each.VAR_POSITIONAL) + name
+                for name, each in inspect.signature(self.infer).parameters.items()
+                if each.kind not in (each.KEYWORD_ONLY, each.VAR_KEYWORD)
+            )
+            object.__setattr__(self, "operands", names)
         module = sys._getframe(2).f_globals["__name__"]  # past this method and __init__
         object.__setattr__(self, "_key", (module, self.name))
         PRIMITIVES[module, self.name] = self
+
+    def __call__(self, *operands: Operand, **named: Any) -> Pattern:
+        """The pattern of an operation of this primitive: see `operation`."""
+        from quantir.runtime.ir.patterns import operation  # noqa: PLC0415 (it imports us)
+
+        return operation(self, *operands, **named)
 
     def __repr__(self) -> str:
         return self.name

@@ -1,4 +1,4 @@
-"""Steps for attention, whole or as exporters spell it out, and for its parts."""
+"""Steps for attention: whole, over a cache, or as exporters spell it out."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,9 +7,14 @@ import numpy as np
 
 from quantir.runtime import primitives as p
 from quantir.runtime.ir.dtypes import FLOAT32, INT64, Array
-from quantir.runtime.ir.graph import Op, Value
-from quantir.runtime.ir.uses import Uses
+from quantir.runtime.ir.patterns import (
+    Match,
+    NoMatchError,
+    rule,
+    scalar,
+)
 from quantir.runtime.native.library import Library, empty, stored
+from quantir.runtime.native.rowwise import in_float32, row_softmax
 from quantir.runtime.plan.steps import Step
 from quantir.runtime.primitives.cached_attention import updated_caches
 
@@ -26,15 +31,15 @@ def _attender(library: Library, scale: float) -> Callable[..., Any]:
     return attend
 
 
-def attention(library: Library, op: Op, uses: Uses) -> Step | None:
-    if op.primitive is not p.ATTENTION or op.output.dtype != FLOAT32:
-        return None
+@rule(in_float32(p.ATTENTION()))
+def attention(library: Library, match: Match) -> Step:
+    op = match.root
     return Step("native attention", (op,), op.inputs, _attender(library, op.attributes["scale"]))
 
 
-def cached_attention(library: Library, op: Op, uses: Uses) -> Step | None:
-    if op.primitive is not p.CACHED_ATTENTION or op.output.dtype != FLOAT32:
-        return None
+@rule(in_float32(p.CACHED_ATTENTION()))
+def cached_attention(library: Library, match: Match) -> Step:
+    op = match.root
     attend, causal = _attender(library, op.attributes["scale"]), op.attributes["causal"]
     window = stored(np.array(op.attributes["window"], INT64))
     softcap = stored(np.array(op.attributes["softcap"], FLOAT32))
@@ -50,41 +55,25 @@ def cached_attention(library: Library, op: Op, uses: Uses) -> Step | None:
     return Step("native cached_attention", (op,), op.inputs, run)
 
 
-def _is_row_softmax(op: Op) -> bool:
-    x = op.inputs[0]
-    last = op.attributes["axis"] in (-1, len(x.shape or ()) - 1)
-    return last and not op.attributes["log"] and x.dtype == FLOAT32
+_PRODUCT = p.MATMUL("q", "keys")
+_SCORES = (
+    p.MUL(_PRODUCT, scalar("factor", rank=2))
+    | p.DIV(_PRODUCT, scalar("divisor", rank=2))
+    | _PRODUCT
+)
 
 
-def _scores(value: Value, uses: Uses) -> tuple[tuple[Op, ...], float] | None:
-    """Matches a matrix product that may be multiplied or divided by a number."""
-    scaling = uses.privately_made_by(value, p.MUL, p.DIV)
-    factor = 1.0
-    if scaling:
-        number = scaling.inputs[1].scalar()
-        if not number or len(scaling.inputs[1].dims) > 2:
-            return None
-        factor, value = number if scaling.primitive is p.MUL else 1 / number, scaling.inputs[0]
-    product = uses.privately_made_by(value, p.MATMUL)
-    return None if product is None else (tuple(filter(None, (product, scaling))), factor)
-
-
-def spelled_out_attention(library: Library, op: Op, uses: Uses) -> Step | None:
-    """Matches `softmax(q @ k * scale + mask) @ v`, with three or four axes."""
-    weights = uses.privately_made_by(op.inputs[0], p.SOFTMAX) if op.primitive is p.MATMUL else None
-    if weights is None or not _is_row_softmax(weights):
+@rule(p.MATMUL(row_softmax(p.ADD(_SCORES, "mask") | _SCORES), "v"))
+def spelled_out_attention(library: Library, match: Match) -> Step | None:
+    operands = [match[name] for name in ("q", "keys", "v", "mask") if name in match.values]
+    if {len(value.shape or ()) for value in (*operands[:3], match.root.output)} not in ({3}, {4}):
+        raise NoMatchError("attention is fused only if query, key and value have 3 or 4 axes")
+    factor, divisor = (
+        match.values[n].scalar() if n in match.values else 1 for n in ("factor", "divisor")
+    )
+    if not (factor and divisor):
         return None
-    masking = uses.privately_made_by(weights.inputs[0], p.ADD)
-    for scores, *mask in (masking.inputs, masking.inputs[::-1]) if masking else [weights.inputs]:
-        if scores not in mask and (found := _scores(scores, uses)):
-            break
-    else:
-        return None
-    ops, scale = found
-    operands = (*ops[0].inputs, op.inputs[1])
-    if {len(value.shape or ()) for value in (*operands, op.output)} not in ({3}, {4}):
-        return None
-    attend = _attender(library, scale)
+    attend = _attender(library, factor / divisor)
 
     def run(q: Array, keys: Array, v: Array, bias: Array | None = None) -> Any:
         shape = (*q.shape[:-1], keys.shape[-1])
@@ -97,30 +86,4 @@ def spelled_out_attention(library: Library, op: Op, uses: Uses) -> Step | None:
         result = attend(q[None], keys.swapaxes(1, 2)[None], v[None], bias)
         return result if result is NotImplemented else result[0]
 
-    covered = tuple(filter(None, (*ops, masking, weights, op)))
-    return Step("native attention", covered, (*operands, *mask), run)
-
-
-def softmax(library: Library, op: Op, uses: Uses) -> Step | None:
-    if op.primitive is not p.SOFTMAX or not _is_row_softmax(op):
-        return None
-    kernel = library("softmax")
-
-    def run(x: Array) -> Any:
-        result = empty(x.shape, FLOAT32)
-        done = x.size and kernel(np.ascontiguousarray(x).reshape(-1, x.shape[-1]), result)
-        return result if done else NotImplemented
-
-    return Step("native softmax", (op,), op.inputs, run)
-
-
-def rotary(library: Library, op: Op, uses: Uses) -> Step | None:
-    if op.primitive is not p.ROTARY or op.output.dtype != FLOAT32:
-        return None
-    kernel, interleaved = library("rotary"), np.array(op.attributes["interleaved"], bool)
-
-    def run(x: Array, cos: Array, sin: Array) -> Any:
-        result = empty(x.shape, FLOAT32)
-        return result if kernel(x, cos, sin, interleaved, result) else NotImplemented
-
-    return Step("native rotary", (op,), op.inputs, run)
+    return Step("native attention", match.ops, tuple(operands), run)

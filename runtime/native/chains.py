@@ -9,17 +9,21 @@ from typing import Any
 import numpy as np
 
 from quantir.runtime import primitives as p
-from quantir.runtime.ir.dtypes import FLOAT32, UINT8, Array, DType
+from quantir.runtime.ir.dtypes import FLOAT32, Array, DType
 from quantir.runtime.ir.graph import Op, Value
+from quantir.runtime.ir.patterns import (
+    Match,
+    apply_rules,
+    operation,
+    rule,
+)
 from quantir.runtime.ir.types import Ints, Shape, TensorType
 from quantir.runtime.ir.uses import Uses
 from quantir.runtime.native.epilogues import find_fused_product
-from quantir.runtime.native.library import Library, allocator, empty_like, flattened_pair, stored
-from quantir.runtime.native.normalization import Normalization, find_normalization
+from quantir.runtime.native.library import Library, allocator, empty_like, stored
+from quantir.runtime.native.normalization import NORMALIZATIONS, Normalization
 from quantir.runtime.native.programs import MAX_INPUTS, Opcode, Program, is_translatable
-from quantir.runtime.plan.prepared import function_table
-from quantir.runtime.plan.steps import Step, constants
-from quantir.runtime.primitives.qlinear import add_coefficients, swaps_addends
+from quantir.runtime.plan.steps import Step
 
 _MAX_OPS = 12
 _NUMPY_ELEMENTS = 4096  # below this, one call to numpy is the quicker way to one operation
@@ -74,14 +78,13 @@ def _grow(root: Op, uses: Uses) -> tuple[list[Op], Normalization | None]:
         _, op = heapq.heappop(waiting)
         result = op.output
         if op is not root and (
-            result in uses.outputs
-            or not covered.issuperset(uses.consumers[result])
+            not uses.is_private(result, *covered)
             or (normalization is not None and result is normalization.x)
             or _is_broadcast(result.shape, root.output.shape)
             or find_fused_product(op, uses)
         ):
             continue
-        if found := find_normalization(op, uses):
+        if found := apply_rules(NORMALIZATIONS, op, uses):
             if normalization is None:
                 normalization = found
                 members.append(op)
@@ -113,7 +116,9 @@ def _translate(
     return program, moments
 
 
-def chain(library: Library, op: Op, uses: Uses) -> Step | None:
+@rule(operation())
+def chain(library: Library, match: Match) -> Step | None:
+    op, uses = match.root, match.uses
     if not (is_translatable(op) or op.primitive is p.NORMALIZE):
         return None
     members, normalization = _grow(op, uses)
@@ -157,43 +162,3 @@ def _single_operation(op: Op, run: Callable[..., Any], inputs: list[Value]) -> S
         return run(*[arrays[place] for place in places])
 
     return Step("native chain", (op,), op.inputs, either)
-
-
-def quantized_add(library: Library, op: Op, uses: Uses) -> Step | None:
-    if op.primitive is not p.QUANTIZED_ADD:
-        return None
-    parameters = constants(op.inputs[index] for index in (1, 2, 4, 5, 6, 7))
-    if parameters is None:
-        return None
-
-    def in_order(first: int, second: int) -> Callable[..., Any]:
-        addends = [Value(op.inputs[3 * index].type) for index in (0, 1)]
-        pairs = parameters[:2], parameters[2:4]
-        program = Program()
-        coefficients = add_coefficients(*pairs[first], *pairs[second], *parameters[4:])
-        a_ratio, b_ratio, offset = (program.read(Value.of(array)) for array in coefficients)
-        total = program.emit(Opcode.FMA, program.read(addends[second]), b_ratio, offset)
-        total = program.emit(Opcode.FMA, program.read(addends[first]), a_ratio, total)
-        program.saturate(total, op.output.dtype)
-        return runner(library, program, addends, op.output.dtype)
-
-    forms = in_order(0, 1), in_order(1, 0)
-
-    def add(a: Array, b: Array) -> Any:
-        return forms[swaps_addends(a.shape, b.shape)](a, b)
-
-    return Step("native quantized_add", (op,), (op.inputs[0], op.inputs[3]), add)
-
-
-def table_of_function(library: Library, op: Op, uses: Uses) -> Step | None:
-    found = function_table(op, uses)
-    if found is None or op.output.dtype.kind not in "iu" or op.output.dtype.itemsize != 1:
-        return None
-    ops, codes, table = found
-    kernel = library("look_up")
-
-    def look_up(x: Array) -> Any:
-        vector, filled, result = flattened_pair(x, table.dtype)
-        return result if kernel(table, vector.view(UINT8), filled) else NotImplemented
-
-    return Step("native look_up", ops, (codes,), look_up)

@@ -1,16 +1,25 @@
 """Finds the operations after a product that its kernel can apply to each tile as it finishes."""
 
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
+from functools import partial
+from typing import TypeAlias
 
 import numpy as np
 
 from quantir.runtime import primitives as p
 from quantir.runtime.ir.dtypes import FLOAT32, INT8, INT32, Array, integer_range
 from quantir.runtime.ir.graph import Op, Value
+from quantir.runtime.ir.patterns import (
+    Match,
+    Pattern,
+    Rule,
+    apply_rules,
+    operation,
+)
 from quantir.runtime.ir.types import shapes_conflict
 from quantir.runtime.ir.uses import Uses
-from quantir.runtime.native.products import Product, Slot, as_vector, find_product
-from quantir.runtime.plan.steps import constants
+from quantir.runtime.native.products import PRODUCTS, Product, Slot, as_vector
 from quantir.runtime.primitives.qlinear import add_coefficients
 
 _LONGEST = 8  # requantize, two clamps, add, two clamps, and some to spare
@@ -39,49 +48,52 @@ class FusedProduct:
             self, product=replace(self.product, ops=self.product.ops + ops, sources=sources)
         )
 
-    def channel_constants(self, values: tuple[Value, ...]) -> list[Array] | None:
-        arrays = constants(values)
-        if arrays is None or not all(map(self.product.is_per_channel, values)):
+    def channel_constants(self, values: Iterable[Value]) -> list[Array] | None:
+        listed = list(values)
+        if not all(v.constant is not None and self.product.is_per_channel(v) for v in listed):
             return None
-        return [array.ravel() for array in arrays]
+        return [np.asarray(value.constant).ravel() for value in listed]
 
 
 def find_fused_product(op: Op, uses: Uses, room: int = _LONGEST) -> FusedProduct | None:
     """The product that `op` is, or ends the epilogue of."""
-    if product := find_product(op, uses):
+    if product := apply_rules(PRODUCTS, op, uses):
         return FusedProduct(product)
-    if op.primitive not in _EXTENSIONS or room == 0:
-        return None
-    extend, positions = _EXTENSIONS[op.primitive]
-    for position in positions:
-        value = op.inputs[position]
-        cast = uses.privately_made_by(value, p.CAST) if op.primitive is p.MUL else None
-        if cast and cast.inputs[0].dtype != INT32:
-            continue
-        source = cast.inputs[0] if cast else value
-        if source in uses.producers and uses.is_private(source) and op.inputs.count(value) == 1:
-            fused = find_fused_product(uses.producers[source], uses, room - 1)
-            if fused and (
-                extended := extend(fused.then(cast) if cast else fused, op, position, uses)
-            ):
-                return extended
-    return None
+    return apply_rules(_EXTENSIONS, op, uses, room) if room else None
 
 
-def _requantize(fused: FusedProduct, op: Op, position: int, uses: Uses) -> FusedProduct | None:
+_Extension: TypeAlias = Callable[[FusedProduct, Match], FusedProduct | None]
+_SOURCE = operation().named("source")
+
+
+def _extension(pattern: Pattern) -> Callable[[_Extension], Rule[FusedProduct]]:
+    def action(extend: _Extension, room: int, match: Match) -> FusedProduct | None:
+        if match.values.get("other") in [op.output for op in match.ops]:
+            return None
+        fused = find_fused_product(match.op("source"), match.uses, room - 1)
+        return fused and extend(fused, match)
+
+    return lambda extend: Rule(pattern, partial(action, extend))
+
+
+@_extension(p.REQUANTIZE(_SOURCE))
+def _requantize(fused: FusedProduct, match: Match) -> FusedProduct | None:
+    op = match.root
     if (parameters := fused.channel_constants(op.inputs[1:])) is None:
         return None
-    a_scale, b_scale, scale, zero_point = parameters
+    x_scale, w_scale, scale, zero_point = parameters
     bounds = map(np.array, integer_range(op.output.dtype))
-    return replace(fused.then(op), table=((a_scale * b_scale) / scale, zero_point, *bounds))
+    return replace(fused.then(op), table=((x_scale * w_scale) / scale, zero_point, *bounds))
 
 
-def _clamp(fused: FusedProduct, op: Op, position: int, uses: Uses) -> FusedProduct | None:
-    if not fused.table or (bound := fused.channel_constants(op.inputs[1:])) is None:
+@_extension(operation([p.MIN, p.MAX], _SOURCE, "other"))
+def _clamp(fused: FusedProduct, match: Match) -> FusedProduct | None:
+    if not fused.table or (bound := fused.channel_constants([match["other"]])) is None:
         return None
-    narrow = np.maximum if op.primitive is p.MAX else np.minimum
+    narrow = np.maximum if match.root.primitive is p.MAX else np.minimum
     *others, low, high = fused.table
-    return replace(fused.then(op), table=(*others, narrow(low, bound[0]), narrow(high, bound[0])))
+    table = (*others, narrow(low, bound[0]), narrow(high, bound[0]))
+    return replace(fused.then(match.root), table=table)
 
 
 def _may_be_residual(fused: FusedProduct, other: Value) -> bool:
@@ -94,38 +106,46 @@ def _may_be_residual(fused: FusedProduct, other: Value) -> bool:
     )
 
 
-def _quantized_add(fused: FusedProduct, op: Op, position: int, uses: Uses) -> FusedProduct | None:
-    other = op.inputs[3 - position]
-    parameters = fused.channel_constants(op.inputs[1:3] + op.inputs[4:])
+@_extension(p.QUANTIZED_ADD(a=_SOURCE, b="other") | p.QUANTIZED_ADD(a="other", b=_SOURCE))
+def _quantized_add(fused: FusedProduct, match: Match) -> FusedProduct | None:
+    op, other = match.root, match["other"]
+    parameters = fused.channel_constants(v for name, v in op.operands.items() if "_" in name)
     if not fused.table or parameters is None or not _may_be_residual(fused, other):
         return None
     channels = fused.output.dim(fused.product.channel_axis)
     if not isinstance(channels, int) or channels == 1:  # single elements are added in another order
         return None
     a_ratio, b_ratio, offset = add_coefficients(*parameters)
-    ratios = (b_ratio, a_ratio) if position else (a_ratio, b_ratio)
+    residual_first = other is op["a"]
+    ratios = (b_ratio, a_ratio) if residual_first else (a_ratio, b_ratio)
     extended = fused.then(op).product
     settings = extended.settings._replace(
-        signed_residual=other.dtype == INT8, residual_first=position > 0
+        signed_residual=other.dtype == INT8, residual_first=residual_first
     )
     table = (*fused.table, *ratios, offset, *map(np.array, integer_range(op.output.dtype)))
     return FusedProduct(replace(extended, settings=settings), table, other, fused)
 
 
-def _scale(fused: FusedProduct, op: Op, position: int, uses: Uses) -> FusedProduct | None:
-    factor = op.inputs[1 - position]
+_AS_FLOATS = p.CAST(_SOURCE).where(lambda match: match["source"].dtype == INT32, "not the sums")
+
+
+@_extension(p.MUL(_AS_FLOATS | _SOURCE, "other"))
+def _scale(fused: FusedProduct, match: Match) -> FusedProduct | None:
+    _, *casts, op = match.ops
+    fused, factor = fused.then(*casts), match["other"]
     later = fused.residual or {Slot.SCALE, Slot.BIAS} & fused.product.sources.keys()
     if later or op.output.dtype != FLOAT32 or not fused.product.is_per_channel(factor):
         return None
-    both = uses.made_by(factor, p.MUL)  # a dynamic input scale times the weights' scales
+    both = match.uses.made_by(factor, p.MUL)  # a dynamic input scale times the weights' scales
     if both is None or not all(map(fused.product.is_per_channel, both.inputs)):
         return fused.then(op, slot=Slot.SCALE, operand=factor)
-    fused = fused.then(both, slot=Slot.SCALE, operand=both.inputs[0])
-    return fused.then(op, slot=Slot.SCALE_FACTOR, operand=both.inputs[1])
+    fused = fused.then(both, slot=Slot.SCALE, operand=both["a"])
+    return fused.then(op, slot=Slot.SCALE_FACTOR, operand=both["b"])
 
 
-def _add(fused: FusedProduct, op: Op, position: int, uses: Uses) -> FusedProduct | None:
-    other = op.inputs[1 - position]
+@_extension(p.ADD(_SOURCE, "other"))
+def _add(fused: FusedProduct, match: Match) -> FusedProduct | None:
+    op, other = match.root, match["other"]
     if op.output.dtype == INT32 and Slot.INTEGER_BIAS not in fused.product.sources:
         fits = fused.product.is_per_channel(other)
         return fused.then(op, slot=Slot.INTEGER_BIAS, operand=other) if fits else None
@@ -138,12 +158,4 @@ def _add(fused: FusedProduct, op: Op, position: int, uses: Uses) -> FusedProduct
     return None
 
 
-_EXTENSIONS = {
-    p.REQUANTIZE: (_requantize, (0,)),
-    p.MAX: (_clamp, (0,)),
-    p.MIN: (_clamp, (0,)),
-    p.QUANTIZED_ADD: (_quantized_add, (0, 3)),
-    p.MUL: (_scale, (0, 1)),
-    p.ADD: (_add, (0, 1)),
-}
-"""How each primitive joins an epilogue, and which of its operands may be the product."""
+_EXTENSIONS = (_requantize, _clamp, _quantized_add, _scale, _add)

@@ -9,9 +9,17 @@ import numpy as np
 from quantir.runtime import primitives as p
 from quantir.runtime.ir.dtypes import FLOAT32, Array
 from quantir.runtime.ir.graph import Op, Value
+from quantir.runtime.ir.patterns import (
+    Match,
+    Operand,
+    Pattern,
+    constant,
+    rule,
+    scalar,
+)
 from quantir.runtime.ir.types import Ints, normalize_axes
-from quantir.runtime.ir.uses import Uses
 from quantir.runtime.native.library import Kernel, memory_order
+from quantir.runtime.native.rowwise import in_float32
 
 
 @dataclass(frozen=True)
@@ -52,51 +60,36 @@ def _as_three_axes(shape: Ints, axes: Ints) -> tuple[Ints, Ints] | None:
     return grouped, (*shape[:first], *(1,) * (end - first), *shape[end:])
 
 
-def find_normalization(op: Op, uses: Uses) -> Normalization | None:
-    if op.primitive not in (p.NORMALIZE, p.DIV, p.MUL) or op.output.dtype != FLOAT32:
-        return None
-    if op.primitive is p.NORMALIZE:
-        axes, epsilon, center = (op.attributes[key] for key in ("axes", "epsilon", "center"))
-        whole = Normalization((op,), op.inputs[0], axes, np.array(epsilon, FLOAT32), center)
-        return whole if axes else None
-    if op.primitive is p.DIV:
-        return _spelled_out(op.inputs[0], op.inputs[1], (op,), uses)
-    for x, factor in (op.inputs, op.inputs[::-1]):
-        if (reciprocal := uses.made_by(factor, p.DIV)) and _number(reciprocal.inputs[0]) == 1:
-            return _spelled_out(x, reciprocal.inputs[1], (reciprocal, op), uses)
-    return None
+@rule(in_float32(p.NORMALIZE("x")))
+def _whole(match: Match) -> Normalization | None:
+    axes, epsilon, center = (match.root.attributes[key] for key in ("axes", "epsilon", "center"))
+    whole = Normalization(match.ops, match["x"], axes, np.array(epsilon, FLOAT32), center)
+    return whole if axes else None
 
 
-def _number(value: Value) -> float | None:
-    return value.scalar() if value.shape in ((), (1,)) else None
+def _mean(x: Operand, axes: str) -> Pattern:
+    return p.REDUCE(x, constant(axes), kind=p.Reduction.MEAN, keepdims=True)
 
 
-def _mean(value: Value, uses: Uses) -> tuple[Op, Ints] | None:
-    op = uses.made_by(value, p.REDUCE)
-    if op is None or op.attributes != {"kind": p.Reduction.MEAN, "keepdims": True}:
-        return None
-    axes = op.inputs[1].ints() if len(op.inputs) > 1 else None
-    return (op, axes) if axes else None
+def _over_deviation(x: Operand, name: str) -> Pattern:
+    """`x / sqrt(mean(x * x) + epsilon)`, or `x` times the reciprocal."""
+    root = p.SQRT(p.ADD(_mean(p.MUL(name, name), "axes"), scalar("epsilon", rank=1)))
+    one = scalar("one", rank=1).where(lambda match: match["one"].scalar() == 1, "no reciprocal")
+    return p.DIV(x, root) | p.MUL(x, p.DIV(one, root))
 
 
-def _spelled_out(
-    x: Value, divisor: Value, last: tuple[Op, ...], uses: Uses
-) -> Normalization | None:
-    """Matches a divisor of `sqrt(mean(x * x) + epsilon)`, where x may have been centered."""
-    root = uses.made_by(divisor, p.SQRT)
-    total = root and uses.made_by(root.inputs[0], p.ADD)
-    if root is None or total is None or (epsilon := _number(total.inputs[1])) is None:
-        return None
-    if (variance := _mean(total.inputs[0], uses)) is None:
-        return None
-    averaging, axes = variance
-    square = uses.made_by(averaging.inputs[0], p.MUL)
-    if square is None or square.inputs != (x, x):
-        return None
-    ops = (square, averaging, total, root, *last)
-    distance = uses.made_by(x, p.SUB)
-    mean = distance and _mean(distance.inputs[1], uses)
-    if distance and mean and mean[1] == axes and mean[0].inputs[0] is distance.inputs[0]:
-        ops, x = (mean[0], distance, *ops), distance.inputs[0]
-        return Normalization(ops, x, axes, np.array(epsilon, FLOAT32), True)
-    return Normalization(ops, x, axes, np.array(epsilon, FLOAT32), False)
+_CENTERED = (
+    p.SUB("x", _mean("x", "centered axes"))
+    .named("centered")
+    .where(lambda match: match["axes"].ints() == match["centered axes"].ints(), "the axes differ")
+)
+
+
+@rule(in_float32(_over_deviation(_CENTERED, "centered") | _over_deviation("x", "x")).shared())
+def _spelled_out(match: Match) -> Normalization | None:
+    axes, epsilon = match["axes"].ints(), np.array(match["epsilon"].scalar(), FLOAT32)
+    center = "centered" in match.values
+    return Normalization(match.ops, match["x"], axes, epsilon, center) if axes else None
+
+
+NORMALIZATIONS = (_whole, _spelled_out)

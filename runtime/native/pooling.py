@@ -10,14 +10,19 @@ import numpy as np
 from quantir.runtime import primitives as p
 from quantir.runtime.ir.dtypes import EIGHT_BIT, FLOAT32, INT8, Array, DType, integer_range
 from quantir.runtime.ir.graph import Op, Value
+from quantir.runtime.ir.patterns import (
+    Match,
+    NoMatchError,
+    operation,
+    rule,
+)
 from quantir.runtime.ir.types import Ints, TensorType, normalize_axes
-from quantir.runtime.ir.uses import Uses
 from quantir.runtime.native.chains import runner
 from quantir.runtime.native.library import Library, empty
 from quantir.runtime.native.product_steps import requantization_table
 from quantir.runtime.native.products import MAX_SPATIAL_AXES, Method, Settings, Slot
 from quantir.runtime.native.programs import Opcode, Program
-from quantir.runtime.plan.steps import Step, constants
+from quantir.runtime.plan.steps import Step, stored_parameters
 from quantir.runtime.primitives.pooling import window_counts
 from quantir.runtime.primitives.window import channels_first
 
@@ -82,10 +87,12 @@ def _average_pool(library: Library, op: Op) -> Callable[[Array], Any] | None:
 
 def _quantized_mean(library: Library, op: Op) -> Callable[[Array], Any] | None:
     """The mean over the whole image, with parameters that are at most per channel."""
-    x, parameters = op.inputs[0], constants(op.inputs[1:])
-    spatial = tuple(range(2, x.rank))
-    if parameters is None or normalize_axes(op.attributes.get("axes", spatial), x.rank) != spatial:
+    x, spatial = op["x"], tuple(range(2, op["x"].rank))
+    if normalize_axes(op.attributes.get("axes", spatial), x.rank) != spatial:
         return None
+    if any(value.constant is None for value in op.inputs if value is not x):
+        return None
+    parameters = stored_parameters(op, "x", "y")
     if parameters[1].ndim or any(array.ndim == x.rank and len(array) > 1 for array in parameters):
         return None
     x_scale, _, scale, zero_point = (array.ravel() for array in parameters)
@@ -133,8 +140,11 @@ _POOLS = {
 }
 
 
-def pool(library: Library, op: Op, uses: Uses) -> Step | None:
-    if op.primitive not in _POOLS or not 0 < len(op.inputs[0].shape or ()) - 2 <= MAX_SPATIAL_AXES:
-        return None
-    function = _POOLS[op.primitive](library, op)
-    return function and Step(f"native {op.primitive.name}", (op,), op.inputs[:1], function)
+@rule(operation(_POOLS, "x"))
+def pool(library: Library, match: Match) -> Step:
+    op = match.root
+    if not 0 < len(op["x"].shape or ()) - 2 <= MAX_SPATIAL_AXES:
+        raise NoMatchError(f"the native pools take 1 to {MAX_SPATIAL_AXES} spatial axes")
+    if (function := _POOLS[op.primitive](library, op)) is None:
+        raise NoMatchError("no native pool takes these types, axes or scales")
+    return Step(f"native {op.primitive.name}", (op,), (op["x"],), function)

@@ -9,12 +9,20 @@ import numpy as np
 
 from quantir.runtime.ir.dtypes import FLOAT32, Array, DType
 from quantir.runtime.ir.graph import Op, Value
+from quantir.runtime.ir.patterns import (
+    Match,
+    NoMatchError,
+    apply_rules,
+    operation,
+    rule,
+)
+from quantir.runtime.ir.primitive import Trait
 from quantir.runtime.ir.types import Ints
 from quantir.runtime.ir.uses import Uses
 from quantir.runtime.native.epilogues import FusedProduct, find_fused_product
 from quantir.runtime.native.library import Library, allocator, stored
 from quantir.runtime.native.packing import Packer
-from quantir.runtime.native.products import Method, Settings, Slot
+from quantir.runtime.native.products import LOW_BIT_PRODUCT, PRODUCTS, Method, Settings, Slot
 from quantir.runtime.plan.steps import Step, run_ops
 from quantir.runtime.primitives.window import Window
 
@@ -119,17 +127,40 @@ def _stacked_alike(x: Array, w: Array) -> tuple[Array, Array]:
     return np.broadcast_to(x, stack + x.shape[-2:]), np.broadcast_to(w, stack + w.shape[-2:])
 
 
-def fused_product(library: Library, packer: Packer, op: Op, uses: Uses) -> Step | None:
-    fused = find_fused_product(op, uses)
-    if fused is None:
+def _is_expanded(value: Value, uses: Uses, room: int = 16) -> bool:
+    """Whether each run computes the value from stored tensors."""
+    op = uses.producers.get(value) if room else None
+    inputs = op.inputs if op else ()
+    return bool(inputs) and all(
+        v.constant is not None or _is_expanded(v, uses, room - 1) for v in inputs
+    )
+
+
+def _why_slow(op: Op, uses: Uses) -> str:
+    """Why a product has no native kernel, or one that cannot use its weights as they are stored."""
+    misses: list[str] = []
+    product = apply_rules(PRODUCTS, op, uses, misses=misses)
+    if misses or product is None or not _is_expanded(product.sources[Slot.WEIGHTS][0], uses):
+        return next(iter(misses), "")
+    return f"each run computes the weights again: {LOW_BIT_PRODUCT.explain(op, uses)}"
+
+
+@rule(operation())
+def fused_product(packer: Packer, library: Library, match: Match) -> Step | None:
+    if (fused := find_fused_product(match.root, match.uses)) is None:
+        if Trait.PRODUCT in match.root.primitive.traits and (
+            reason := _why_slow(match.root, match.uses)
+        ):
+            raise NoMatchError(reason)
         return None
     ops = fused.product.ops
+    slow = _why_slow(next(op for op in ops if Trait.PRODUCT in op.primitive.traits), match.uses)
     kind = "conv" if fused.product.window else "matmul"
     method, inputs, launch = _launcher(library, packer, fused)
     name = f"native {kind} {method.name.lower()}"
     residual, plain = fused.residual, fused.plain
     if residual is None or plain is None:
-        return Step(name, ops, tuple(inputs), launch)
+        return Step(name, ops, tuple(inputs), launch, slow)
 
     def launch_with_residual(*arrays: Array) -> Any:
         result = launch(*arrays)
@@ -144,4 +175,4 @@ def fused_product(library: Library, packer: Packer, op: Op, uses: Uses) -> Step 
     def launch_plain() -> Callable[..., Any]:
         return _launcher(library, packer, plain)[2]
 
-    return Step(name, ops, (*inputs, residual), launch_with_residual)
+    return Step(name, ops, (*inputs, residual), launch_with_residual, slow)

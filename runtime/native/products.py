@@ -19,9 +19,16 @@ from quantir.runtime.ir.dtypes import (
     is_integer,
 )
 from quantir.runtime.ir.graph import Op, Value
+from quantir.runtime.ir.patterns import (
+    Match,
+    NoMatchError,
+    Pattern,
+    constant,
+    operation,
+    rule,
+)
 from quantir.runtime.ir.types import Ints
-from quantir.runtime.ir.uses import Uses
-from quantir.runtime.plan.steps import constants, run_ops
+from quantir.runtime.plan.steps import run_ops
 from quantir.runtime.primitives.casting import convert
 
 MAX_SPATIAL_AXES = 3
@@ -108,20 +115,19 @@ def _float_vector(array: Array) -> Array:
     return array.astype(FLOAT32).ravel()
 
 
-def find_product(op: Op, uses: Uses) -> Product | None:
-    if op.primitive not in (p.CONV, p.CONV_INTEGER, p.MATMUL, p.MATMUL_INTEGER):
-        return None
-    integer = op.primitive in (p.CONV_INTEGER, p.MATMUL_INTEGER)
-    x, w = op.inputs[0], op.inputs[2 if integer else 1]
-    window = op.attributes.get("window")
-    if x.shape is None or w.shape is None or w.rank < 2 or 0 in w.shape:
-        return None
+PRODUCT = operation([p.CONV, p.CONV_INTEGER, p.MATMUL, p.MATMUL_INTEGER], x="x", w="w")
+
+
+@rule(PRODUCT)
+def _plain_product(match: Match) -> Product:
+    op, x, w = match.root, match["x"], match["w"]
+    integer, window = "w_zero_point" in op.operands, op.attributes.get("window")
+    if x.shape is None or w.shape is None or min(x.rank, w.rank) < 2 or 0 in w.shape:
+        raise NoMatchError("an operand is a vector, is empty, or has an unknown rank")
     if any(value.dtype not in (EIGHT_BIT if integer else [FLOAT32]) for value in (x, w)):
-        return None
-    if window.rank > MAX_SPATIAL_AXES if window else x.rank < 2:
-        return None
-    if op.primitive is p.MATMUL and (low_bits := _low_bit_product(op, uses)):
-        return low_bits
+        raise NoMatchError(f"no native kernel multiplies {x.dtype} by {w.dtype}")
+    if window and window.rank > MAX_SPATIAL_AXES:
+        raise NoMatchError(f"the native convolution takes up to {MAX_SPATIAL_AXES} spatial axes")
     settings = Settings(
         Method.CODES if integer else Method.FLOATS,
         groups=op.attributes.get("group", 1),
@@ -132,17 +138,16 @@ def find_product(op: Op, uses: Uses) -> Product | None:
     )
     sources: dict[Slot, Source] = {Slot.INPUT: (x, None), Slot.WEIGHTS: (w, None)}
     product = Product((op,), settings, sources, window)
+    bias = op.operands.get("bias")
     if integer:
-        x_zero, w_zero, *bias = op.inputs[1], *op.inputs[3:]
-        per_channel = window or all(map(product.is_per_channel, (w_zero, *bias)))
+        x_zero, w_zero = op["x_zero_point"], op["w_zero_point"]
+        per_channel = window or all(map(product.is_per_channel, filter(None, (w_zero, bias))))
         if x_zero.shape != () or not per_channel or w_zero.shape is None:
-            return None
+            raise NoMatchError("a zero point or the bias varies by more than the output's channel")
         sources[Slot.INPUT_ZERO_POINT] = (x_zero, None)
         sources[Slot.WEIGHT_ZERO_POINTS] = (w_zero, _float_vector)
-        if bias:
-            sources[Slot.INTEGER_BIAS] = (bias[0], np.ravel)
-    elif len(op.inputs) > 2:
-        sources[Slot.BIAS] = (op.inputs[2], None)
+    if bias:
+        sources[Slot.INTEGER_BIAS if integer else Slot.BIAS] = (bias, np.ravel if integer else None)
     if window and settings.groups > 1 and w.dims[:2] == (settings.groups, 1):
         return _depthwise(product, op) or product
     return product
@@ -151,10 +156,9 @@ def find_product(op: Op, uses: Uses) -> Product | None:
 def _depthwise(product: Product, op: Op) -> Product | None:
     sources = dict(product.sources)
     if op.primitive is p.CONV_INTEGER:
-        arrays = constants(op.inputs[2:4])
-        if arrays is None or arrays[0][0].size > _EXACT_TAPS:
+        w, zero_point = op["w"].constant, op["w_zero_point"].constant
+        if w is None or zero_point is None or w[0].size > _EXACT_TAPS:
             return None
-        w, zero_point = arrays
         centered = w.astype(FLOAT32) - zero_point.reshape(-1, *[1] * (w.ndim - 1))
         sources[Slot.WEIGHTS] = (Value.of(centered), None)
         del sources[Slot.WEIGHT_ZERO_POINTS]
@@ -162,32 +166,38 @@ def _depthwise(product: Product, op: Op) -> Product | None:
     return Product(product.ops, settings, sources, product.window)
 
 
-def _low_bit_product(op: Op, uses: Uses) -> Product | None:
-    """Matches `x @ dequantize(codes)`, transposed or not, with blocks along the summed axis."""
-    x, weights = op.inputs
-    transposing = uses.made_by(weights, p.TRANSPOSE)
-    by_row = transposing is not None
-    dequantizing = uses.made_by(transposing.inputs[0] if transposing else weights, p.DEQUANTIZE)
-    if dequantizing is None or weights.rank != 2:
-        return None
-    if transposing and transposing.attributes["perm"] != (1, 0):
-        return None
-    codes, scale, zero_point = dequantizing.inputs
-    unpacking, zero_unpacking = (uses.made_by(value, p.UNPACK) for value in (codes, zero_point))
-    data = (unpacking.inputs[0] if unpacking else codes).constant
-    offsets = (zero_unpacking.inputs[0] if zero_unpacking else zero_point).constant
-    if data is None or offsets is None or scale.constant is None or not is_integer(codes.dtype):
-        return None
+def _stored(name: str) -> Pattern:
+    return p.UNPACK(constant(f"{name} bytes")).named(name) | constant(name)
+
+
+_BLOCKWISE = p.DEQUANTIZE(_stored("codes"), constant("scale"), _stored("zero point")).named("real")
+LOW_BIT_PRODUCT = p.MATMUL(
+    "x", (p.TRANSPOSE(_BLOCKWISE, perm=(1, 0)) | _BLOCKWISE).named("w").shared()
+)
+
+
+@rule(LOW_BIT_PRODUCT)
+def _low_bit_product(match: Match) -> Product | None:
+    """Reads the stored codes in place. Their blocks must lie along the summed axis."""
+    x, weights, codes, dequantizing = match["x"], match["w"], match["codes"], match.op("real")
+    if x.dtype != FLOAT32 or len(x.shape or ()) < 2 or 0 in weights.dims:
+        return None  # as for any other weights
+    by_row = weights is not dequantizing.output
+    data = np.asarray(match.values.get("codes bytes", codes).constant)
+    if weights.rank != 2 or not is_integer(codes.dtype) or data.itemsize != 1:
+        raise NoMatchError(
+            f"each run dequantizes the weights: no kernel reads {codes.type} in place"
+        )
     bits, depth, filters = bit_width(codes.dtype), weights.size(0), weights.size(1)
     whole_words = data.shape[1] * 8 >= -(-depth * bits // 32) * 32
-    if bits != (bits if unpacking else 8) or not data.size or (by_row and not whole_words):
-        return None
+    if (bits < 8 and data is codes.constant) or (by_row and not whole_words):
+        raise NoMatchError("each run dequantizes the weights: a row does not fill whole words")
     sizes = {axis % 2: size for axis, size in dequantizing.attributes["blocks"]}
     block = min(sizes.get(int(by_row), depth), depth)
     if block == 0 or sizes.get(int(not by_row), 1) != 1:
-        return None
-    if zero_unpacking:
-        offsets = run_ops([zero_unpacking], {})
+        raise NoMatchError("each run dequantizes the weights: their blocks span several columns")
+    if (offsets := match["zero point"].constant) is None:
+        offsets = run_ops([match.op("zero point")], {})
 
     def by_filter_and_block(parameter: Array) -> Source:
         matrix = _as_matrix(parameter, dequantizing.attributes["blocks"])
@@ -199,22 +209,24 @@ def _low_bit_product(op: Op, uses: Uses) -> Product | None:
     signed = integer_range(codes.dtype)[0] < 0
     settings = Settings(Method.LOW_BITS, filters=filters, channels_last=True, signed_weights=signed)
     settings = settings._replace(bits=bits, block=block, weights_by_row=by_row)
-    rounding = uses.made_by(x, p.ROUND_BLOCKS)
+    rounding = match.uses.made_by(x, p.ROUND_BLOCKS)
     rounded_block = rounding.attributes["block"] if rounding else 0
     whole_chunks = (depth | block | rounded_block) % _ROUNDED_CHUNK == 0
     if rounding and bits == 4 and by_row and not signed and whole_chunks:
         settings = settings._replace(method=Method.LOW_BITS_ROUNDED, rounded_block=rounded_block)
-        x = rounding.inputs[0]
+        x = rounding["x"]
     else:
         rounding = None
     sources: dict[Slot, Source] = {
         Slot.INPUT: (x, np.ascontiguousarray if rounding else None),
         Slot.WEIGHTS: (Value.of(data), np.ascontiguousarray),
-        Slot.WEIGHT_SCALES: by_filter_and_block(scale.constant),
+        Slot.WEIGHT_SCALES: by_filter_and_block(np.asarray(match["scale"].constant)),
         Slot.WEIGHT_ZERO_POINTS: by_filter_and_block(offsets),
     }
-    ops = (unpacking, zero_unpacking, dequantizing, transposing, rounding, op)
-    return Product(tuple(filter(None, ops)), settings, sources)
+    return Product((rounding, *match.ops) if rounding else match.ops, settings, sources)
+
+
+PRODUCTS = (_low_bit_product, _plain_product)
 
 
 def _as_matrix(parameter: Array, blocks: p.Blocks) -> Array:

@@ -53,13 +53,14 @@ def is_translatable(op: Op) -> bool:
     if primitive is p.CAST:
         return first.dtype in _ELEMENTS and result.dtype == FLOAT32
     if primitive in (p.QUANTIZE, p.DEQUANTIZE):
-        blocks, parameters = op.attributes["blocks"], op.inputs[1:]
+        blocks, (_, scale, zero_point) = op.attributes["blocks"], op.inputs
+        parameters = scale, zero_point
         broadcasts = all(parameter.shape == () for parameter in parameters) or (
             all(size == 1 for _, size in blocks)
             and first.shape is not None
             and all(parameter.constant is not None for parameter in parameters)
         )
-        return broadcasts and parameters[0].dtype == FLOAT32 and parameters[1].dtype in EIGHT_BIT
+        return broadcasts and scale.dtype == FLOAT32 and zero_point.dtype in EIGHT_BIT
     return primitive in (p.REQUANTIZE, p.QUANTIZED_MUL)
 
 
@@ -101,13 +102,13 @@ class Program:
     def _result(self, op: Op) -> Register:
         emit, dtype = self.emit, op.output.dtype
         if op.primitive in (p.QUANTIZE, p.DEQUANTIZE):
-            x = self.read(op.inputs[0])
+            x = self.read(op["x"])
             scale, zero = (self.read(_broadcastable(op, value)) for value in op.inputs[1:])
             if op.primitive is p.QUANTIZE:
                 return self.codes(emit(Opcode.DIV, x, scale), zero, dtype)
             return emit(Opcode.MUL, emit(Opcode.SUB, x, zero), scale)
         operands = [self.read(value) for value in op.inputs]
-        if op.primitive is p.CAST and op.inputs[0].dtype == BOOL:  # any byte but 0 is true
+        if op.primitive is p.CAST and op["x"].dtype == BOOL:  # any byte but 0 is true
             return emit(Opcode.WHERE, operands[0], self.number(1), self.number(0))
         if op.primitive is p.CAST:  # reading has converted it, but a program must end in a result
             return emit(Opcode.MUL, operands[0], self.number(1))
@@ -136,7 +137,7 @@ class Program:
 def _broadcastable(op: Op, parameter: Value) -> Value:
     if parameter.constant is None or parameter.shape == ():
         return parameter
-    shape = [1] * op.inputs[0].rank
+    shape = [1] * op["x"].rank
     for (axis, _), size in zip(op.attributes["blocks"], parameter.constant.shape, strict=True):
         shape[axis] = size
     return Value.of(spread(parameter.constant, tuple(shape), op.attributes["blocks"]))

@@ -11,10 +11,6 @@ from quantir.runtime.plan.steps import Step
 _REMEMBERED = 1024
 
 
-def check_step(step: Step, arrays: Sequence[Array]) -> None:
-    step.check(arrays)
-
-
 class Guard:
     """Checks steps, and remembers what has passed.
 

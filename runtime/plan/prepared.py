@@ -6,8 +6,9 @@ from quantir.runtime import primitives as p
 from quantir.runtime.budget import may_prepare
 from quantir.runtime.ir.dtypes import EIGHT_BIT, UINT8, UINT16, Array, DType, is_integer
 from quantir.runtime.ir.graph import Op, Value
+from quantir.runtime.ir.patterns import Match, constant, operation, rule, scalar
 from quantir.runtime.ir.uses import Uses
-from quantir.runtime.plan.steps import Rule, Step, constants, run_ops
+from quantir.runtime.plan.steps import Step, run_ops
 from quantir.runtime.plan.views import views
 from quantir.runtime.primitives.integer import ExactFilters, ExactMatrix
 from quantir.runtime.primitives.qlinear import swaps_addends
@@ -16,19 +17,20 @@ _MAX_CHAIN = 16
 _TABLE_OF_SUMS_BYTES = 1 << 16
 
 
-def prepared_weights(op: Op, uses: Uses) -> Step | None:
+@rule(operation([p.MATMUL_INTEGER, p.CONV_INTEGER], w=constant(), w_zero_point=constant()))
+def prepared_weights(match: Match) -> Step | None:
     """An integer product whose weights are already floats, with their exactness bound known."""
-    if op.primitive not in (p.MATMUL_INTEGER, p.CONV_INTEGER):
+    op = match.root
+    codes, zero_point = (np.asarray(op[name].constant) for name in ("w", "w_zero_point"))
+    if not may_prepare(4 * codes.nbytes):
         return None
-    if (arrays := constants(op.inputs[2:4])) is None or not may_prepare(4 * arrays[0].nbytes):
-        return None
-    codes, zero_point = arrays
     weights = (
         ExactFilters(codes, zero_point, **op.attributes)
         if op.primitive is p.CONV_INTEGER
-        else ExactMatrix(codes, zero_point, op.inputs[0].dtype)
+        else ExactMatrix(codes, zero_point, op["x"].dtype)
     )
-    return Step(op.primitive.name, (op,), op.inputs[:2] + op.inputs[4:], weights.product)
+    inputs = tuple(value for name, value in op.operands.items() if not name.startswith("w"))
+    return Step(op.primitive.name, (op,), inputs, weights.product)
 
 
 def all_codes(dtype: DType) -> Array:
@@ -43,18 +45,11 @@ def look_up(table: Array, indices: Array) -> Array:
     return found.transpose(np.argsort(order))
 
 
-def _is_constant_scalar(value: Value) -> bool:
-    return value.constant is not None and value.shape == ()
-
-
-def table_of_sums(op: Op, uses: Uses) -> Step | None:
+@rule(p.QUANTIZED_ADD("a", scalar(), scalar(), "b", *[scalar()] * 4))
+def table_of_sums(match: Match) -> Step | None:
     """A quantized sum with fixed parameters has only 65,536 cases."""
-    if op.primitive is not p.QUANTIZED_ADD:
-        return None
-    a, b = op.inputs[0], op.inputs[3]
-    if a is b or not all(_is_constant_scalar(v) for v in op.inputs if v not in (a, b)):
-        return None
-    if not may_prepare(_TABLE_OF_SUMS_BYTES):
+    op, a, b = match.root, match["a"], match["b"]
+    if a is b or not may_prepare(_TABLE_OF_SUMS_BYTES):
         return None
     pairs = np.broadcast_arrays(all_codes(a.dtype)[:, None], all_codes(b.dtype))
     table = run_ops([op], {a: pairs[0], b: pairs[1]}).ravel()
@@ -75,12 +70,12 @@ def _function_of_codes(op: Op, uses: Uses) -> tuple[list[Op], Value] | None:
 
     def visit(current: Op, depth: int) -> bool:
         operands = current.inputs
-        if current.primitive is p.DEQUANTIZE and operands[0].constant is None:
-            sources.add(operands[0])
+        if current.primitive is p.DEQUANTIZE and current["x"].constant is None:
+            sources.add(current["x"])
             operands = operands[1:]
         for value in operands:
             producer = uses.made_by(value, p.DEQUANTIZE, *p.ELEMENTWISE)
-            if _is_constant_scalar(value) or producer in ordered:
+            if (value.constant is not None and value.shape == ()) or producer in ordered:
                 continue
             too_long = max(depth, len(ordered)) > _MAX_CHAIN
             if producer is None or too_long or not visit(producer, depth + 1):
@@ -91,14 +86,15 @@ def _function_of_codes(op: Op, uses: Uses) -> tuple[list[Op], Value] | None:
     return (list(ordered), sources.pop()) if visit(op, 0) and len(sources) == 1 else None
 
 
-def function_table(op: Op, uses: Uses) -> tuple[tuple[Op, ...], Value, Array] | None:
+QUANTIZED_FUNCTION = p.QUANTIZE("x", scalar(), scalar())
+
+
+def function_table(match: Match) -> tuple[tuple[Op, ...], Value, Array] | None:
     """Dequantize, any elementwise function, quantize: 256 cases, whatever the function costs.
 
     Gives the operations, the codes that they read, and the result for each byte.
     """
-    if op.primitive is not p.QUANTIZE or not all(map(_is_constant_scalar, op.inputs[1:])):
-        return None
-    found = _function_of_codes(op, uses)
+    found = _function_of_codes(match.root, match.uses)
     if found is None or found[1].dtype not in EIGHT_BIT:
         return None
     ops, codes = found
@@ -107,11 +103,12 @@ def function_table(op: Op, uses: Uses) -> tuple[tuple[Op, ...], Value, Array] | 
     return tuple(ops), codes, run_ops(ops, {codes: all_codes(codes.dtype)})
 
 
-def table_of_function(op: Op, uses: Uses) -> Step | None:
-    if (found := function_table(op, uses)) is None:
+@rule(QUANTIZED_FUNCTION)
+def table_of_function(match: Match) -> Step | None:
+    if (found := function_table(match)) is None:
         return None
     ops, codes, table = found
     return Step("table_of_function", ops, (codes,), lambda x: look_up(table, x.view(UINT8)))
 
 
-NUMPY_RULES: tuple[Rule, ...] = (views, prepared_weights, table_of_sums, table_of_function)
+NUMPY_RULES = (views, prepared_weights, table_of_sums, table_of_function)

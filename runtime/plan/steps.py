@@ -1,9 +1,9 @@
 """Steps, and the choice of a step for each operation."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, NoReturn, TypeAlias
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -16,8 +16,9 @@ from quantir.runtime.errors import (
     explain,
 )
 from quantir.runtime.ir.dtypes import Array
-from quantir.runtime.ir.folding import VIEWS
 from quantir.runtime.ir.graph import Graph, Op, Value
+from quantir.runtime.ir.patterns import Rule, apply_rules
+from quantir.runtime.ir.primitive import Trait
 from quantir.runtime.ir.types import TensorType, static_shape
 from quantir.runtime.ir.uses import Uses
 from quantir.runtime.limits import reserve
@@ -34,6 +35,8 @@ class Step:
     """The arguments of `function`. Every operand that is neither constant nor internal is one."""
     function: Callable[..., Any]
     """May return `NotImplemented` for arrays that it does not suit. Then `ops` run one by one."""
+    slow: str = ""
+    """Why a faster kernel that nearly fits was not chosen."""
 
     @property
     def outputs(self) -> tuple[Value, ...]:
@@ -50,7 +53,7 @@ class Step:
             if value.constant is None
         }
         for op in self.ops:
-            made = (op is self.ops[-1] or not fused) and op.primitive not in VIEWS
+            made = (op is self.ops[-1] or not fused) and Trait.VIEW not in op.primitive.traits
             try:
                 operands = (known.get(value, value) for value in op.inputs)
                 types = op.primitive.result_types(*operands, **op.attributes)
@@ -84,26 +87,23 @@ class Step:
         kind = LimitError if isinstance(error, LimitError | MemoryError) else InputError
         raise kind(f"{where}: {explain(error)}") from error
 
-    def failure(self, error: Exception) -> NoReturn:
-        self.fail(error)
-
-
-Rule: TypeAlias = Callable[[Op, Uses], Step | None]
-"""Offers a better step than the plain one for an operation, perhaps absorbing its producers."""
-
 
 def choose_steps(
-    graph: Graph, rules: Sequence[Rule], compile_subgraph: Callable[[Graph], object]
+    graph: Graph, rules: Sequence[Rule[Step]], compile_subgraph: Callable[[Graph], object]
 ) -> list[Step]:
-    """Work backwards from the outputs, so that whatever a step absorbs is never asked for."""
+    """Work backwards from the outputs, so that whatever a step absorbs is never asked for.
+
+    A rule offers a better step than the plain one for an operation, and may absorb its producers.
+    """
     uses = Uses(graph)
     needed = set(graph.outputs)
     steps = []
     for op in reversed(graph.ops):
         if needed.isdisjoint(op.outputs):
             continue
+        misses: list[str] = []
         try:
-            step = next(filter(None, (rule(op, uses) for rule in rules)), None)
+            step = apply_rules(rules, op, uses, misses=misses)
         except QuantirError as error:
             raise type(error)(f"{op.where}: {error}") from error
         if step is None:
@@ -117,18 +117,14 @@ def choose_steps(
                 partial(compute, **attributes) if attributes else compute,
             )
         needed.update(step.inputs)
-        steps.append(step)
+        steps.append(replace(step, slow=misses[0]) if misses else step)
     return steps[::-1]
 
 
-def constants(values: Iterable[Value]) -> list[Array] | None:
-    """The arrays of `values`, if all of them are constant."""
-    arrays = []
-    for value in values:
-        if value.constant is None:
-            return None
-        arrays.append(value.constant)
-    return arrays
+def stored_parameters(op: Op, *codes: str) -> list[Array]:
+    """The scale and the zero point of each of these operands. They must be constant."""
+    names = (f"{name}_{parameter}" for name in codes for parameter in ("scale", "zero_point"))
+    return [np.asarray(op[name].constant) for name in names]
 
 
 def run_ops(ops: Iterable[Op], known: dict[Value, Array]) -> Any:

@@ -10,8 +10,9 @@ from typing import Any
 from quantir.runtime import primitives as p
 from quantir.runtime.ir.dtypes import Array
 from quantir.runtime.ir.graph import Op
+from quantir.runtime.ir.patterns import Match, operation, rule
+from quantir.runtime.ir.primitive import Trait
 from quantir.runtime.ir.types import Ints, normalize_axes
-from quantir.runtime.ir.uses import Uses
 from quantir.runtime.plan.steps import Step
 
 _MAX_VIEWS = 8
@@ -29,7 +30,7 @@ def _reshaper(sizes: Ints, copy_zeros: bool) -> Callable[[Array], Any]:
 
 def _view(op: Op) -> Callable[[Array], Any] | None:
     """The operation as a function of its first operand alone."""
-    if op.primitive not in (p.TRANSPOSE, p.RESHAPE, p.SLICE, p.SQUEEZE, p.UNSQUEEZE):
+    if op.primitive is not p.RESHAPE and Trait.VIEW not in op.primitive.traits:
         return None
     x, *others = op.inputs
     parameters = [ints for value in others if (ints := value.ints()) is not None]
@@ -45,24 +46,26 @@ def _view(op: Op) -> Callable[[Array], Any] | None:
     if op.primitive is p.UNSQUEEZE:
         for axis in normalize_axes(parameters[0], op.output.rank):
             index[axis] = None
-    else:
+    elif op.primitive is p.SLICE:
         for start, end, axis, step in zip(*parameters, strict=True):
             if step <= 0:  # Python clamps a reversed slice differently
                 return None
             index[axis] = slice(start, end, step)
+    else:  # a plugin's
+        return None
     return itemgetter((*index, ...))
 
 
-def views(op: Op, uses: Uses) -> Step | None:
+@rule(operation(Trait.SELECTS))
+def views(match: Match) -> Step | None:
     ops: list[Op] = []
     functions: list[Callable[[Array], Any]] = []
-    current: Op | None = op
-    while current and len(ops) < _MAX_VIEWS and (function := _view(current)):
-        ops.insert(0, current)
+    op: Op | None = match.root
+    while op and len(ops) < _MAX_VIEWS and (function := _view(op)):
+        ops.insert(0, op)
         functions.insert(0, function)
-        source = current.inputs[0]
-        current = uses.producers.get(source) if uses.is_private(source) else None
-    if not ops or ops[0].inputs[0].constant is not None:
+        op = match.uses.producers.get(op["x"]) if match.uses.is_private(op["x"], op) else None
+    if not ops or ops[0]["x"].constant is not None:
         return None
 
     def run(x: Array) -> Any:

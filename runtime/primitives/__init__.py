@@ -1,5 +1,6 @@
 """The IR's primitives. Use them as `from quantir.runtime import primitives as p`."""
 
+from quantir.runtime.ir import primitive as _records
 from quantir.runtime.primitives.algebra import DET, EINSUM
 from quantir.runtime.primitives.attention import ATTENTION, ROTARY
 from quantir.runtime.primitives.cached_attention import CACHED_ATTENTION
@@ -21,7 +22,6 @@ from quantir.runtime.primitives.elementwise import (
     COS,
     COSH,
     DIV,
-    ELEMENTWISE,
     EQUAL,
     ERF,
     EXP,
@@ -94,6 +94,7 @@ from quantir.runtime.primitives.reduction import (
     TOP_K,
     Reduction,
 )
+from quantir.runtime.primitives.region import REGION
 from quantir.runtime.primitives.resizing import RESIZE, Resampling
 from quantir.runtime.primitives.sampling import GRID_SAMPLE
 from quantir.runtime.primitives.shaping import (
@@ -111,3 +112,14 @@ from quantir.runtime.primitives.shaping import (
     PadMode,
 )
 from quantir.runtime.primitives.window import AutoPad, Window
+
+ELEMENTWISE = {p for p in _records.PRIMITIVES.values() if _records.Trait.ELEMENTWISE in p.traits}
+
+CORE = frozenset({
+    ADD, SUB, MUL, DIV, MOD, MIN, MAX, EQUAL, LESS, AND, OR, XOR, WHERE,
+    FLOOR, ROUND, SQRT, EXP, LOG, TANH, CAST, QUANTIZE, DEQUANTIZE,
+    MATMUL, CONV, MATMUL_INTEGER, CONV_INTEGER, MAX_POOL, AVERAGE_POOL, REDUCE, CUMULATE,
+    SHAPE, RANGE, RESHAPE, TRANSPOSE, SLICE, CONCAT, PAD, BROADCAST, GATHER, GATHER_ND,
+    IF, LOOP, CHECK,
+})  # fmt: skip
+"""What every decomposition ends in."""

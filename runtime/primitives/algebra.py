@@ -7,7 +7,7 @@ import numpy as np
 from quantir.runtime.errors import ModelError
 from quantir.runtime.ir.dtypes import FLOAT_TYPES, Array, widened
 from quantir.runtime.ir.graph import Value
-from quantir.runtime.ir.primitive import Primitive, check_dtype, common_dtype
+from quantir.runtime.ir.primitive import Primitive, Trait, check_dtype, common_dtype
 from quantir.runtime.ir.types import Shape, TensorType, broadcast_shapes, equal_dim
 from quantir.runtime.ir.writer import as_node
 
@@ -51,7 +51,9 @@ def _einsum(*operands: Array, equation: str) -> Array:
     return np.asarray(result, operands[0].dtype)
 
 
-EINSUM = Primitive("einsum", _einsum_type, _einsum, export=as_node("Einsum"))
+EINSUM = Primitive(
+    "einsum", _einsum_type, _einsum, export=as_node("Einsum"), traits=Trait.PRODUCT | Trait.COSTLY
+)
 
 
 def _det_type(x: Value) -> TensorType:
@@ -65,4 +67,5 @@ DET = Primitive(
     _det_type,
     lambda x: np.asarray(np.linalg.det(widened(x)), x.dtype),
     export=as_node("Det"),
+    traits=Trait.COSTLY,
 )

@@ -5,11 +5,11 @@ from collections.abc import Iterator
 import numpy as np
 
 from quantir.runtime.errors import ModelError
-from quantir.runtime.ir.dtypes import FLOAT32, FLOAT64, FLOAT_TYPES, Array, widened
+from quantir.runtime.ir.builder import Builder
+from quantir.runtime.ir.dtypes import FLOAT_TYPES, Array, widened, working_type
 from quantir.runtime.ir.graph import Value
-from quantir.runtime.ir.primitive import Primitive, check_dtype, check_rank, common_dtype
+from quantir.runtime.ir.primitive import Primitive, Trait, check_dtype, check_rank, common_dtype
 from quantir.runtime.ir.types import TensorType, check_broadcasts_to, equal_dim
-from quantir.runtime.ir.writer import Writer
 from quantir.runtime.primitives.reduction import SOFTMAX, softmax
 
 _BLOCK_SCORES = 1 << 20
@@ -64,26 +64,32 @@ def _attention(q: Array, k: Array, v: Array, bias: Array | None = None, *, scale
     return result
 
 
-def repeat_heads(w: Writer, x: Value, q: Value) -> Value:
+def repeat_heads(b: Builder, x: Value, q: Value) -> Value:
     """Keys or values with a head for each of the query's."""
     if q.dim(1) is not None and q.dim(1) == x.dim(1):
         return x
-    heads = w.dim(q, 1)
-    return w.gather(x, w.div(w.arange(heads), w.div(heads, w.dim(x, 1))), 1)
+    heads = b.dim(q, 1)
+    return b.gather(x, b.div(b.arange(heads), b.div(heads, b.dim(x, 1))), 1)
 
 
-def _export_attention(
-    w: Writer, q: Value, k: Value, v: Value, bias: Value | None = None, *, scale: float
+def _decompose_attention(
+    b: Builder, q: Value, k: Value, v: Value, bias: Value | None = None, *, scale: float
 ) -> Value:
-    k, v = repeat_heads(w, k, q), repeat_heads(w, v, q)
-    wide = FLOAT64 if q.dtype == FLOAT64 else FLOAT32
-    scores = w.matmul(w.cast(q, wide), w.transpose(w.cast(k, wide), (0, 1, 3, 2)))
-    scores = w.add(scores if scale == 1 else w.mul(scores, scale), bias and w.cast(bias, wide))
-    weights = w.emit(SOFTMAX, scores, axis=3, log=False)
-    return w.cast(w.matmul(weights, w.cast(v, wide)), q.dtype)
+    k, v = repeat_heads(b, k, q), repeat_heads(b, v, q)
+    wide = working_type(q.dtype)
+    scores = b.matmul(b.cast(q, wide), b.transpose(b.cast(k, wide), (0, 1, 3, 2)))
+    scores = b.add(scores if scale == 1 else b.mul(scores, scale), bias and b.cast(bias, wide))
+    weights = b.emit(SOFTMAX, scores, axis=3, log=False)
+    return b.cast(b.matmul(weights, b.cast(v, wide)), q.dtype)
 
 
-ATTENTION = Primitive("attention", attention_type, _attention, export=_export_attention)
+ATTENTION = Primitive(
+    "attention",
+    attention_type,
+    _attention,
+    decompose=_decompose_attention,
+    traits=Trait.PRODUCT | Trait.COSTLY,
+)
 
 
 def _rotary_type(x: Value, cos: Value, sin: Value, *, interleaved: bool) -> TensorType:
@@ -111,25 +117,25 @@ def _rotary(x: Array, cos: Array, sin: Array, *, interleaved: bool) -> Array:
     return result
 
 
-def _export_rotary(w: Writer, x: Value, cos: Value, sin: Value, *, interleaved: bool) -> Value:
-    wide = FLOAT64 if x.dtype == FLOAT64 else FLOAT32
-    data, cos, sin = (w.cast(value, wide) for value in (x, cos, sin))
-    pairs = w.dim(cos, -1)
-    end = w.mul(pairs, 2)
+def _decompose_rotary(b: Builder, x: Value, cos: Value, sin: Value, *, interleaved: bool) -> Value:
+    wide = working_type(x.dtype)
+    data, cos, sin = (b.cast(value, wide) for value in (x, cos, sin))
+    pairs = b.dim(cos, -1)
+    end = b.mul(pairs, 2)
     if interleaved:
-        real, imaginary = w.slice(data, 3, 0, end, 2), w.slice(data, 3, 1, end, 2)
+        real, imaginary = b.slice(data, 3, 0, end, 2), b.slice(data, 3, 1, end, 2)
     else:
-        real, imaginary = w.slice(data, 3, 0, pairs), w.slice(data, 3, pairs, end)
+        real, imaginary = b.slice(data, 3, 0, pairs), b.slice(data, 3, pairs, end)
     parts = [
-        w.sub(w.mul(real, cos), w.mul(imaginary, sin)),
-        w.add(w.mul(imaginary, cos), w.mul(real, sin)),
+        b.sub(b.mul(real, cos), b.mul(imaginary, sin)),
+        b.add(b.mul(imaginary, cos), b.mul(real, sin)),
     ]
     if interleaved:
-        stacked = w.concat([w.unsqueeze(part, [4]) for part in parts], 4)
-        parts = [w.reshape(stacked, [w.shape(x, 0, 3), end])]
+        stacked = b.concat([b.unsqueeze(part, [4]) for part in parts], 4)
+        parts = [b.reshape(stacked, [b.shape(x, 0, 3), end])]
     if end.ints() != (x.dim(3),):
-        parts.append(w.slice(data, 3, end))
-    return w.cast(w.concat(parts, 3), x.dtype)
+        parts.append(b.slice(data, 3, end))
+    return b.cast(b.concat(parts, 3), x.dtype)
 
 
-ROTARY = Primitive("rotary", _rotary_type, _rotary, export=_export_rotary)
+ROTARY = Primitive("rotary", _rotary_type, _rotary, decompose=_decompose_rotary)

@@ -8,11 +8,11 @@ import math
 import numpy as np
 
 from quantir.runtime.errors import InputError, ModelError
-from quantir.runtime.ir.dtypes import FLOAT32, FLOAT64, INT64, Array, widened
+from quantir.runtime.ir.builder import Builder
+from quantir.runtime.ir.dtypes import INT64, Array, widened, working_type
 from quantir.runtime.ir.graph import Value
-from quantir.runtime.ir.primitive import Primitive, check_dtype, check_rank, common_dtype
+from quantir.runtime.ir.primitive import Primitive, Trait, check_dtype, check_rank, common_dtype
 from quantir.runtime.ir.types import TensorType, check_broadcasts_to, conflict, equal_dim
-from quantir.runtime.ir.writer import Writer
 from quantir.runtime.limits import reserve
 from quantir.runtime.primitives.attention import (
     ATTENTION,
@@ -26,11 +26,14 @@ from quantir.runtime.primitives.indexing import GATHER_ND
 from quantir.runtime.primitives.reduction import SOFTMAX, softmax
 
 
-def _type(*operands: Value, scale: float, **_: object) -> tuple[TensorType, ...]:
-    q, k, v, past_k, past_v, starts, ends, total, sinks, *bias = operands
+def _type(
+    q: Value, k: Value, v: Value, past_k: Value, past_v: Value, starts: Value, ends: Value,
+    total: Value, sinks: Value, bias: Value | None = None, *, scale: float, softcap: float,
+    causal: bool, window: int,
+) -> tuple[TensorType, ...]:  # fmt: skip
     result = attention_type(q, k, v, scale=scale)
     attention_type(q, past_k, past_v, scale=scale)
-    common_dtype(q, sinks, *bias)
+    common_dtype(q, sinks, bias)
     equal_dim(k.dim(1), past_k.dim(1), "the head counts of the key and its past")
     equal_dim(v.dim(3), past_v.dim(3), "the head sizes of the value and its past")
     if k.dim(2) != 0 and conflict(k.dim(2), q.dim(2)):
@@ -42,9 +45,9 @@ def _type(*operands: Value, scale: float, **_: object) -> tuple[TensorType, ...]
     check_dtype(total, [INT64], "the total length")
     check_rank(total, 0, "the total length")
     check_broadcasts_to(sinks.shape, (q.dim(1),), "head_sink")
-    for each in bias:
-        check_rank(each, 4, "attention_bias")
-        check_broadcasts_to(each.shape, (q.dim(0), q.dim(1), q.dim(2), None), "attention_bias")
+    if bias is not None:
+        check_rank(bias, 4, "attention_bias")
+        check_broadcasts_to(bias.shape, (q.dim(0), q.dim(1), q.dim(2), None), "attention_bias")
     return result, *(TensorType(x.dtype, (x.dim(0), x.dim(1), None, x.dim(3))) for x in (k, v))
 
 
@@ -111,53 +114,66 @@ def _cached_attention(
     return result, k, v
 
 
-def _write_appended(w: Writer, past: Value, new: Value, kept: Value, rows: Value) -> Value:
-    row = w.arange(rows)
-    offset = w.sub(row, w.unsqueeze(kept, [1]))
-    source = w.where(w.less(offset, 0), row, w.add(offset, w.dim(past, 2)))
-    used = w.less(offset, w.dim(new, 2))
-    joined = w.transpose(w.concat([past, new], 2), (0, 2, 1, 3))
-    moved = w.emit(GATHER_ND, joined, w.unsqueeze(w.where(used, source, 0), [2]), batch_dims=1)
-    return w.transpose(w.where(w.unsqueeze(used, [2, 3]), moved, 0), (0, 2, 1, 3))
+def _write_appended(b: Builder, past: Value, new: Value, kept: Value, rows: Value) -> Value:
+    row = b.arange(rows)
+    offset = b.sub(row, b.unsqueeze(kept, [1]))
+    source = b.where(b.less(offset, 0), row, b.add(offset, b.dim(past, 2)))
+    used = b.less(offset, b.dim(new, 2))
+    joined = b.transpose(b.concat([past, new], 2), (0, 2, 1, 3))
+    moved = b.emit(GATHER_ND, joined, b.unsqueeze(b.where(used, source, 0), [2]), batch_dims=1)
+    return b.transpose(b.where(b.unsqueeze(used, [2, 3]), moved, 0), (0, 2, 1, 3))
 
 
-def _write_visible(w: Writer, stops: Value, total: Value, window: int) -> Value:
+def _write_visible(b: Builder, stops: Value, total: Value, window: int) -> Value:
     """As [batch, 1, length or 1, total]."""
-    distance = w.sub(w.unsqueeze(stops, [1, 3]), w.arange(total))
-    seen = w.less(0, distance)
-    return w.emit(AND, seen, w.less(w.sub(distance, 1), window)) if window else seen
+    distance = b.sub(b.unsqueeze(stops, [1, 3]), b.arange(total))
+    seen = b.less(0, distance)
+    return b.emit(AND, seen, b.less(b.sub(distance, 1), window)) if window else seen
 
 
 def _write_weighted(
-    w: Writer, q: Value, k: Value, v: Value, bias: Value, sinks: Value, scale: float, softcap: float
+    b: Builder,
+    q: Value,
+    k: Value,
+    v: Value,
+    bias: Value,
+    sinks: Value,
+    scale: float,
+    softcap: float,
 ) -> Value:
     if not softcap and sinks.scalar() == -math.inf:
-        return w.emit(ATTENTION, q, k, v, bias, scale=scale)
-    dtype, wide = q.dtype, FLOAT64 if q.dtype == FLOAT64 else FLOAT32
-    q, k, v, bias, sinks = (w.cast(x, wide) for x in (q, k, v, bias, sinks))
-    scores = w.matmul(q, w.transpose(repeat_heads(w, k, q), (0, 1, 3, 2)))
-    scores = w.mul(scores, scale / (softcap or 1))
-    scores = w.add(w.mul(w.emit(TANH, scores), softcap) if softcap else scores, bias)
-    sink = w.broadcast(w.reshape(sinks, [-1, 1, 1]), [w.shape(scores, 0, 3), 1])
-    weights = w.emit(SOFTMAX, w.concat([scores, sink], 3), axis=3, log=False)
-    return w.cast(w.matmul(w.slice(weights, 3, 0, -1), repeat_heads(w, v, q)), dtype)
+        return b.emit(ATTENTION, q, k, v, bias, scale=scale)
+    dtype, wide = q.dtype, working_type(q.dtype)
+    q, k, v, bias, sinks = (b.cast(x, wide) for x in (q, k, v, bias, sinks))
+    scores = b.matmul(q, b.transpose(repeat_heads(b, k, q), (0, 1, 3, 2)))
+    scores = b.mul(scores, scale / (softcap or 1))
+    scores = b.add(b.mul(b.emit(TANH, scores), softcap) if softcap else scores, bias)
+    sink = b.broadcast(b.reshape(sinks, [-1, 1, 1]), [b.shape(scores, 0, 3), 1])
+    weights = b.emit(SOFTMAX, b.concat([scores, sink], 3), axis=3, log=False)
+    return b.cast(b.matmul(b.slice(weights, 3, 0, -1), repeat_heads(b, v, q)), dtype)
 
 
-def _export(
-    w: Writer, *operands: Value, scale: float, softcap: float, causal: bool, window: int
+def _decompose(
+    b: Builder, *operands: Value, scale: float, softcap: float, causal: bool, window: int
 ) -> tuple[Value, Value, Value]:
     q, k, v, past_k, past_v, starts, ends, total, sinks, *bias = operands
-    kept = w.where(w.equal(w.dim(k, 2), 0), ends, starts)
-    rows = w.emit(MAX, total, w.dim(past_k, 2))
-    caches = _write_appended(w, past_k, k, kept, rows), _write_appended(w, past_v, v, kept, rows)
-    stops = w.unsqueeze(ends, [1])
+    kept = b.where(b.equal(b.dim(k, 2), 0), ends, starts)
+    rows = b.emit(MAX, total, b.dim(past_k, 2))
+    caches = _write_appended(b, past_k, k, kept, rows), _write_appended(b, past_v, v, kept, rows)
+    stops = b.unsqueeze(ends, [1])
     if causal:
-        positions = w.add(w.unsqueeze(starts, [1]), w.arange(w.dim(q, 2)))
-        stops = w.emit(MIN, stops, w.add(positions, 1))
-    mask = w.where(_write_visible(w, stops, total, window), w.like(0, q), -math.inf)
-    k, v = (w.slice(cache, 2, 0, total) for cache in caches)
-    mask = w.add(mask, bias[0] if bias else None)
-    return _write_weighted(w, q, k, v, mask, sinks, scale, softcap), *caches
+        positions = b.add(b.unsqueeze(starts, [1]), b.arange(b.dim(q, 2)))
+        stops = b.emit(MIN, stops, b.add(positions, 1))
+    mask = b.where(_write_visible(b, stops, total, window), b.like(0, q), -math.inf)
+    k, v = (b.slice(cache, 2, 0, total) for cache in caches)
+    mask = b.add(mask, bias[0] if bias else None)
+    return _write_weighted(b, q, k, v, mask, sinks, scale, softcap), *caches
 
 
-CACHED_ATTENTION = Primitive("cached_attention", _type, _cached_attention, export=_export)
+CACHED_ATTENTION = Primitive(
+    "cached_attention",
+    _type,
+    _cached_attention,
+    decompose=_decompose,
+    traits=Trait.PRODUCT | Trait.COSTLY,
+)

@@ -4,6 +4,7 @@ import ml_dtypes
 import numpy as np
 
 from quantir.runtime.errors import ModelError
+from quantir.runtime.ir.builder import Builder
 from quantir.runtime.ir.dtypes import (
     FLOAT8_E8M0,
     FLOAT32,
@@ -20,12 +21,13 @@ from quantir.runtime.ir.dtypes import (
     is_integer,
     to_onnx,
     widened,
+    working_type,
 )
 from quantir.runtime.ir.graph import Value
-from quantir.runtime.ir.primitive import Primitive, check_dtype
+from quantir.runtime.ir.primitive import Primitive, Trait, check_dtype
 from quantir.runtime.ir.types import TensorType, with_dim
 from quantir.runtime.ir.writer import Writer
-from quantir.runtime.primitives.elementwise import ELEMENTWISE, MOD, ROUND
+from quantir.runtime.primitives.elementwise import MOD, ROUND
 
 
 def _rounds_to_integer(source: DType, target: DType) -> bool:
@@ -62,7 +64,7 @@ def _cast_contents(x: Value, *, dtype: DType) -> Array | None:
 
 def _export_cast(w: Writer, x: Value, *, dtype: DType) -> Value:
     if _rounds_to_integer(x.dtype, dtype):  # other runtimes truncate, or round ties away from 0
-        x = w.emit(ROUND, x if x.dtype == FLOAT64 else w.cast(x, FLOAT32))
+        x = w.emit(ROUND, w.cast(x, working_type(x.dtype)))
     saturate = 0 if is_float(dtype) and bit_width(dtype) == 8 else None
     rounding = "nearest" if dtype == FLOAT8_E8M0 else None
     return w.node("Cast", x, to=to_onnx(dtype), saturate=saturate, round_mode=rounding)
@@ -70,12 +72,12 @@ def _export_cast(w: Writer, x: Value, *, dtype: DType) -> Value:
 
 CAST = Primitive(
     "cast",
-    lambda x, dtype: TensorType(dtype, x.shape),
+    lambda x, *, dtype: TensorType(dtype, x.shape),
     convert,
     track=_cast_contents,
     export=_export_cast,
+    traits=Trait.ELEMENTWISE | Trait.CONVERTS,
 )
-ELEMENTWISE.add(CAST)
 
 
 def _bitcast_type(x: Value, *, dtype: DType) -> TensorType:
@@ -89,6 +91,7 @@ BITCAST = Primitive(
     _bitcast_type,
     lambda x, dtype: x.view(dtype),
     export=lambda w, x, dtype: w.node("BitCast", x, to=to_onnx(dtype)),
+    traits=Trait.CONVERTS,
 )
 
 
@@ -96,14 +99,14 @@ def packed_bytes(count: int, dtype: DType) -> int:
     return -(-count * bit_width(dtype) // 8)
 
 
-def _unpack_type(data: Value, *, dtype: DType, count: int) -> TensorType:
-    check_dtype(data, [UINT8], "packed data")
+def _unpack_type(x: Value, *, dtype: DType, count: int) -> TensorType:
+    check_dtype(x, [UINT8], "packed data")
     if bit_width(dtype) >= 8 or count < 0:
         raise ModelError(f"cannot unpack {count} elements of type {dtype}")
-    available = data.dim(-1)
+    available = x.dim(-1)
     if isinstance(available, int) and available < packed_bytes(count, dtype):
         raise ModelError(f"{available} bytes do not hold {count} elements of type {dtype}")
-    return TensorType(dtype, data.shape and with_dim(data.shape, -1, count))
+    return TensorType(dtype, x.shape and with_dim(x.shape, -1, count))
 
 
 def unpack(data: Array, *, dtype: DType, count: int) -> Array:
@@ -120,21 +123,21 @@ def unpack(data: Array, *, dtype: DType, count: int) -> Array:
     return codes[..., :count].view(dtype)
 
 
-def write_elements(w: Writer, data: Value, dtype: DType, count: int) -> Value:
+def write_elements(b: Builder, data: Value, dtype: DType, count: int) -> Value:
     """What `unpack` gives, by arithmetic, as 8-bit integers or as float32."""
     bits = bit_width(dtype)
     byte, shift = np.divmod(np.arange(count, dtype=INT64) * bits, 8)
-    wide = w.cast(data, INT32)
-    words = w.gather(wide, w.constant(byte), -1)
+    wide = b.cast(data, INT32)
+    words = b.gather(wide, b.constant(byte), -1)
     if 8 % bits:  # an element may reach into the next byte
         following = np.minimum(byte + 1, packed_bytes(count, dtype) - 1)
-        words = w.add(words, w.mul(w.gather(wide, w.constant(following), -1), 256))
-    fields = w.emit(MOD, w.div(words, w.constant(2**shift, INT32)), w.like(2**bits, words))
+        words = b.add(words, b.mul(b.gather(wide, b.constant(following), -1), 256))
+    fields = b.emit(MOD, b.div(words, b.constant(2**shift, INT32)), b.like(2**bits, words))
     if dtype.name.startswith("uint"):
-        return w.cast(fields, UINT8)
+        return b.cast(fields, UINT8)
     values = np.arange(2**bits, dtype=UINT8).view(dtype)
     table = convert(values, dtype=INT8 if is_integer(dtype) else FLOAT32)
-    return w.gather(w.constant(table), fields, 0)
+    return b.gather(b.constant(table), fields, 0)
 
 
 # Never folded: weights under 8 bits stay packed, and memory-mapped where the file allows.
@@ -143,5 +146,6 @@ UNPACK = Primitive(
     _unpack_type,
     unpack,
     foldable=False,
-    export=lambda w, data, dtype, count: w.cast(write_elements(w, data, dtype, count), dtype),
+    decompose=lambda b, x, dtype, count: b.cast(write_elements(b, x, dtype, count), dtype),
+    traits=Trait.CONVERTS,
 )

@@ -6,9 +6,10 @@ from functools import reduce
 import numpy as np
 
 from quantir.runtime.errors import InputError, ModelError, check_choice
+from quantir.runtime.ir.builder import Builder
 from quantir.runtime.ir.dtypes import Array, widened
 from quantir.runtime.ir.graph import Value
-from quantir.runtime.ir.primitive import Primitive, check_rank
+from quantir.runtime.ir.primitive import Primitive, Trait, check_rank
 from quantir.runtime.ir.types import TensorType, equal_dim
 from quantir.runtime.ir.writer import Writer
 from quantir.runtime.limits import reserve
@@ -62,7 +63,9 @@ def _export_col2im(w: Writer, columns: Value, image_shape: Value, *, window: Win
     )  # fmt: skip
 
 
-def _write_first_axis_apart(w: Writer, columns: Value, image_shape: Value, window: Window) -> Value:
+def _write_first_axis_apart(
+    b: Builder, columns: Value, image_shape: Value, window: Window
+) -> Value:
     """Add up along the other axes, then along the first, with the others as a plane's width."""
     rank, pads, taps = window.rank, window.pads, window.kernel[0]
     sizes = (window.kernel, window.strides, window.dilations)
@@ -71,18 +74,18 @@ def _write_first_axis_apart(w: Writer, columns: Value, image_shape: Value, windo
     kernel, strides, dilations = ((each[0], 1) for each in sizes)
     plane = Window(kernel, strides, dilations, (pads[0], 0, pads[rank], 0))
 
-    height, *rest = (w.gather(image_shape, axis, 0) for axis in range(rank))
-    width, other_taps = reduce(w.mul, rest), math.prod(others.kernel)
-    blocks = w.add(w.div(w.add(height, pads[0] + pads[rank] - window.span(0)), strides[0]), 1)
-    batch, rows = w.dim(columns, 0), w.div(w.dim(columns, 1), other_taps)
-    other_blocks = w.div(w.dim(columns, 2), blocks)
-    y = w.reshape(columns, [batch, rows, other_taps, blocks, other_blocks])
-    y = w.transpose(y, [0, 1, 3, 2, 4])  # the first axis's taps and blocks count as channels
-    y = w.reshape(y, [batch, w.mul(w.dim(columns, 1), blocks), other_blocks])
-    y = w.emit(COL2IM, y, w.sizes(rest), window=others)
-    y = w.reshape(y, [batch, rows, w.mul(blocks, width)])
-    y = w.emit(COL2IM, y, w.sizes([height, width]), window=plane)
-    return w.reshape(y, [batch, w.div(rows, taps), image_shape])
+    height, *rest = (b.gather(image_shape, axis, 0) for axis in range(rank))
+    width, other_taps = reduce(b.mul, rest), math.prod(others.kernel)
+    blocks = b.add(b.div(b.add(height, pads[0] + pads[rank] - window.span(0)), strides[0]), 1)
+    batch, rows = b.dim(columns, 0), b.div(b.dim(columns, 1), other_taps)
+    other_blocks = b.div(b.dim(columns, 2), blocks)
+    y = b.reshape(columns, [batch, rows, other_taps, blocks, other_blocks])
+    y = b.transpose(y, [0, 1, 3, 2, 4])  # the first axis's taps and blocks count as channels
+    y = b.reshape(y, [batch, b.mul(b.dim(columns, 1), blocks), other_blocks])
+    y = b.emit(COL2IM, y, b.sizes(rest), window=others)
+    y = b.reshape(y, [batch, rows, b.mul(blocks, width)])
+    y = b.emit(COL2IM, y, b.sizes([height, width]), window=plane)
+    return b.reshape(y, [batch, b.div(rows, taps), image_shape])
 
 
-COL2IM = Primitive("col2im", _col2im_type, _col2im, export=_export_col2im)
+COL2IM = Primitive("col2im", _col2im_type, _col2im, export=_export_col2im, traits=Trait.COSTLY)

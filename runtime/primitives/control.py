@@ -10,7 +10,7 @@ import numpy as np
 from quantir.runtime.errors import InputError, ModelError
 from quantir.runtime.ir.dtypes import BOOL, INT64, Array
 from quantir.runtime.ir.graph import Graph, Value
-from quantir.runtime.ir.primitive import Primitive, check_dtype, check_rank, common_dtype
+from quantir.runtime.ir.primitive import Primitive, Trait, check_dtype, check_rank, common_dtype
 from quantir.runtime.ir.types import TensorType, either_shape, plain, symbolic
 from quantir.runtime.ir.writer import Writer
 from quantir.runtime.limits import active_limits, reserve
@@ -59,7 +59,7 @@ def _export_if(
     return w.nodes("If", condition, then_branch=first, else_branch=second)
 
 
-IF = Primitive("if", _if_type, _if, foldable=False, export=_export_if)
+IF = Primitive("if", _if_type, _if, foldable=False, export=_export_if, traits=Trait.MOVES)
 
 
 def _loop_type(
@@ -166,7 +166,7 @@ def _export_loop(
     return w.nodes("Loop", trips, condition, *operands[:carried], body=written)
 
 
-LOOP = Primitive("loop", _loop_type, _loop, foldable=False, export=_export_loop)
+LOOP = Primitive("loop", _loop_type, _loop, foldable=False, export=_export_loop, traits=Trait.MOVES)
 
 
 def _check_type(x: Value, condition: Value, *, message: str) -> TensorType:
@@ -186,4 +186,4 @@ def _export_check(w: Writer, x: Value, condition: Value, *, message: str) -> Val
     return x
 
 
-CHECK = Primitive("check", _check_type, _check, export=_export_check)
+CHECK = Primitive("check", _check_type, _check, export=_export_check, traits=Trait.SELECTS)

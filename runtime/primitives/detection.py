@@ -7,7 +7,7 @@ import numpy as np
 from quantir.runtime.errors import InputError, ModelError
 from quantir.runtime.ir.dtypes import FLOAT32, FLOAT_TYPES, INT64, Array, widened
 from quantir.runtime.ir.graph import Value
-from quantir.runtime.ir.primitive import Primitive, check_dtype, check_rank, common_dtype
+from quantir.runtime.ir.primitive import Primitive, Trait, check_dtype, check_rank, common_dtype
 from quantir.runtime.ir.types import Ints, TensorType, equal_dim
 from quantir.runtime.ir.writer import Writer
 from quantir.runtime.limits import reserve
@@ -17,8 +17,9 @@ _SAMPLE_BYTES = 1 << 20  # regions are sampled this much at a time, to stay in t
 
 
 def _roi_align_type(
-    x: Value, rois: Value, images: Value, *, size: Ints, samples: int, **_: object
-) -> TensorType:
+    x: Value, rois: Value, images: Value, *, size: Ints, samples: int, scale: float,
+    half_pixel: bool, largest: bool,
+) -> TensorType:  # fmt: skip
     check_dtype(x, FLOAT_TYPES, "the input")
     check_dtype(images, [INT64], "batch_indices")
     for value, rank, what in ((x, 4, "the input"), (rois, 2, "rois"), (images, 1, "batch_indices")):
@@ -115,7 +116,9 @@ def _export_roi_align(
     )  # fmt: skip
 
 
-ROI_ALIGN = Primitive("roi_align", _roi_align_type, _roi_align, export=_export_roi_align)
+ROI_ALIGN = Primitive(
+    "roi_align", _roi_align_type, _roi_align, export=_export_roi_align, traits=Trait.COSTLY
+)
 
 
 def _suppression_type(

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from quantir.runtime.errors import InputError, ModelError
+from quantir.runtime.ir.builder import Builder
 from quantir.runtime.ir.dtypes import (
     BOOL,
     FLOAT32,
@@ -15,9 +16,10 @@ from quantir.runtime.ir.dtypes import (
     DType,
     is_integer,
     widened,
+    working_type,
 )
 from quantir.runtime.ir.graph import Value
-from quantir.runtime.ir.primitive import Primitive, check_dtype, common_dtype
+from quantir.runtime.ir.primitive import Primitive, Trait, check_dtype, common_dtype
 from quantir.runtime.ir.types import TensorType, broadcast_shapes
 from quantir.runtime.ir.writer import Writer, as_node
 from quantir.runtime.primitives.special import (
@@ -28,8 +30,7 @@ from quantir.runtime.primitives.special import (
     sigmoid,
 )
 
-ELEMENTWISE: set[Primitive] = set()
-"""Primitives whose result at one position depends only on the operands at that position."""
+_COMMUTATIVE = ("add", "mul", "min", "max", "equal", "and", "or", "xor")
 
 
 def _is_real(dtype: DType) -> bool:
@@ -54,6 +55,7 @@ def _elementwise(
     accepts: Callable[[DType], bool] = _is_number,
     result: DType | None = None,
     export: Callable[..., Any] | None = None,
+    decompose: Callable[..., Value] | None = None,
 ) -> Primitive:
     """Without `export`, it is the ONNX operator of the same name."""
 
@@ -64,26 +66,31 @@ def _elementwise(
         shape = broadcast_shapes(*(operand.shape for operand in operands))
         return TensorType(dtype if result is None else result, shape)
 
-    primitive = Primitive(name, infer, compute, export=export or as_node(name.capitalize()))
-    ELEMENTWISE.add(primitive)
-    return primitive
+    count = compute.nin if isinstance(compute, np.ufunc) else compute.__code__.co_argcount
+    return Primitive(
+        name,
+        infer,
+        compute,
+        export=export or as_node(name.capitalize()),
+        operands=("x",) if count == 1 else ("a", "b"),
+        traits=Trait.ELEMENTWISE | (Trait.COMMUTATIVE if name in _COMMUTATIVE else Trait.NONE),
+        decompose=decompose,
+    )
 
 
-def _real_function(
-    name: str, function: Callable[[Array], Any], export: Callable[..., Value] | None = None
-) -> Primitive:
+def _real_function(name: str, function: Callable[[Array], Any], **rules: Any) -> Primitive:
     def compute(x: Array) -> Any:
         return function(widened(x)).astype(x.dtype, copy=False)
 
-    return _elementwise(name, compute, _is_real, export=export)
+    return _elementwise(name, compute, _is_real, **rules)
 
 
-def _logical(name: str, function: np.ufunc) -> Primitive:
+def _logical(name: str, function: np.ufunc, **rules: Any) -> Primitive:
     def export(w: Writer, *operands: Value) -> Value:
         prefix = "" if operands[0].dtype == BOOL else "Bitwise"
         return w.node(prefix + name.capitalize(), *operands)
 
-    return _elementwise(name, function, _is_bits, export=export)
+    return _elementwise(name, function, _is_bits, export=export, **rules)
 
 
 def _shift(direction: str, function: np.ufunc) -> Primitive:
@@ -135,7 +142,7 @@ def _export_log1p(w: Writer, x: Value) -> Value:
     return w.where(w.equal(kept, x), log, w.add(log, w.div(w.sub(x, kept), total)))
 
 
-def write_fma(w: Writer, a: Value, b: Value, c: Value) -> Value:
+def write_fma(w: Builder, a: Value, b: Value, c: Value) -> Value:
     """float32 `a * b + c` with one rounding, through float64."""
     product, addend = w.mul(w.cast(a, FLOAT64), w.cast(b, FLOAT64)), w.cast(c, FLOAT64)
     total = w.add(product, addend)
@@ -151,20 +158,40 @@ def write_fma(w: Writer, a: Value, b: Value, c: Value) -> Value:
     return w.where(w.emit(AND, is_tie, w.less(0, w.mul(gap, error))), neighbour, nearest)
 
 
-def _export_rational_sigmoid(w: Writer, x: Value) -> Value:
-    if not w.exact:
-        return w.node("Sigmoid", x)
-    t = w.clamp(w.cast(x, FLOAT32), -18, 18)
-    square = w.mul(t, t)
+def _negated(b: Builder, x: Value) -> Value:
+    return b.sub(0, x) if is_integer(x.dtype) else b.mul(x, -1)  # which keeps the sign of zero
+
+
+def _decompose_abs(b: Builder, x: Value) -> Value:
+    return b.where(b.less(0, x), x, b.sub(0, x))
+
+
+def _decompose_sign(b: Builder, x: Value) -> Value:
+    sign = b.sub(b.cast(b.less(0, x), x.dtype), b.cast(b.less(x, 0), x.dtype))
+    return b.where(b.equal(x, x), sign, x)
+
+
+def _decompose_less_equal(b: Builder, x: Value, y: Value) -> Value:
+    return b.emit(OR, b.less(x, y), b.equal(x, y))
+
+
+def _decompose_sigmoid(b: Builder, x: Value) -> Value:
+    power = b.emit(EXP, _negated(b, b.cast(x, working_type(x.dtype))))
+    return b.cast(b.div(1, b.add(power, 1)), x.dtype)
+
+
+def _decompose_rational_sigmoid(b: Builder, x: Value) -> Value:
+    t = b.clamp(b.cast(x, FLOAT32), -18, 18)
+    square = b.mul(t, t)
 
     def polynomial(first: float, *others: float) -> Value:
-        total = w.like(first, t)
+        total = b.like(first, t)
         for coefficient in others:
-            total = write_fma(w, total, square, w.like(coefficient, t))
+            total = write_fma(b, total, square, b.like(coefficient, t))
         return total
 
-    ratio = w.div(w.mul(polynomial(*SIGMOID_NUMERATOR), t), polynomial(*SIGMOID_DENOMINATOR))
-    return w.cast(w.clamp(w.add(ratio, 0.5), 0), x.dtype)
+    ratio = b.div(b.mul(polynomial(*SIGMOID_NUMERATOR), t), polynomial(*SIGMOID_DENOMINATOR))
+    return b.cast(b.clamp(b.add(ratio, 0.5), 0), x.dtype)
 
 
 ADD = _elementwise("add", np.add)
@@ -176,29 +203,33 @@ MOD = _elementwise("mod", _remainder(np.mod), export=_export_mod)  # takes the d
 FMOD = _elementwise("fmod", _remainder(np.fmod), export=as_node("Mod", fmod=1))  # the dividend's
 MIN = _elementwise("min", np.minimum)
 MAX = _elementwise("max", np.maximum)
-NEG = _elementwise("neg", np.negative)
-ABS = _elementwise("abs", np.abs)
-SIGN = _elementwise("sign", np.sign)
+NEG = _elementwise("neg", np.negative, decompose=_negated)
+ABS = _elementwise("abs", np.abs, decompose=_decompose_abs)
+SIGN = _elementwise("sign", np.sign, decompose=_decompose_sign)
 
 EQUAL = _elementwise("equal", np.equal, _is_ordered, BOOL)
 LESS = _elementwise("less", np.less, _is_number, BOOL)
-LESS_EQUAL = _elementwise("less_equal", np.less_equal, _is_number, BOOL, as_node("LessOrEqual"))
+LESS_EQUAL = _elementwise(
+    "less_equal", np.less_equal, _is_number, BOOL, as_node("LessOrEqual"), _decompose_less_equal
+)
 
 AND = _logical("and", np.bitwise_and)
 OR = _logical("or", np.bitwise_or)
 XOR = _logical("xor", np.bitwise_xor)
-NOT = _logical("not", np.invert)
+NOT = _logical("not", np.invert, decompose=lambda b, x: b.emit(XOR, x, b.constant(-1, x.dtype)))
 SHIFT_LEFT = _shift("left", np.left_shift)
 SHIFT_RIGHT = _shift("right", np.right_shift)
 
 FLOOR = _real_function("floor", np.floor)
-CEIL = _real_function("ceil", np.ceil)
+CEIL = _real_function(
+    "ceil", np.ceil, decompose=lambda b, x: _negated(b, b.emit(FLOOR, _negated(b, x)))
+)
 ROUND = _real_function("round", np.rint)
 SQRT = _real_function("sqrt", np.sqrt)
 EXP = _real_function("exp", np.exp)
-EXPM1 = _real_function("expm1", np.expm1, _export_expm1)
+EXPM1 = _real_function("expm1", np.expm1, export=_export_expm1)
 LOG = _real_function("log", np.log)
-LOG1P = _real_function("log1p", np.log1p, _export_log1p)
+LOG1P = _real_function("log1p", np.log1p, export=_export_log1p)
 SIN = _real_function("sin", np.sin)
 COS = _real_function("cos", np.cos)
 TAN = _real_function("tan", np.tan)
@@ -212,8 +243,13 @@ ASINH = _real_function("asinh", np.arcsinh)
 ACOSH = _real_function("acosh", np.arccosh)
 ATANH = _real_function("atanh", np.arctanh)
 ERF = _real_function("erf", erf)
-SIGMOID = _real_function("sigmoid", sigmoid)
-RATIONAL_SIGMOID = _real_function("rational_sigmoid", rational_sigmoid, _export_rational_sigmoid)
+SIGMOID = _real_function("sigmoid", sigmoid, decompose=_decompose_sigmoid)
+RATIONAL_SIGMOID = _real_function(
+    "rational_sigmoid",
+    rational_sigmoid,
+    export=lambda w, x: None if w.exact else w.node("Sigmoid", x),
+    decompose=_decompose_rational_sigmoid,
+)
 
 
 def _where_type(condition: Value, a: Value, b: Value) -> TensorType:
@@ -228,5 +264,4 @@ def _export_where(w: Writer, condition: Value, a: Value, b: Value) -> Value:
     return w.emit(OR, w.emit(AND, condition, a), w.emit(AND, w.emit(NOT, condition), b))
 
 
-WHERE = Primitive("where", _where_type, np.where, export=_export_where)
-ELEMENTWISE.add(WHERE)
+WHERE = Primitive("where", _where_type, np.where, export=_export_where, traits=Trait.ELEMENTWISE)

@@ -9,7 +9,7 @@ import numpy as np
 from quantir.runtime.errors import InputError, ModelError
 from quantir.runtime.ir.dtypes import INDEX_TYPES, INT64, Array, widened
 from quantir.runtime.ir.graph import Value
-from quantir.runtime.ir.primitive import Primitive, check_dtype, check_rank, common_dtype
+from quantir.runtime.ir.primitive import Primitive, Trait, check_dtype, check_rank, common_dtype
 from quantir.runtime.ir.types import (
     Shape,
     TensorType,
@@ -49,7 +49,12 @@ def _gather(x: Array, indices: Array, *, axis: int) -> Array:
 
 
 GATHER = Primitive(
-    "gather", _gather_type, _gather, track=rearranging(_gather), export=as_node("Gather")
+    "gather",
+    _gather_type,
+    _gather,
+    track=rearranging(_gather),
+    export=as_node("Gather"),
+    traits=Trait.SELECTS,
 )
 
 
@@ -76,6 +81,7 @@ GATHER_ELEMENTS = Primitive(
     _gather_elements_type,
     lambda x, indices, axis: x[_element_positions(x, indices, axis)],
     export=as_node("GatherElements"),
+    traits=Trait.SELECTS,
 )
 
 
@@ -112,9 +118,10 @@ def _export_gather_nd(w: Writer, x: Value, indices: Value, *, batch_dims: int) -
 
 GATHER_ND = Primitive(
     "gather_nd",
-    lambda x, indices, batch_dims: TensorType(x.dtype, _slices_shape(x, indices, batch_dims)),
+    lambda x, indices, *, batch_dims: TensorType(x.dtype, _slices_shape(x, indices, batch_dims)),
     _gather_nd,
     export=_export_gather_nd,
+    traits=Trait.SELECTS,
 )
 
 

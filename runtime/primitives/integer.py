@@ -10,6 +10,7 @@ import math
 import numpy as np
 
 from quantir.runtime.errors import ModelError
+from quantir.runtime.ir.builder import Builder
 from quantir.runtime.ir.dtypes import (
     EIGHT_BIT,
     FLOAT32,
@@ -22,7 +23,7 @@ from quantir.runtime.ir.dtypes import (
     DType,
 )
 from quantir.runtime.ir.graph import Value
-from quantir.runtime.ir.primitive import Primitive, check_dtype, check_rank, common_dtype
+from quantir.runtime.ir.primitive import Primitive, Trait, check_dtype, check_rank, common_dtype
 from quantir.runtime.ir.types import TensorType, check_broadcasts_to
 from quantir.runtime.ir.writer import Writer
 from quantir.runtime.primitives.linear import (
@@ -87,15 +88,15 @@ class ExactMatrix:
 
 
 def _matmul_integer_type(
-    a: Value, a_zero_point: Value, b: Value, b_zero_point: Value, bias: Value | None = None
+    x: Value, x_zero_point: Value, w: Value, w_zero_point: Value, bias: Value | None = None
 ) -> TensorType:
-    for codes, zero_point in ((a, a_zero_point), (b, b_zero_point)):
+    for codes, zero_point in ((x, x_zero_point), (w, w_zero_point)):
         check_dtype(codes, (*EIGHT_BIT, INT16, UINT16), "an integer product's operand")
         common_dtype(codes, zero_point)
         check_broadcasts_to(zero_point.shape, codes.shape, "the zero point")
         if codes.shape is not None and codes.rank < 2:
             raise ModelError(f"an integer product's operand must be a matrix, not {codes.type}")
-    shape = matmul_shape(a, b)
+    shape = matmul_shape(x, w)
     if bias is not None:
         check_dtype(bias, [INT32], "the bias")
         check_broadcasts_to(bias.shape, shape, "the bias")
@@ -109,12 +110,12 @@ def matmul_integer(
     return ExactMatrix(b, b_zero_point, a.dtype).product(a, a_zero_point, bias)
 
 
-def _uniform(w: Writer, zero_point: Value) -> Value:
+def _uniform(b: Builder, zero_point: Value) -> Value:
     """A scalar if the entries are all the same: few runtimes take any other zero point."""
     entries = zero_point.constant
     if entries is None or not entries.size or (entries != entries.flat[0]).any():
         return zero_point
-    return w.constant(entries.flat[0]) if entries.ndim else zero_point
+    return b.constant(entries.flat[0]) if entries.ndim else zero_point
 
 
 def _export_matmul_integer(
@@ -130,7 +131,11 @@ def _export_matmul_integer(
 
 
 MATMUL_INTEGER = Primitive(
-    "matmul_integer", _matmul_integer_type, matmul_integer, export=_export_matmul_integer
+    "matmul_integer",
+    _matmul_integer_type,
+    matmul_integer,
+    export=_export_matmul_integer,
+    traits=Trait.PRODUCT,
 )
 
 
@@ -200,5 +205,9 @@ def _export_conv_integer(
 
 
 CONV_INTEGER = Primitive(
-    "conv_integer", _conv_integer_type, _conv_integer, export=_export_conv_integer
+    "conv_integer",
+    _conv_integer_type,
+    _conv_integer,
+    export=_export_conv_integer,
+    traits=Trait.PRODUCT | Trait.COSTLY,
 )

@@ -4,9 +4,9 @@ from typing import TypeAlias
 
 import numpy as np
 
+from quantir.runtime.ir.builder import Builder
 from quantir.runtime.ir.graph import Value
 from quantir.runtime.ir.types import element_count, static_shape
-from quantir.runtime.ir.writer import Writer
 
 Blocks: TypeAlias = tuple[tuple[int, int], ...]
 """For each axis of a scale or zero point: (the data's axis, the elements that share an entry).
@@ -17,23 +17,23 @@ evenly". A parameter with a single element applies everywhere.
 """
 
 
-def simplest(w: Writer, parameter: Value) -> Value:
-    return w.reshape(parameter, []) if element_count(parameter.shape) == 1 else parameter
+def simplest(b: Builder, parameter: Value) -> Value:
+    return b.reshape(parameter, []) if element_count(parameter.shape) == 1 else parameter
 
 
-def alike(w: Writer, scale: Value, zero_point: Value) -> tuple[Value, Value]:
+def alike(b: Builder, scale: Value, zero_point: Value) -> tuple[Value, Value]:
     """Both in one shape, as ONNX requires."""
     if scale.constant is not None and zero_point.constant is not None:
         shape = np.broadcast_shapes(scale.constant.shape, zero_point.constant.shape)
         scale, zero_point = (
-            v if v.shape == shape else w.constant(np.broadcast_to(np.asarray(v.constant), shape))
+            v if v.shape == shape else b.constant(np.broadcast_to(np.asarray(v.constant), shape))
             for v in (scale, zero_point)
         )
     if static_shape(scale.shape) is not None and scale.shape == zero_point.shape:
         return scale, zero_point
     if scale.shape != ():
-        zero_point = w.broadcast(zero_point, w.shape(scale))
-    return w.broadcast(scale, w.shape(zero_point)), zero_point
+        zero_point = b.broadcast(zero_point, b.shape(scale))
+    return b.broadcast(scale, b.shape(zero_point)), zero_point
 
 
 def varying_axes(*parameters: Value) -> set[int]:
@@ -42,56 +42,56 @@ def varying_axes(*parameters: Value) -> set[int]:
 
 
 def from_broadcast(
-    w: Writer, x: Value, scale: Value, zero_point: Value
+    b: Builder, x: Value, scale: Value, zero_point: Value
 ) -> tuple[Value, Value, Blocks]:
     """The layout of parameters that broadcast against `x` as in numpy."""
     axes = varying_axes(scale, zero_point)
     if len(axes) > 1:
-        full = [w.broadcast(parameter, w.shape(x)) for parameter in (scale, zero_point)]
+        full = [b.broadcast(parameter, b.shape(x)) for parameter in (scale, zero_point)]
         return full[0], full[1], tuple((axis, 1) for axis in range(x.rank))
     scale, zero_point = (
-        w.flatten(v) if varying_axes(v) else w.reshape(v, []) for v in (scale, zero_point)
+        b.flatten(v) if varying_axes(v) else b.reshape(v, []) for v in (scale, zero_point)
     )
     return scale, zero_point, tuple((axis, 1) for axis in axes)
 
 
 def aligned(
-    w: Writer, parameter: Value, x: Value, blocks: Blocks, kept: int | None = None
+    b: Builder, parameter: Value, x: Value, blocks: Blocks, kept: int | None = None
 ) -> Value:
     """A parameter with the axes of `x`, repeated within each block but those at position `kept`."""
-    parameter = simplest(w, parameter)
+    parameter = simplest(b, parameter)
     if parameter.shape == ():
         return parameter
     for position, (axis, block) in enumerate(blocks):
         if position != kept and block != 1:
-            size = w.dim(x, axis)
-            length = block or w.clamp(w.div(size, w.clamp(w.dim(parameter, position), 1)), 1)
-            parameter = w.gather(parameter, w.div(w.arange(size), length), position)
+            size = b.dim(x, axis)
+            length = block or b.clamp(b.div(size, b.clamp(b.dim(parameter, position), 1)), 1)
+            parameter = b.gather(parameter, b.div(b.arange(size), length), position)
     axes = [axis % x.rank for axis, _ in blocks]
-    ordered = w.transpose(parameter, np.argsort(axes).tolist())
-    return w.unsqueeze(ordered, [axis for axis in range(x.rank) if axis not in axes])
+    ordered = b.transpose(parameter, np.argsort(axes).tolist())
+    return b.unsqueeze(ordered, [axis for axis in range(x.rank) if axis not in axes])
 
 
 def to_onnx_layout(
-    w: Writer, x: Value, scale: Value, zero_point: Value, blocks: Blocks
+    b: Builder, x: Value, scale: Value, zero_point: Value, blocks: Blocks
 ) -> tuple[Value, Value, dict[str, int]]:
     """The parameters and attributes of QuantizeLinear, which has blocks along one axis at most."""
-    scale, zero_point = simplest(w, scale), simplest(w, zero_point)
+    scale, zero_point = simplest(b, scale), simplest(b, zero_point)
     if scale.shape == zero_point.shape == ():
         return scale, zero_point, {}
     if len(blocks) == 1 and blocks[0][1] == 1:
         axis = blocks[0][0] if x.shape is None else blocks[0][0] % x.rank
-        return *alike(w, scale, zero_point), {"axis": axis}
+        return *alike(b, scale, zero_point), {"axis": axis}
     lengths = [_length(x, scale, zero_point, blocks, position) for position in range(len(blocks))]
     position = int(np.argmax(lengths))  # keeping the longest blocks repeats the fewest entries
     kept = position if lengths[position] else None
-    scale, zero_point = (aligned(w, v, x, blocks, kept) for v in (scale, zero_point))
+    scale, zero_point = (aligned(b, v, x, blocks, kept) for v in (scale, zero_point))
     if len(blocks) < x.rank:
         listed = [axis % x.rank for axis, _ in blocks]
-        shape = [1 if axis in listed else w.dim(x, axis) for axis in range(x.rank)]
-        scale = w.broadcast(scale, shape)
+        shape = [1 if axis in listed else b.dim(x, axis) for axis in range(x.rank)]
+        scale = b.broadcast(scale, shape)
     attributes = {"axis": blocks[position][0] % x.rank, "block_size": lengths[position] or 1}
-    return *alike(w, scale, zero_point), attributes
+    return *alike(b, scale, zero_point), attributes
 
 
 def _length(x: Value, scale: Value, zero_point: Value, blocks: Blocks, position: int) -> int:

@@ -9,7 +9,7 @@ from numpy.lib.stride_tricks import as_strided
 from quantir.runtime.errors import ModelError
 from quantir.runtime.ir.dtypes import FLOAT_TYPES, Array, DType, widened
 from quantir.runtime.ir.graph import Value
-from quantir.runtime.ir.primitive import Primitive, check_dtype, check_rank, common_dtype
+from quantir.runtime.ir.primitive import Primitive, Trait, check_dtype, check_rank, common_dtype
 from quantir.runtime.ir.types import Shape, TensorType, broadcast_shapes, conflict, equal_dim
 from quantir.runtime.ir.writer import Writer, as_node
 from quantir.runtime.limits import reserve
@@ -38,9 +38,10 @@ def multiply_matrices(a: Array, b: Array) -> Array:
 
 MATMUL = Primitive(
     "matmul",
-    lambda a, b: TensorType(common_dtype(a, b), matmul_shape(a, b)),
-    lambda a, b: multiply_matrices(widened(a), widened(b)).astype(a.dtype, copy=False),
+    lambda x, w: TensorType(common_dtype(x, w), matmul_shape(x, w)),
+    lambda x, w: multiply_matrices(widened(x), widened(w)).astype(x.dtype, copy=False),
     export=as_node("MatMul"),
+    traits=Trait.PRODUCT,
 )
 
 
@@ -157,4 +158,6 @@ def _export_conv(w: Writer, *operands: Value, window: Window, group: int) -> Val
     return w.node("Conv", *operands, group=group, **window.onnx_attributes())
 
 
-CONV = Primitive("conv", _conv_type, _conv, export=_export_conv)
+CONV = Primitive(
+    "conv", _conv_type, _conv, export=_export_conv, traits=Trait.PRODUCT | Trait.COSTLY
+)

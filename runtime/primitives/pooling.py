@@ -6,7 +6,7 @@ import numpy as np
 
 from quantir.runtime.ir.dtypes import FLOAT_TYPES, INT64, Array, value_range, widened
 from quantir.runtime.ir.graph import Value
-from quantir.runtime.ir.primitive import Primitive, check_dtype
+from quantir.runtime.ir.primitive import Primitive, Trait, check_dtype
 from quantir.runtime.ir.types import Shape, TensorType
 from quantir.runtime.ir.writer import Writer
 from quantir.runtime.limits import reserve
@@ -48,9 +48,10 @@ def _max_pool(x: Array, *, window: Window) -> Array:
 
 MAX_POOL = Primitive(
     "max_pool",
-    lambda x, window: TensorType(x.dtype, pool_shape(x, window)),
+    lambda x, *, window: TensorType(x.dtype, pool_shape(x, window)),
     _max_pool,
     export=lambda w, x, window: w.node("MaxPool", x, **window.onnx_attributes()),
+    traits=Trait.KEEPS_CODES | Trait.COSTLY,
 )
 
 
@@ -70,7 +71,11 @@ def _export_average_pool(w: Writer, x: Value, *, window: Window, count_pads: boo
 
 
 AVERAGE_POOL = Primitive(
-    "average_pool", _average_pool_type, _average_pool, export=_export_average_pool
+    "average_pool",
+    _average_pool_type,
+    _average_pool,
+    export=_export_average_pool,
+    traits=Trait.COSTLY,
 )
 
 
@@ -98,7 +103,8 @@ def _export_max_pool_indices(w: Writer, x: Value, *, window: Window, column_majo
 
 MAX_POOL_INDICES = Primitive(
     "max_pool_indices",
-    lambda x, window, column_major: TensorType(INT64, pool_shape(x, window)),
+    lambda x, *, window, column_major: TensorType(INT64, pool_shape(x, window)),
     _max_pool_indices,
     export=_export_max_pool_indices,
+    traits=Trait.COSTLY,
 )

@@ -1,16 +1,18 @@
-"""Operations from 8-bit codes to 8-bit codes whose rounding no composition reproduces.
+"""Operations from 8-bit codes to 8-bit codes that do not round as their QDQ form does.
 
-The operands are each input's (codes, scale, zero point), then the output's scale and zero point.
 The order of the float32 operations is ONNX Runtime's on x86: see docs/arithmetic.md. Each is
-exported either as its float operator between DequantizeLinear and QuantizeLinear, or step by step.
+exported either as its float operator between DequantizeLinear and QuantizeLinear, or decomposed.
 """
 
 import math
+from collections.abc import Callable
 from functools import partial, reduce
+from typing import Any
 
 import numpy as np
 
 from quantir.runtime.errors import UnsupportedError
+from quantir.runtime.ir.builder import Builder
 from quantir.runtime.ir.dtypes import (
     EIGHT_BIT,
     FLOAT32,
@@ -21,7 +23,7 @@ from quantir.runtime.ir.dtypes import (
     integer_range,
 )
 from quantir.runtime.ir.graph import Value
-from quantir.runtime.ir.primitive import Primitive, check_dtype, check_rank, common_dtype
+from quantir.runtime.ir.primitive import Primitive, Trait, check_dtype, check_rank, common_dtype
 from quantir.runtime.ir.types import (
     Ints,
     Shape,
@@ -39,12 +41,28 @@ from quantir.runtime.primitives.quantization import (
     write_quantize,
     write_rounding,
 )
-from quantir.runtime.primitives.reduction import CUMULATE, REDUCE, SOFTMAX, Reduction, reduced_shape
+from quantir.runtime.primitives.reduction import CUMULATE, SOFTMAX, Reduction, reduced_shape
 from quantir.runtime.primitives.shaping import PAD, SLICE, PadMode
 from quantir.runtime.primitives.special import fma
 from quantir.runtime.primitives.window import AutoPad, Window
 
 _MAX_TAPS = 1024  # exporting a window exactly takes two nodes for each of its elements
+
+
+_UNARY = ("x", "x_scale", "x_zero_point", "y_scale", "y_zero_point")
+_BINARY = ("a", "a_scale", "a_zero_point", "b", "b_scale", "b_zero_point", *_UNARY[3:])
+
+
+def _as_qdq(real: Callable[..., Value]) -> Callable[..., Value | None]:
+    """The export rule that puts `real` between DequantizeLinear and QuantizeLinear."""
+
+    def export(w: Writer, *operands: Value, **attributes: Any) -> Value | None:
+        if w.exact:
+            return None
+        inputs = (write_dequantize(w, *operands[n : n + 3]) for n in range(0, len(operands) - 2, 3))
+        return write_quantize(w, real(w, *inputs, **attributes), *operands[-2:])
+
+    return export
 
 
 def _result_type(operands: tuple[Value, ...], shape: Shape | None, scalars: bool) -> TensorType:
@@ -89,7 +107,7 @@ def quantized_add(*operands: Array) -> Array:
     return round_and_saturate(total, 0, zero_point.dtype)
 
 
-def _write_swap(w: Writer, a: Value, b: Value) -> Value:
+def _write_swap(w: Builder, a: Value, b: Value) -> Value:
     """`swaps_addends`, which is a constant wherever the known sizes settle it."""
     swap = w.constant(True)
     for axis in range(-max(1, min(a.rank, b.rank)), 0):
@@ -102,7 +120,7 @@ def _write_swap(w: Writer, a: Value, b: Value) -> Value:
     return swap
 
 
-def _write_sum(w: Writer, *operands: Value) -> Value:
+def _write_sum(w: Builder, *operands: Value) -> Value:
     """The codes of the sum, with the addends in the order given."""
     a, a_scale, a_zero, b, b_scale, b_zero, scale, zero_point = operands
     if all(v.constant is not None and v.shape == () for v in (*operands[1:3], *operands[4:])):
@@ -114,7 +132,7 @@ def _write_sum(w: Writer, *operands: Value) -> Value:
     return write_rounding(w, total, w.like(0, zero_point))
 
 
-def _write_lookup(w: Writer, *operands: Value) -> Value:
+def _write_lookup(w: Builder, *operands: Value) -> Value:
     """A Gather from the sums of all 65,536 pairs."""
     a, b = operands[0], operands[3]
     arrays = [np.asarray(value.constant) for value in operands]
@@ -127,11 +145,8 @@ def _write_lookup(w: Writer, *operands: Value) -> Value:
     return w.gather(w.constant(table), w.add(index, -256 * a_low - b_low or None), 0)
 
 
-def _export_add(w: Writer, *operands: Value) -> Value:
+def _decompose_add(w: Builder, *operands: Value) -> Value:
     first, second, output = operands[:3], operands[3:6], operands[6:]
-    if not w.exact:
-        total = w.add(write_dequantize(w, *first), write_dequantize(w, *second))
-        return write_quantize(w, total, *output)
     swap = _write_swap(w, first[0], second[0])
     if swap.constant is not None:
         return _write_sum(w, *(second + first if swap.constant else first + second), *output)
@@ -139,7 +154,14 @@ def _export_add(w: Writer, *operands: Value) -> Value:
     return w.where(swap, swapped, straight)
 
 
-QUANTIZED_ADD = Primitive("quantized_add", _binary_type, quantized_add, export=_export_add)
+QUANTIZED_ADD = Primitive(
+    "quantized_add",
+    _binary_type,
+    quantized_add,
+    export=_as_qdq(Builder.add),
+    operands=_BINARY,
+    decompose=_decompose_add,
+)
 
 
 def _quantized_mul(*operands: Array) -> Array:
@@ -149,18 +171,22 @@ def _quantized_mul(*operands: Array) -> Array:
     return round_and_saturate(scaled + zero_point.astype(FLOAT32), 0, zero_point.dtype)
 
 
-def _export_mul(w: Writer, *operands: Value) -> Value:
+def _decompose_mul(w: Builder, *operands: Value) -> Value:
     a, a_scale, a_zero, b, b_scale, b_zero, scale, zero_point = operands
-    if not w.exact:
-        product = w.mul(write_dequantize(w, *operands[:3]), write_dequantize(w, *operands[3:6]))
-        return write_quantize(w, product, scale, zero_point)
     a, a_zero, b, b_zero, zero = (w.cast(v, FLOAT32) for v in (a, a_zero, b, b_zero, zero_point))
     products = w.mul(w.sub(a, a_zero), w.sub(b, b_zero))
     scaled = w.mul(products, w.div(w.mul(a_scale, b_scale), scale))
     return write_rounding(w, w.add(scaled, zero), w.like(0, zero_point))
 
 
-QUANTIZED_MUL = Primitive("quantized_mul", _binary_type, _quantized_mul, export=_export_mul)
+QUANTIZED_MUL = Primitive(
+    "quantized_mul",
+    _binary_type,
+    _quantized_mul,
+    export=_as_qdq(Builder.mul),
+    operands=_BINARY,
+    decompose=_decompose_mul,
+)
 
 
 def _mean_type(*operands: Value, axes: Ints) -> TensorType:
@@ -176,21 +202,24 @@ def _quantized_mean(
     return round_and_saturate(scaled, zero_point, zero_point.dtype)
 
 
-def _export_mean(w: Writer, *operands: Value, axes: Ints) -> Value:
+def _decompose_mean(w: Builder, *operands: Value, axes: Ints) -> Value:
     x, x_scale, x_zero, scale, zero_point = operands
-    if not w.exact:
-        real = write_dequantize(w, x, x_scale, x_zero)
-        mean = w.emit(REDUCE, real, w.sizes(axes), kind=Reduction.MEAN, keepdims=True)
-        return write_quantize(w, mean, scale, zero_point)
     sizes = w.gather(w.shape(x), w.sizes(axes), 0)
-    count = w.emit(REDUCE, sizes, kind=Reduction.PROD, keepdims=False)
+    count = w.reduce(sizes, Reduction.PROD)
     steps = w.sub(w.cast(x, INT64), w.cast(x_zero, INT64))
-    sums = w.emit(REDUCE, steps, w.sizes(axes), kind=Reduction.SUM, keepdims=True)
+    sums = w.reduce(steps, Reduction.SUM, axes, keepdims=True)
     factor = w.div(x_scale, w.mul(scale, w.cast(count, FLOAT32)))
     return write_rounding(w, w.mul(w.cast(sums, FLOAT32), factor), zero_point)
 
 
-QUANTIZED_MEAN = Primitive("quantized_mean", _mean_type, _quantized_mean, export=_export_mean)
+QUANTIZED_MEAN = Primitive(
+    "quantized_mean",
+    _mean_type,
+    _quantized_mean,
+    export=_as_qdq(lambda b, x, axes: b.reduce(x, Reduction.MEAN, axes, keepdims=True)),
+    operands=_UNARY,
+    decompose=_decompose_mean,
+)
 
 
 def _average_pool_type(*operands: Value, window: Window, count_pads: bool) -> TensorType:
@@ -209,7 +238,7 @@ def _quantized_average_pool(*operands: Array, window: Window, count_pads: bool) 
     return round_and_saturate(scaled + zero_point.astype(FLOAT32), 0, zero_point.dtype)
 
 
-def _write_pads(w: Writer, x: Value, outputs: list[Value], window: Window) -> list[Value]:
+def _write_pads(w: Builder, x: Value, outputs: list[Value], window: Window) -> list[Value]:
     """`window.pads`, with `auto_pad` resolved."""
     if window.auto_pad is AutoPad.NOTSET:
         return [w.constant(pad, INT64) for pad in window.pads]
@@ -223,7 +252,7 @@ def _write_pads(w: Writer, x: Value, outputs: list[Value], window: Window) -> li
 
 
 def _write_window_sums(
-    w: Writer, x: Value, outputs: list[Value], pads: list[Value], window: Window
+    w: Builder, x: Value, outputs: list[Value], pads: list[Value], window: Window
 ) -> Value:
     """`fold_windows` with addition: one slice for each position of the kernel."""
     ends = zip(pads[window.rank :], window.strides, strict=True)
@@ -238,12 +267,12 @@ def _write_window_sums(
     return total or padded
 
 
-def _export_average_pool(w: Writer, *operands: Value, window: Window, count_pads: bool) -> Value:
+def _decompose_average_pool(
+    w: Builder, *operands: Value, window: Window, count_pads: bool
+) -> Value | None:
     x, x_scale, x_zero, scale, zero_point = operands
     real = write_dequantize(w, x, x_scale, x_zero)
     pooled = w.emit(AVERAGE_POOL, real, window=window, count_pads=count_pads)
-    if not (w.exact or (count_pads and window.ceil_mode)):  # AveragePool counts no overhang
-        return write_quantize(w, pooled, scale, zero_point)
     spatial = tuple(range(2, window.rank + 2))
     outputs = [w.dim(pooled, axis) for axis in spatial]
     pads = _write_pads(w, x, outputs, window)
@@ -254,10 +283,7 @@ def _export_average_pool(w: Writer, *operands: Value, window: Window, count_pads
         return mean
     taps = math.prod(window.kernel)
     if taps > _MAX_TAPS:
-        if count_pads and window.ceil_mode:
-            raise UnsupportedError(f"a window of {taps} that counts its overhang is too large")
-        w.caveat(f"a window of over {_MAX_TAPS} elements is summed in the runtime's own order")
-        return write_quantize(w, pooled, scale, zero_point)
+        return None
     ones = w.broadcast(w.like(1, real), [1, 1, w.shape(x, 2)])
     counts = taps if count_pads else _write_window_sums(w, ones, outputs, pads, window)
     scaled = w.div(w.div(_write_window_sums(w, real, outputs, pads, window), counts), scale)
@@ -265,11 +291,27 @@ def _export_average_pool(w: Writer, *operands: Value, window: Window, count_pads
     return codes if whole.constant is not None else w.where(whole, mean, codes)
 
 
+def _export_average_pool(w: Writer, *operands: Value, window: Window, count_pads: bool) -> Value:
+    overhangs = count_pads and window.ceil_mode  # which AveragePool does not count
+    if w.exact or overhangs:
+        if codes := _decompose_average_pool(w, *operands, window=window, count_pads=count_pads):
+            return codes
+        if overhangs:
+            raise UnsupportedError(f"a window of {window} that counts its overhang is too large")
+        w.caveat(f"a window of over {_MAX_TAPS} elements is summed in the runtime's own order")
+    real = write_dequantize(w, *operands[:3])
+    pooled = w.emit(AVERAGE_POOL, real, window=window, count_pads=count_pads)
+    return write_quantize(w, pooled, *operands[3:])
+
+
 QUANTIZED_AVERAGE_POOL = Primitive(
     "quantized_average_pool",
     _average_pool_type,
     _quantized_average_pool,
     export=_export_average_pool,
+    operands=_UNARY,
+    traits=Trait.COSTLY,
+    decompose=_decompose_average_pool,
 )
 
 
@@ -295,18 +337,15 @@ def _quantized_softmax(
     )
 
 
-def _export_softmax(w: Writer, *operands: Value, axis: int) -> Value:
-    x, x_scale, x_zero, scale, zero_point = operands
-    if not w.exact:
-        real = w.emit(SOFTMAX, write_dequantize(w, x, x_scale, x_zero), axis=axis, log=False)
-        return write_quantize(w, real, scale, zero_point)
+def _decompose_softmax(w: Builder, *operands: Value, axis: int) -> Value:
+    x, x_scale, _, scale, zero_point = operands
     room = w.div(float(np.finfo(FLOAT32).max), w.cast(w.dim(x, axis), FLOAT32))
     headroom = w.cast(w.cast(w.emit(LOG, w.cast(room, FLOAT64)), FLOAT32), FLOAT64)
     step = w.cast(x_scale, FLOAT64)
     lift = w.div(w.clamp(w.sub(headroom, 5), 0), step)
     table = w.emit(EXP, w.mul(w.sub(lift, w.constant(np.arange(256), FLOAT64)), step))
     codes = w.cast(x, INT32)
-    top = w.emit(REDUCE, codes, w.sizes([axis]), kind=Reduction.MAX, keepdims=True)
+    top = w.reduce(codes, Reduction.MAX, [axis], keepdims=True)
     powers = w.gather(w.cast(table, FLOAT32), w.sub(top, codes), 0)
     running = w.emit(
         CUMULATE, powers, w.constant(axis, INT64), product=False, exclusive=False, reverse=False
@@ -317,5 +356,10 @@ def _export_softmax(w: Writer, *operands: Value, axis: int) -> Value:
 
 
 QUANTIZED_SOFTMAX = Primitive(
-    "quantized_softmax", _softmax_type, _quantized_softmax, export=_export_softmax
+    "quantized_softmax",
+    _softmax_type,
+    _quantized_softmax,
+    export=_as_qdq(lambda b, x, axis: b.emit(SOFTMAX, x, axis=axis, log=False)),
+    operands=_UNARY,
+    decompose=_decompose_softmax,
 )

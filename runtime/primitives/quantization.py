@@ -3,6 +3,7 @@
 import numpy as np
 
 from quantir.runtime.errors import ModelError
+from quantir.runtime.ir.builder import Builder
 from quantir.runtime.ir.dtypes import (
     EIGHT_BIT,
     FLOAT8_E8M0,
@@ -18,9 +19,10 @@ from quantir.runtime.ir.dtypes import (
     is_float,
     is_integer,
     widened,
+    working_type,
 )
 from quantir.runtime.ir.graph import Value
-from quantir.runtime.ir.primitive import Primitive, check_dtype, common_dtype
+from quantir.runtime.ir.primitive import Primitive, Trait, check_dtype, common_dtype
 from quantir.runtime.ir.types import (
     TensorType,
     check_broadcasts_to,
@@ -32,7 +34,7 @@ from quantir.runtime.ir.writer import Writer, as_node
 from quantir.runtime.primitives.casting import convert, saturating_convert
 from quantir.runtime.primitives.elementwise import ABS, ROUND
 from quantir.runtime.primitives.layouts import Blocks, aligned, from_broadcast, to_onnx_layout
-from quantir.runtime.primitives.reduction import REDUCE, Reduction
+from quantir.runtime.primitives.reduction import Reduction
 from quantir.runtime.primitives.shaping import PAD, PadMode
 
 
@@ -99,19 +101,22 @@ def spread(parameter: Array, shape: tuple[int, ...], blocks: Blocks) -> Array:
 
 
 def _quantize_type(
-    x: Value, scale: Value, zero_point: Value, *, blocks: Blocks, saturate: bool
-) -> TensorType:
-    _check_parameters(x, scale, zero_point, blocks)
-    common_dtype(x, scale)
-    codes = zero_point.dtype
+    x: Value, y_scale: Value, y_zero_point: Value, *, blocks: Blocks, saturate: bool,
+    fixed: bool = False,
+) -> TensorType:  # fmt: skip
+    """`fixed` marks a part of one operator's formula, which QDQ fusion must leave as it is."""
+    _check_parameters(x, y_scale, y_zero_point, blocks)
+    common_dtype(x, y_scale)
+    codes = y_zero_point.dtype
     if not _is_code(codes):
         raise ModelError(f"cannot quantize to type {codes}")
     return TensorType(codes, x.shape)
 
 
 def quantize(
-    x: Array, scale: Array, zero_point: Array, *, blocks: Blocks = (), saturate: bool = True
-) -> Array:
+    x: Array, scale: Array, zero_point: Array, *, blocks: Blocks = (), saturate: bool = True,
+    **_: bool,
+) -> Array:  # fmt: skip
     """A true division in the type of `x`: multiplying by the reciprocal would move ties."""
     scaled = widened(np.asarray(x / spread(scale, x.shape, blocks)))
     offset = spread(zero_point, x.shape, blocks)
@@ -124,7 +129,14 @@ def quantize(
 
 
 def _export_quantize(
-    w: Writer, x: Value, scale: Value, zero_point: Value, *, blocks: Blocks, saturate: bool
+    w: Writer,
+    x: Value,
+    scale: Value,
+    zero_point: Value,
+    *,
+    blocks: Blocks,
+    saturate: bool,
+    **_: bool,
 ) -> Value:
     if x.dtype == FLOAT64 and is_integer(zero_point.dtype):  # which QuantizeLinear does not take
         x = w.cast(w.emit(ROUND, w.div(x, aligned(w, scale, x, blocks))), FLOAT32)
@@ -137,29 +149,35 @@ def _export_quantize(
     )  # fmt: skip
 
 
-def write_quantize(w: Writer, x: Value, scale: Value, zero_point: Value) -> Value:
+def write_quantize(b: Builder, x: Value, scale: Value, zero_point: Value) -> Value:
     """`quantize` with parameters that broadcast against `x`."""
-    scale, zero_point, blocks = from_broadcast(w, x, scale, zero_point)
-    return w.emit(QUANTIZE, x, scale, zero_point, blocks=blocks, saturate=True)
+    scale, zero_point, blocks = from_broadcast(b, x, scale, zero_point)
+    return b.emit(QUANTIZE, x, scale, zero_point, blocks=blocks, saturate=True)
 
 
-def write_rounding(w: Writer, scaled: Value, zero_point: Value) -> Value:
+def write_rounding(b: Builder, scaled: Value, zero_point: Value) -> Value:
     """`round_and_saturate`."""
-    return write_quantize(w, scaled, w.like(1, scaled), zero_point)
+    return write_quantize(b, scaled, b.like(1, scaled), zero_point)
 
 
-QUANTIZE = Primitive("quantize", _quantize_type, quantize, export=_export_quantize)
+QUANTIZE = Primitive(
+    "quantize", _quantize_type, quantize, export=_export_quantize, traits=Trait.CONVERTS
+)
 
 
-def _dequantize_type(x: Value, scale: Value, zero_point: Value, *, blocks: Blocks) -> TensorType:
-    _check_parameters(x, scale, zero_point, blocks)
-    codes = common_dtype(x, zero_point)
+def _dequantize_type(
+    x: Value, x_scale: Value, x_zero_point: Value, *, blocks: Blocks, fixed: bool = False
+) -> TensorType:
+    _check_parameters(x, x_scale, x_zero_point, blocks)
+    codes = common_dtype(x, x_zero_point)
     if codes != INT32 and not _is_code(codes):
         raise ModelError(f"cannot dequantize from type {codes}")
-    return TensorType(scale.dtype, x.shape)
+    return TensorType(x_scale.dtype, x.shape)
 
 
-def dequantize(x: Array, scale: Array, zero_point: Array, *, blocks: Blocks = ()) -> Array:
+def dequantize(
+    x: Array, scale: Array, zero_point: Array, *, blocks: Blocks = (), **_: bool
+) -> Array:
     """Subtract exactly, multiply once in at least float32, and round to the scale's type."""
     factor = widened(scale)
     exact = INT64 if x.dtype == INT32 else factor.dtype
@@ -173,11 +191,11 @@ def dequantize(x: Array, scale: Array, zero_point: Array, *, blocks: Blocks = ()
 
 
 def _export_dequantize(
-    w: Writer, x: Value, scale: Value, zero_point: Value, *, blocks: Blocks
+    w: Writer, x: Value, scale: Value, zero_point: Value, *, blocks: Blocks, **_: bool
 ) -> Value:
     centered = zero_point.constant is not None and not widened(zero_point.constant).any()
     if scale.dtype == FLOAT64 or (x.dtype == INT32 and not centered):  # not in DequantizeLinear
-        wide = FLOAT64 if scale.dtype == FLOAT64 else FLOAT32
+        wide = working_type(scale.dtype)
         offset = aligned(w, w.cast(zero_point, FLOAT64), x, blocks)
         steps = w.cast(w.sub(w.cast(x, FLOAT64), offset), wide)
         return w.cast(w.mul(steps, aligned(w, w.cast(scale, wide), x, blocks)), scale.dtype)
@@ -186,15 +204,20 @@ def _export_dequantize(
     return w.node("DequantizeLinear", x, scale, None if omitted else zero_point, **layout)
 
 
-def write_dequantize(w: Writer, x: Value, scale: Value, zero_point: Value) -> Value:
+def write_dequantize(b: Builder, x: Value, scale: Value, zero_point: Value) -> Value:
     """`dequantize` with parameters that broadcast against `x`."""
-    scale, zero_point, blocks = from_broadcast(w, x, scale, zero_point)
-    return w.emit(DEQUANTIZE, x, scale, zero_point, blocks=blocks)
+    scale, zero_point, blocks = from_broadcast(b, x, scale, zero_point)
+    return b.emit(DEQUANTIZE, x, scale, zero_point, blocks=blocks)
 
 
 # Never folded: that would quadruple a weight's memory and hide the pattern that fusion looks for.
 DEQUANTIZE = Primitive(
-    "dequantize", _dequantize_type, dequantize, foldable=False, export=_export_dequantize
+    "dequantize",
+    _dequantize_type,
+    dequantize,
+    foldable=False,
+    export=_export_dequantize,
+    traits=Trait.CONVERTS,
 )
 
 
@@ -211,24 +234,35 @@ def dynamic_quantize(x: Array) -> tuple[Array, Array, Array]:
     return quantize(x, scale, zero_point), scale, zero_point
 
 
+def _decompose_dynamic_quantize(b: Builder, x: Value) -> tuple[Value, Value, Value]:
+    numbers = b.where(b.equal(x, x), x, 0)
+    low = b.clamp(b.reduce(numbers, Reduction.MIN), None, 0)
+    high = b.clamp(b.reduce(numbers, Reduction.MAX), 0)
+    scale = b.where(b.equal(high, low), b.like(1, x), b.div(b.sub(high, low), 255))
+    zero_point = b.quantize(b.mul(low, -1), scale, b.constant(0, UINT8))
+    return b.quantize(x, scale, zero_point), scale, zero_point
+
+
 DYNAMIC_QUANTIZE = Primitive(
     "dynamic_quantize",
     _dynamic_quantize_type,
     dynamic_quantize,
     export=as_node("DynamicQuantizeLinear"),
+    traits=Trait.CONVERTS,
+    decompose=_decompose_dynamic_quantize,
 )
 
 
 def _requantize_type(
-    sums: Value, a_scale: Value, b_scale: Value, scale: Value, zero_point: Value
+    sums: Value, x_scale: Value, w_scale: Value, y_scale: Value, y_zero_point: Value
 ) -> TensorType:
     check_dtype(sums, [INT32], "the accumulator")
-    check_dtype(zero_point, EIGHT_BIT, "the output's zero point")
-    check_broadcasts_to(zero_point.shape, sums.shape, "the output's zero point")
-    for factor in (a_scale, b_scale, scale):
+    check_dtype(y_zero_point, EIGHT_BIT, "the output's zero point")
+    check_broadcasts_to(y_zero_point.shape, sums.shape, "the output's zero point")
+    for factor in (x_scale, w_scale, y_scale):
         check_dtype(factor, [FLOAT32], "a scale")
         check_broadcasts_to(factor.shape, sums.shape, "a scale")
-    return TensorType(zero_point.dtype, sums.shape)
+    return TensorType(y_zero_point.dtype, sums.shape)
 
 
 def requantize(
@@ -240,14 +274,20 @@ def requantize(
     return round_and_saturate(scaled, zero_point, zero_point.dtype)
 
 
-def _export_requantize(
-    w: Writer, sums: Value, a_scale: Value, b_scale: Value, scale: Value, zero_point: Value
+def _decompose_requantize(
+    b: Builder, sums: Value, a_scale: Value, b_scale: Value, scale: Value, zero_point: Value
 ) -> Value:
-    factor = w.div(w.mul(a_scale, b_scale), scale)
-    return write_rounding(w, w.mul(w.cast(sums, FLOAT32), factor), zero_point)
+    factor = b.div(b.mul(a_scale, b_scale), scale)
+    return write_rounding(b, b.mul(b.cast(sums, FLOAT32), factor), zero_point)
 
 
-REQUANTIZE = Primitive("requantize", _requantize_type, requantize, export=_export_requantize)
+REQUANTIZE = Primitive(
+    "requantize",
+    _requantize_type,
+    requantize,
+    decompose=_decompose_requantize,
+    traits=Trait.CONVERTS,
+)
 
 
 def _round_blocks_type(x: Value, *, block: int) -> TensorType:
@@ -268,21 +308,21 @@ def _round_blocks(x: Array, *, block: int) -> Array:
     return np.asarray(np.rint(x * inverse) * (peaks / np.float32(127)))
 
 
-def _export_round_blocks(w: Writer, x: Value, *, block: int) -> Value:
-    leading, length = w.shape(x, 0, -1), w.dim(x, -1)
-    count = w.div(w.add(length, block - 1), block)
-    filler = w.sub(w.mul(count, block), length)
-    pads = w.sizes([*[0] * (2 * x.rank - 1), filler])
-    whole = w.emit(PAD, x, pads, w.like(0, x), mode=PadMode.CONSTANT)
-    rows = w.reshape(whole, [leading, count, block])
-    peaks = w.emit(REDUCE, w.emit(ABS, rows), w.sizes([-1]), kind=Reduction.MAX, keepdims=True)
-    inverse = w.div(127, peaks)
-    inverse = w.where(w.less(inverse, np.inf), inverse, 0)
-    rounded = w.mul(w.emit(ROUND, w.mul(rows, inverse)), w.div(peaks, 127))
-    joined = w.reshape(rounded, [leading, w.mul(count, block)])
-    return joined if filler.scalar() == 0 else w.slice(joined, -1, 0, length)
+def _decompose_round_blocks(b: Builder, x: Value, *, block: int) -> Value:
+    leading, length = b.shape(x, 0, -1), b.dim(x, -1)
+    count = b.div(b.add(length, block - 1), block)
+    filler = b.sub(b.mul(count, block), length)
+    pads = b.sizes([*[0] * (2 * x.rank - 1), filler])
+    whole = b.emit(PAD, x, pads, b.like(0, x), mode=PadMode.CONSTANT)
+    rows = b.reshape(whole, [leading, count, block])
+    peaks = b.reduce(b.emit(ABS, rows), Reduction.MAX, [-1], keepdims=True)
+    inverse = b.div(127, peaks)
+    inverse = b.where(b.less(inverse, np.inf), inverse, 0)
+    rounded = b.mul(b.emit(ROUND, b.mul(rows, inverse)), b.div(peaks, 127))
+    joined = b.reshape(rounded, [leading, b.mul(count, block)])
+    return joined if filler.scalar() == 0 else b.slice(joined, -1, 0, length)
 
 
 ROUND_BLOCKS = Primitive(
-    "round_blocks", _round_blocks_type, _round_blocks, export=_export_round_blocks
+    "round_blocks", _round_blocks_type, _round_blocks, decompose=_decompose_round_blocks
 )

@@ -28,7 +28,7 @@ def _export_random(w: Writer, shape: Value, *, normal: bool, seed: int | None) -
 
 RANDOM = Primitive(
     "random",
-    lambda shape, normal, seed: TensorType(FLOAT64, as_shape(shape)),
+    lambda shape, *, normal, seed: TensorType(FLOAT64, as_shape(shape)),
     _random,
     foldable=False,
     deterministic=False,

@@ -6,8 +6,8 @@ from enum import Enum
 import numpy as np
 
 from quantir.runtime.errors import InputError
+from quantir.runtime.ir.builder import Builder
 from quantir.runtime.ir.dtypes import (
-    FLOAT32,
     FLOAT64,
     FLOAT_TYPES,
     INT64,
@@ -16,6 +16,7 @@ from quantir.runtime.ir.dtypes import (
     is_integer,
     value_range,
     widened,
+    working_type,
 )
 from quantir.runtime.ir.graph import Value
 from quantir.runtime.ir.primitive import Primitive, check_dtype, check_rank
@@ -29,7 +30,7 @@ from quantir.runtime.ir.types import (
     with_dim,
 )
 from quantir.runtime.ir.writer import Writer
-from quantir.runtime.primitives.elementwise import SQRT
+from quantir.runtime.primitives.elementwise import EXP, SQRT
 from quantir.runtime.primitives.shaping import check_vector
 
 
@@ -133,7 +134,7 @@ def _export_arg_extreme(
 
 ARG_EXTREME = Primitive(
     "arg_extreme",
-    lambda x, axis, largest, last, keepdims: TensorType(
+    lambda x, *, axis, largest, last, keepdims: TensorType(
         INT64, reduced_shape(x.shape, (axis,), keepdims)
     ),
     _arg_extreme,
@@ -169,7 +170,9 @@ def _export_top_k(w: Writer, x: Value, k: Value, *, axis: int, largest: bool) ->
 TOP_K = Primitive("top_k", _top_k_type, _top_k, export=_export_top_k)
 
 
-def _cumulate_type(x: Value, axis: Value, **_: bool) -> TensorType:
+def _cumulate_type(
+    x: Value, axis: Value, *, product: bool, exclusive: bool, reverse: bool
+) -> TensorType:
     check_dtype(axis, [INT64], "the axis")
     check_rank(axis, 0, "the axis")
     return x.type
@@ -213,11 +216,20 @@ def softmax(x: Array, *, axis: int, log: bool = False) -> Array:
     return result.astype(x.dtype, copy=False)
 
 
+def _decompose_softmax(b: Builder, x: Value, *, axis: int, log: bool) -> Value | None:
+    if log:  # its definition needs log1p
+        return None
+    wide = b.cast(x, working_type(x.dtype))
+    powers = b.emit(EXP, b.sub(wide, b.reduce(wide, Reduction.MAX, [axis], keepdims=True)))
+    return b.cast(b.div(powers, b.reduce(powers, Reduction.SUM, [axis], keepdims=True)), x.dtype)
+
+
 SOFTMAX = Primitive(
     "softmax",
     _softmax_type,
     softmax,
     export=lambda w, x, axis, log: w.node("LogSoftmax" if log else "Softmax", x, axis=axis),
+    decompose=_decompose_softmax,
 )
 
 
@@ -237,15 +249,17 @@ def _normalize(x: Array, *, axes: Ints, epsilon: float, center: bool) -> Array:
     return np.asarray(wide / deviation, x.dtype)
 
 
-def _export_normalize(w: Writer, x: Value, *, axes: Ints, epsilon: float, center: bool) -> Value:
+def _decompose_normalize(
+    b: Builder, x: Value, *, axes: Ints, epsilon: float, center: bool
+) -> Value:
     def mean(values: Value) -> Value:
-        return w.emit(REDUCE, values, w.sizes(axes), kind=Reduction.MEAN, keepdims=True)
+        return b.reduce(values, Reduction.MEAN, axes, keepdims=True)
 
-    wide = x if x.dtype == FLOAT64 else w.cast(x, FLOAT32)
+    wide = b.cast(x, working_type(x.dtype))
     if center:
-        wide = w.sub(wide, mean(wide))
-    deviation = w.emit(SQRT, w.add(mean(w.mul(wide, wide)), epsilon))
-    return w.cast(w.div(wide, deviation), x.dtype)
+        wide = b.sub(wide, mean(wide))
+    deviation = b.emit(SQRT, b.add(mean(b.mul(wide, wide)), epsilon))
+    return b.cast(b.div(wide, deviation), x.dtype)
 
 
-NORMALIZE = Primitive("normalize", _normalize_type, _normalize, export=_export_normalize)
+NORMALIZE = Primitive("normalize", _normalize_type, _normalize, decompose=_decompose_normalize)

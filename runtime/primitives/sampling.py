@@ -8,7 +8,7 @@ import numpy as np
 from quantir.runtime.errors import InputError, check_choice
 from quantir.runtime.ir.dtypes import FLOAT64, FLOAT_TYPES, INT64, Array, is_float, widened
 from quantir.runtime.ir.graph import Value
-from quantir.runtime.ir.primitive import Primitive, check_dtype, check_rank
+from quantir.runtime.ir.primitive import Primitive, Trait, check_dtype, check_rank
 from quantir.runtime.ir.types import TensorType, equal_dim
 from quantir.runtime.ir.writer import as_node
 from quantir.runtime.limits import reserve
@@ -91,5 +91,9 @@ def _grid_sample(
 
 
 GRID_SAMPLE = Primitive(
-    "grid_sample", _grid_sample_type, _grid_sample, export=as_node("GridSample", since=20)
+    "grid_sample",
+    _grid_sample_type,
+    _grid_sample,
+    export=as_node("GridSample", since=20),
+    traits=Trait.COSTLY,
 )

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from enum import Enum
 from typing import Any
@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 
 from quantir.runtime.errors import NUMERIC_ERRORS, InputError, ModelError, QuantirError
+from quantir.runtime.ir.builder import Builder
 from quantir.runtime.ir.dtypes import INDEX_TYPES, INT64, Array, is_integer, widened
 from quantir.runtime.ir.graph import MAX_TRACKED, Value
-from quantir.runtime.ir.primitive import Primitive, check_dtype, check_rank, common_dtype
+from quantir.runtime.ir.primitive import Primitive, Trait, check_dtype, check_rank, common_dtype
 from quantir.runtime.ir.types import (
     Dim,
     Ints,
@@ -83,6 +84,7 @@ SHAPE = Primitive(
     lambda x: np.array(x.shape, INT64),
     track=lambda x: None if x.shape is None else np.array(x.shape, object),
     export=as_node("Shape"),
+    traits=Trait.MOVES,
 )
 
 
@@ -152,7 +154,12 @@ def _export_reshape(w: Writer, x: Value, shape: Value, *, copy_zeros: bool) -> V
 
 
 RESHAPE = Primitive(
-    "reshape", _reshape_type, _reshape, track=rearranging(_reshape), export=_export_reshape
+    "reshape",
+    _reshape_type,
+    _reshape,
+    track=rearranging(_reshape),
+    export=_export_reshape,
+    traits=Trait.REARRANGES,
 )
 
 
@@ -176,14 +183,27 @@ def _squeeze(x: Array, axes: Array | None = None) -> Array:
     return x.squeeze(removed)
 
 
+def _decompose_squeeze(b: Builder, x: Value, axes: Value | None = None) -> Value | None:
+    if x.shape is None or axes is None or (listed := axes.ints()) is None:
+        return None
+    removed = normalize_axes(listed, x.rank)
+    return b.reshape(x, [b.dim(x, axis) for axis in range(x.rank) if axis not in removed])
+
+
 SQUEEZE = Primitive(
-    "squeeze", _squeeze_type, _squeeze, track=rearranging(_squeeze), export=as_node("Squeeze")
+    "squeeze",
+    _squeeze_type,
+    _squeeze,
+    track=rearranging(_squeeze),
+    export=as_node("Squeeze"),
+    traits=Trait.REARRANGES | Trait.VIEW,
+    decompose=_decompose_squeeze,
 )
 
 
-def _with_ones(shape: Shape, axes: Ints) -> list[Any]:
+def _with_ones(shape: Iterable[Any], axes: Ints) -> list[Any]:
     dims = list(shape)
-    for axis in sorted(normalize_axes(axes, len(shape) + len(axes))):
+    for axis in sorted(normalize_axes(axes, len(dims) + len(axes))):
         dims.insert(axis, 1)
     return dims
 
@@ -199,12 +219,20 @@ def _unsqueeze(x: Array, axes: Array) -> Array:
     return x.reshape(_with_ones(x.shape, axes.tolist()))
 
 
+def _decompose_unsqueeze(b: Builder, x: Value, axes: Value) -> Value | None:
+    if x.shape is None or (listed := axes.ints()) is None:
+        return None
+    return b.reshape(x, _with_ones([b.dim(x, axis) for axis in range(x.rank)], listed))
+
+
 UNSQUEEZE = Primitive(
     "unsqueeze",
     _unsqueeze_type,
     _unsqueeze,
     track=rearranging(_unsqueeze),
     export=as_node("Unsqueeze"),
+    traits=Trait.REARRANGES | Trait.VIEW,
+    decompose=_decompose_unsqueeze,
 )
 
 
@@ -221,7 +249,11 @@ def _export_transpose(w: Writer, x: Value, *, perm: Ints) -> Value:
 
 # A view: this is how a channels-last array travels through a channels-first graph without copies.
 TRANSPOSE = Primitive(
-    "transpose", _transpose_type, lambda x, perm: x.transpose(perm), export=_export_transpose
+    "transpose",
+    _transpose_type,
+    lambda x, perm: x.transpose(perm),
+    export=_export_transpose,
+    traits=Trait.REARRANGES | Trait.VIEW,
 )
 
 
@@ -243,7 +275,9 @@ def _export_broadcast(w: Writer, x: Value, shape: Value) -> Value:
     return x if idle else w.node("Expand", x, shape)
 
 
-BROADCAST = Primitive("broadcast", _broadcast_type, _broadcast, export=_export_broadcast)
+BROADCAST = Primitive(
+    "broadcast", _broadcast_type, _broadcast, export=_export_broadcast, traits=Trait.SELECTS
+)
 
 
 def _concat_type(*parts: Value, axis: int) -> TensorType:
@@ -266,7 +300,12 @@ def _concat(*parts: Array, axis: int) -> Array:
 
 
 CONCAT = Primitive(
-    "concat", _concat_type, _concat, track=rearranging(_concat, None), export=as_node("Concat")
+    "concat",
+    _concat_type,
+    _concat,
+    track=rearranging(_concat, None),
+    export=as_node("Concat"),
+    traits=Trait.MOVES,
 )
 
 
@@ -300,7 +339,14 @@ def _slice(x: Array, starts: Array, ends: Array, axes: Array, steps: Array) -> A
     return np.asarray(x[tuple(index)])
 
 
-SLICE = Primitive("slice", _slice_type, _slice, track=rearranging(_slice), export=as_node("Slice"))
+SLICE = Primitive(
+    "slice",
+    _slice_type,
+    _slice,
+    track=rearranging(_slice),
+    export=as_node("Slice"),
+    traits=Trait.SELECTS | Trait.VIEW,
+)
 
 
 class PadMode(Enum):
@@ -358,7 +404,7 @@ def _export_pad(w: Writer, x: Value, pads: Value, fill: Value, *, mode: PadMode)
     return w.node("Pad", x, pads, fill, since=19 if mode is PadMode.WRAP else 0, mode=mode.value)
 
 
-PAD = Primitive("pad", _pad_type, _pad, export=_export_pad)
+PAD = Primitive("pad", _pad_type, _pad, export=_export_pad, traits=Trait.MOVES)
 
 
 def _tile_type(x: Value, repeats: Value) -> TensorType:
@@ -377,7 +423,24 @@ def _tile(x: Array, repeats: Array) -> Array:
     return np.tile(x, repeats.tolist())
 
 
-TILE = Primitive("tile", _tile_type, _tile, export=as_node("Tile"))
+def _decompose_tile(b: Builder, x: Value, repeats: Value) -> Value:
+    for axis in range(x.rank):
+        count = b.gather(repeats, axis, 0)
+        copies = b.broadcast(b.unsqueeze(x, [axis]), [count, b.shape(x, axis)])
+        x = b.reshape(
+            copies, [b.shape(x, 0, axis), b.mul(count, b.dim(x, axis)), b.shape(x, axis + 1)]
+        )
+    return x
+
+
+TILE = Primitive(
+    "tile",
+    _tile_type,
+    _tile,
+    export=as_node("Tile"),
+    traits=Trait.SELECTS,
+    decompose=_decompose_tile,
+)
 
 
 def _range_length(start: Array, limit: Array, delta: Array) -> int:

@@ -16,7 +16,7 @@ from quantir.runtime.ir.uses import needed_ops
 
 def quantir_dump(source, inputs, **options):
     model = quantir.load(source, **options)
-    return model._returning(every_tensor(model._whole_graph)).run(inputs)
+    return model.dump(inputs)
 
 
 def onnxruntime_dump(source, inputs):

@@ -73,6 +73,7 @@ def contrib_operators():
         ("QEmbedLayerNormalization", [ids, ids, *tables, ids, *[pair[0]] * 5, *[pair[1]] * 5], {}),
         ("QLinearGlobalAveragePool", [codes, *pair, *pair], {}),
         ("QLinearReduceMean", [codes, *pair, *pair], {"axes": [1], "keepdims": 0}),
+        ("QLinearSoftmax", [codes, *pair, np.float32(1 / 256), pair[1]], {"opset": 13}),
         ("QLinearWhere", [x > 0, codes, *pair, codes, *pair, *s.parameters(np.uint8)], {}),
         ("RotaryEmbedding", [x, ids.astype(np.int64), table, table], {"num_heads": 4}),
         ("SkipLayerNormalization", [x, x, gain, gain, gain], {}),

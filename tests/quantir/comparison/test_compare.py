@@ -12,6 +12,7 @@ from quantir.importer.passes.integer_products import Product
 from quantir.op_converters.registry import MICROSOFT, Converter, all_converters
 from quantir.runtime.engine import Engine
 from quantir.runtime.interpreter import Interpreter
+from quantir.runtime.ir.patterns import rule
 from quantir.runtime.plan.prepared import prepared_weights
 from tests.support import digits
 from tests.support.chips import quantir_dump
@@ -122,8 +123,9 @@ def test_a_wrong_fusion_is_caught(qdq, monkeypatch):
 
 
 def test_a_wrong_kernel_is_caught(monkeypatch, tmp_path):
-    def off_by_one(op, uses):
-        step = prepared_weights(op, uses) if op.origin.name == "conv2_quant" else None
+    @rule(prepared_weights.pattern)
+    def off_by_one(match):
+        step = prepared_weights.action(match) if match.root.origin.name == "conv2_quant" else None
         return step and replace(step, function=lambda *arrays: step.function(*arrays) + 1)
 
     monkeypatch.setattr(Engine, "compile", lambda self, graph: Interpreter(graph, [off_by_one]))

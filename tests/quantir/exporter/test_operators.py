@@ -27,7 +27,7 @@ with warnings.catch_warnings():
 def test_every_primitive_has_an_export_rule():
     primitives = [value for value in vars(p).values() if isinstance(value, Primitive)]
     assert len(primitives) > 90
-    assert [primitive for primitive in primitives if primitive.export is None] == []
+    assert [each for each in primitives if not (each.export or each.decompose)] == []
 
 
 def test_onnx_node_tests_survive_export_and_import():

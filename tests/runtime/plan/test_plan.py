@@ -7,6 +7,7 @@ import quantir
 from quantir.runtime import primitives as p
 from quantir.runtime.interpreter import Interpreter
 from quantir.runtime.ir.builder import Builder
+from quantir.runtime.ir.patterns import rule
 from quantir.runtime.plan.prepared import NUMPY_RULES
 from quantir.runtime.plan.steps import Step
 from tests.support.models import assert_identical
@@ -19,13 +20,14 @@ def test_an_intermediate_is_freed_after_its_last_use():
         y = b.emit(p.NEG, y)
     made, alive = [], []
 
-    def watched(op, uses):
+    @rule(p.NEG())
+    def watched(match):
         def negate(x):
             alive.append(sum(reference() is not None for reference in made))
             made.append(weakref.ref(result := -x))
             return result
 
-        return Step("watched", (op,), op.inputs, negate)
+        return Step("watched", match.ops, match.root.inputs, negate)
 
     Interpreter(b.finish({"y": y}), [watched])([np.ones(4, np.float32)])
     assert alive == [0, 1, 1, 1, 1]

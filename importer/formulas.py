@@ -1,0 +1,39 @@
+"""Keeps QDQ fusion out of the formula of a single operator."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from quantir.runtime import primitives as p
+from quantir.runtime.ir.graph import Graph, Op
+from quantir.runtime.ir.primitive import Trait
+from quantir.runtime.ir.quantized import CLAMP, LONGEST_TRACE, REARRANGEMENT
+from quantir.runtime.ir.uses import Uses
+
+
+def mark_formula(ops: Sequence[Op]) -> Sequence[Op]:
+    """One converter's operations, with `fixed` set where they compute on their own codes.
+
+    A `dequantize` that only gives the node's result stays free, and so does a `quantize` of its
+    input: those are the edges of a QDQ group.
+    """
+    if not any(op.primitive in (p.QUANTIZE, p.DEQUANTIZE) or op.subgraphs() for op in ops):
+        return ops
+    uses = Uses(Graph((), tuple(ops), ()))
+    fixed = {
+        uses.made_by(REARRANGEMENT.trace(value, uses, LONGEST_TRACE)[0], p.DEQUANTIZE)
+        for op in ops
+        if Trait.REARRANGES not in op.primitive.traits
+        for value in op.inputs
+    }
+    for op in ops:
+        if op.primitive is p.QUANTIZE:
+            inside = CLAMP.trace(op["x"], uses, LONGEST_TRACE)[0] in uses.producers
+            fixed.add(op if inside else None)
+
+    def marked(op: Op) -> Op:
+        nested = {k: replace(g, ops=tuple(mark_formula(g.ops))) for k, g in op.subgraphs().items()}
+        return replace(
+            op, attributes={**op.attributes, **({"fixed": True} if op in fixed else nested)}
+        )
+
+    return list(map(marked, ops))

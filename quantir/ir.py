@@ -1,0 +1,97 @@
+"""The typed IR, and the tools to write a pass or a back end on it. See docs/writing-a-pass.md."""
+
+from collections.abc import Container, Iterator
+from contextlib import suppress
+from typing import Any
+
+from quantir.importer.passes.dead_code import remove_dead_code
+from quantir.runtime import primitives
+from quantir.runtime.errors import UnsupportedError
+from quantir.runtime.ir import rewriting
+from quantir.runtime.ir.builder import Builder
+from quantir.runtime.ir.graph import Graph, Op, Origin, Value
+from quantir.runtime.ir.partitioning import partition
+from quantir.runtime.ir.patterns import (
+    Match,
+    NoMatchError,
+    Pattern,
+    Rule,
+    constant,
+    operation,
+    rule,
+    scalar,
+)
+from quantir.runtime.ir.primitive import Primitive, Trait
+from quantir.runtime.ir.quantized import Quantized, quantized
+from quantir.runtime.ir.types import TensorType
+from quantir.runtime.ir.uses import Uses
+from quantir.runtime.ir.verifier import verify
+
+__all__ = [
+    "Builder",
+    "Graph",
+    "Match",
+    "NoMatchError",
+    "Op",
+    "Origin",
+    "Pattern",
+    "Primitive",
+    "Quantized",
+    "Rule",
+    "TensorType",
+    "Trait",
+    "Uses",
+    "Value",
+    "constant",
+    "decompose",
+    "match",
+    "operation",
+    "partition",
+    "primitives",
+    "quantized",
+    "rewrite",
+    "rule",
+    "scalar",
+    "verify",
+]
+
+
+def match(graph: Graph, pattern: Pattern) -> list[Match]:
+    """Every match, in the order of their last operations, those of nested graphs included."""
+    return list(_matches(graph, pattern))
+
+
+def _matches(graph: Graph, pattern: Pattern) -> Iterator[Match]:
+    uses = Uses(graph)
+    for op in graph.ops:
+        for nested in op.subgraphs().values():
+            yield from _matches(nested, pattern)
+        if found := pattern.match(op, uses):
+            yield found
+
+
+def rewrite(graph: Graph, *rules: rewriting.Rewrite) -> Graph:
+    """A new, verified graph, in which each operation has met the first rule that accepts it.
+
+    A rule's action takes a `Builder` and the match, and gives what replaces the results of the
+    match's last operation. That inherits their tensor names. What is then unused is removed.
+    """
+    rewritten = rewriting.rewrite(graph, rules)
+    verify(rewritten)
+    return remove_dead_code(rewritten)
+
+
+def decompose(graph: Graph, keep: Container[Primitive] = ()) -> Graph:
+    """Say each composite primitive in core ones, unless it is among those to `keep`."""
+
+    @rule(operation())
+    def simpler(b: Builder, found: Match) -> Any:
+        op = found.root
+        if op.primitive.decompose and op.primitive not in keep:
+            with suppress(UnsupportedError):  # it needs a rank that is not known
+                return op.primitive.decompose(b, *op.inputs, **op.attributes)
+        return None
+
+    while (decomposed := rewriting.rewrite(graph, [simpler])) is not graph:
+        graph = remove_dead_code(decomposed)
+    return graph

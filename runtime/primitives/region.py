@@ -1,0 +1,44 @@
+"""A part of a graph that is handed to someone else's function."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from quantir.runtime.errors import ModelError
+from quantir.runtime.ir.dtypes import Array
+from quantir.runtime.ir.graph import Graph, Value
+from quantir.runtime.ir.primitive import Primitive, Trait
+from quantir.runtime.ir.types import TensorType, shapes_conflict
+from quantir.runtime.primitives.control import Compiled
+
+
+def _region_type(
+    *inputs: Value, body: Graph, function: Callable[..., Any] | None
+) -> tuple[TensorType, ...]:
+    if len(inputs) != len(body.inputs) or any(
+        given.dtype != taken.dtype or shapes_conflict(given.shape, taken.shape)
+        for given, taken in zip(inputs, body.inputs, strict=True)
+    ):
+        raise ModelError("the operands do not match the region's inputs")
+    return tuple(value.type for value in body.outputs)
+
+
+def _region(
+    *inputs: Array, body: Compiled, function: Callable[..., Any] | None
+) -> tuple[Array, ...]:
+    if function is None:
+        return tuple(body(inputs))
+    # A driver may write into what it is given, and may reuse the buffers that it returns.
+    results = function(*(np.array(x, order="C") for x in inputs))
+    return tuple(map(np.array, results if isinstance(results, tuple | list) else [results]))
+
+
+REGION = Primitive(
+    "region",
+    _region_type,
+    _region,
+    foldable=False,
+    traits=Trait.MOVES,
+    export=lambda w, *inputs, body, function: w.inline(body, inputs),
+)

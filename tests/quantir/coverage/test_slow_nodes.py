@@ -1,0 +1,54 @@
+"""`check` and `--profile` name the nodes that fall off a fast path, with the reason."""
+
+import numpy as np
+import onnx
+import pytest
+from onnx import helper
+
+import quantir
+from quantir.cli.main import main
+from tests.support import digits
+from tests.support.models import Case, make_model
+
+X, SCALES = np.ones((1, 256), np.float32), np.ones((128, 8), np.float32)
+CODES, SIZES = np.ones((128, 8, 16), np.uint8), {"K": 256, "N": 128, "block_size": 32}
+NBITS = "com.microsoft.MatMulNBits"
+
+
+def slow(model):
+    return {node.node: node.slow for node in quantir.check(model).nodes if node.slow}
+
+
+def attention(*outputs):
+    nodes = [
+        helper.make_node("MatMul", ["q", "q"], ["scores"]),
+        helper.make_node("Softmax", ["scores"], ["weights"]),
+        helper.make_node("MatMul", ["weights", "q"], ["y"], "node"),
+    ]
+    return make_model(nodes, {"q": np.ones((2, 4, 4), np.float32)}, outputs)
+
+
+@pytest.mark.parametrize(
+    "model", [digits.MODEL, attention("y"), Case(NBITS, X, CODES, SCALES, **SIZES).model]
+)
+def test_nothing_is_said_of_fast_nodes(model):
+    assert slow(model) == {}
+
+
+@pytest.mark.parametrize(
+    ("model", "reason"),
+    [
+        (Case(NBITS, X, CODES, SCALES, SCALES, **SIZES).model, "computes the weights again"),
+        (Case("MatMul", X.astype(np.float64), X.T.astype(np.float64)).model, "float64 by float64"),
+        (Case("Softmax", X, axis=0).model, "only along the last axis"),
+        (attention("y", "weights"), "softmax is also used elsewhere"),
+    ],
+    ids=lambda each: each if isinstance(each, str) else "",
+)
+def test_a_near_miss_is_explained(model, reason, tmp_path, capsys):
+    assert list(slow(model)) == ["node"]
+    assert reason in slow(model)["node"]
+    onnx.save(model, tmp_path / "m.onnx")
+    for command in (["run", "--random", "--profile"], ["coverage"]):
+        assert main([*command, str(tmp_path / "m.onnx")]) == 0
+        assert reason in capsys.readouterr().out
