@@ -73,10 +73,11 @@ def contrib_operators():
         ("QEmbedLayerNormalization", [ids, ids, *tables, ids, *[pair[0]] * 5, *[pair[1]] * 5], {}),
         ("QLinearGlobalAveragePool", [codes, *pair, *pair], {}),
         ("QLinearReduceMean", [codes, *pair, *pair], {"axes": [1], "keepdims": 0}),
-        ("QLinearSoftmax", [codes, *pair, np.float32(1 / 256), pair[1]], {"opset": 13}),
         ("QLinearWhere", [x > 0, codes, *pair, codes, *pair, *s.parameters(np.uint8)], {}),
         ("RotaryEmbedding", [x, ids.astype(np.int64), table, table], {"num_heads": 4}),
         ("SkipLayerNormalization", [x, x, gain, gain, gain], {}),
     ]  # fmt: skip
     cases = [Case(f"com.microsoft.{name}", *operands, **more) for name, operands, more in operators]
-    return [(case.model, case.inputs) for case in cases]
+    softmax = Case("com.microsoft.QLinearSoftmax", codes, *pair, np.float32(1 / 256), pair[1])
+    softmax.model.graph.node[0].attribute.append(onnx.helper.make_attribute("opset", 13))
+    return [(case.model, case.inputs) for case in (*cases, softmax)]
