@@ -52,7 +52,12 @@ def _einsum(*operands: Array, equation: str) -> Array:
 
 
 EINSUM = Primitive(
-    "einsum", _einsum_type, _einsum, export=as_node("Einsum"), traits=Trait.PRODUCT | Trait.COSTLY
+    "einsum",
+    _einsum_type,
+    _einsum,
+    export=as_node("Einsum"),
+    traits=Trait.PRODUCT | Trait.COSTLY,
+    meaning="The Einstein summation that `equation` spells, in numpy's notation.",
 )
 
 
@@ -68,4 +73,5 @@ DET = Primitive(
     lambda x: np.asarray(np.linalg.det(widened(x)), x.dtype),
     export=as_node("Det"),
     traits=Trait.COSTLY,
+    meaning="The determinant of each matrix in the last two axes.",
 )

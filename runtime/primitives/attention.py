@@ -49,10 +49,6 @@ def grouped_product(x: Array, y: Array) -> Array:
 
 
 def _attention(q: Array, k: Array, v: Array, bias: Array | None = None, *, scale: float) -> Array:
-    """`softmax(scale * q @ k.T + bias) @ v` over [batch, heads, length, size].
-
-    Consecutive query heads share a key head when there are fewer of those.
-    """
     result, keys = np.empty((*q.shape[:3], v.shape[3]), q.dtype), k.shape[2]
     k, v = widened(k).swapaxes(2, 3), widened(v)
     for rows in query_blocks(q, keys):
@@ -89,6 +85,8 @@ ATTENTION = Primitive(
     _attention,
     decompose=_decompose_attention,
     traits=Trait.PRODUCT | Trait.COSTLY,
+    meaning="`softmax(scale * q @ k.T + bias) @ v` over [batch, heads, length, size]. Consecutive"
+    " query heads share a key head when there are fewer of those.",
 )
 
 
@@ -104,7 +102,6 @@ def _rotary_type(x: Value, cos: Value, sin: Value, *, interleaved: bool) -> Tens
 
 
 def _rotary(x: Array, cos: Array, sin: Array, *, interleaved: bool) -> Array:
-    """Rotate the first pairs along the last axis: neighbours if `interleaved`, else halves."""
     pairs = cos.shape[-1]
     if interleaved:
         first, second = slice(0, 2 * pairs, 2), slice(1, 2 * pairs, 2)
@@ -138,4 +135,12 @@ def _decompose_rotary(b: Builder, x: Value, cos: Value, sin: Value, *, interleav
     return b.cast(b.concat(parts, 3), x.dtype)
 
 
-ROTARY = Primitive("rotary", _rotary_type, _rotary, decompose=_decompose_rotary)
+ROTARY = Primitive(
+    "rotary",
+    _rotary_type,
+    _rotary,
+    decompose=_decompose_rotary,
+    meaning="Turns each of the first pairs (a, b) along the last axis into `(a * cos - b * sin, b"
+    " * cos + a * sin)`. With n entries in `cos`, a pair is two neighbours if"
+    " `interleaved`, and otherwise lies n apart.",
+)

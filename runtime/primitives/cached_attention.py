@@ -85,12 +85,6 @@ def _appended(past: Array, new: Array, kept: list[int], rows: int) -> Array:
 def _cached_attention(
     *operands: Array, scale: float, softcap: float, causal: bool, window: int
 ) -> tuple[Array, Array, Array]:
-    """The result, and the caches with the new keys and values. All are [batch, heads, rows, size].
-
-    A sequence's new tokens begin at row `starts`, and those from `ends` on are padding, which sees
-    what the last real token does. `total` is the longest sequence's length. A token sees the last
-    `window` rows, or all if that is 0. `sinks` are the scores of one more key, whose value is 0.
-    """
     q, *_, starts, ends, _, sinks = operands[:9]
     k, v = updated_caches(*operands)
     stops = np.broadcast_to(ends[:, None], (len(q), q.shape[2]))
@@ -176,4 +170,10 @@ CACHED_ATTENTION = Primitive(
     _cached_attention,
     decompose=_decompose,
     traits=Trait.PRODUCT | Trait.COSTLY,
+    meaning="Causal or full `attention` over the past and the new keys and values, and then both"
+    " caches. A sequence's new tokens begin at row `starts`, and those from `ends` on are"
+    " padding, which sees the rows that the last real token does. `total` is the longest"
+    " sequence's length. A token sees its last `window` rows, or all if that is 0. Unless"
+    " `softcap` is 0, a score s becomes `softcap * tanh(s / softcap)` before `bias` is"
+    " added. `sinks` are the scores of one more key, whose value is 0.",
 )

@@ -35,7 +35,6 @@ def _rounds_to_integer(source: DType, target: DType) -> bool:
 
 
 def convert(x: Array, *, dtype: DType) -> Array:
-    """Floats round to nearest even, but truncate to integers of 8 bits or more. Integers wrap."""
     if _rounds_to_integer(x.dtype, dtype):
         x = np.rint(widened(x))
     # ml_dtypes has no direct cast between most of its types.
@@ -77,6 +76,8 @@ CAST = Primitive(
     track=_cast_contents,
     export=_export_cast,
     traits=Trait.ELEMENTWISE | Trait.CONVERTS,
+    meaning="`x` as `dtype`. Floats round to nearest even, but truncate to integers of 8 bits or"
+    " more. Integers wrap.",
 )
 
 
@@ -92,6 +93,7 @@ BITCAST = Primitive(
     lambda x, dtype: x.view(dtype),
     export=lambda w, x, dtype: w.node("BitCast", x, to=to_onnx(dtype)),
     traits=Trait.CONVERTS,
+    meaning="The bits of `x`, read as `dtype`, which has the same width.",
 )
 
 
@@ -110,7 +112,6 @@ def _unpack_type(x: Value, *, dtype: DType, count: int) -> TensorType:
 
 
 def unpack(data: Array, *, dtype: DType, count: int) -> Array:
-    """The first `count` elements along the last axis, which holds them low bits first."""
     bits = bit_width(dtype)
     if 8 % bits:
         stream = np.unpackbits(data, axis=-1, count=count * bits, bitorder="little")
@@ -148,4 +149,6 @@ UNPACK = Primitive(
     foldable=False,
     decompose=lambda b, x, dtype, count: b.cast(write_elements(b, x, dtype, count), dtype),
     traits=Trait.CONVERTS,
+    meaning="The first `count` elements of type `dtype` that the bytes along the last axis hold,"
+    " low bits first.",
 )

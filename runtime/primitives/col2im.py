@@ -18,7 +18,6 @@ from quantir.runtime.primitives.window import AutoPad, Window, channels_first
 
 
 def _col2im_type(columns: Value, image_shape: Value, *, window: Window) -> TensorType:
-    """`columns` is [batch, channels * kernel positions, blocks]."""
     check_rank(columns, 3, "the columns")
     sizes = as_shape(image_shape, "the image's shape") or (None,) * window.rank
     equal_dim(len(sizes), window.rank, "the ranks of the image and of the blocks")
@@ -88,4 +87,12 @@ def _write_first_axis_apart(
     return b.reshape(y, [batch, b.div(rows, taps), image_shape])
 
 
-COL2IM = Primitive("col2im", _col2im_type, _col2im, export=_export_col2im, traits=Trait.COSTLY)
+COL2IM = Primitive(
+    "col2im",
+    _col2im_type,
+    _col2im,
+    export=_export_col2im,
+    traits=Trait.COSTLY,
+    meaning="Adds up overlapping blocks into a channels-first image with the spatial sizes"
+    " `image_shape`. `columns` is [batch, channels * kernel positions, blocks].",
+)

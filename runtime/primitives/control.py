@@ -31,7 +31,6 @@ def _check_scalar(value: Value, dtype: np.dtype[np.generic], what: str) -> None:
 def _if_type(
     condition: Value, *captured: Value, then_branch: Graph, else_branch: Graph
 ) -> tuple[TensorType, ...]:
-    """`captured` holds the inputs of `then_branch`, then those of `else_branch`."""
     _check_scalar(condition, BOOL, "the condition")
     if len(captured) != len(then_branch.inputs) + len(else_branch.inputs):
         raise ModelError("the operands do not match the branches' inputs")
@@ -59,13 +58,21 @@ def _export_if(
     return w.nodes("If", condition, then_branch=first, else_branch=second)
 
 
-IF = Primitive("if", _if_type, _if, foldable=False, export=_export_if, traits=Trait.MOVES)
+IF = Primitive(
+    "if",
+    _if_type,
+    _if,
+    foldable=False,
+    export=_export_if,
+    traits=Trait.MOVES,
+    meaning="The results of `then_branch` if `condition` holds, and otherwise those of"
+    " `else_branch`. `captured` holds the inputs of the first, then those of the second.",
+)
 
 
 def _loop_type(
     trips: Value, condition: Value, *operands: Value, body: Graph, carried: int
 ) -> tuple[TensorType, ...]:
-    """The body maps (iteration, carried..., captured...) to (condition, carried..., stacked...)."""
     _check_scalar(trips, INT64, "the trip count")
     if len(body.inputs) != 1 + len(operands) or len(body.outputs) < 1 + carried:
         raise ModelError("the operands do not match the body's inputs and outputs")
@@ -166,7 +173,18 @@ def _export_loop(
     return w.nodes("Loop", trips, condition, *operands[:carried], body=written)
 
 
-LOOP = Primitive("loop", _loop_type, _loop, foldable=False, export=_export_loop, traits=Trait.MOVES)
+LOOP = Primitive(
+    "loop",
+    _loop_type,
+    _loop,
+    foldable=False,
+    export=_export_loop,
+    traits=Trait.MOVES,
+    meaning="Runs `body` while `condition` holds, at most `trips` times. The body maps"
+    " (iteration, states, captured) to (condition, states, rows), where the states begin"
+    " as the first `carried` operands and the rest are captured. The results are the last"
+    " states, then each row stacked along a new first axis.",
+)
 
 
 def _check_type(x: Value, condition: Value, *, message: str) -> TensorType:
@@ -175,7 +193,6 @@ def _check_type(x: Value, condition: Value, *, message: str) -> TensorType:
 
 
 def _check(x: Array, condition: Array, *, message: str) -> Array:
-    """`x` itself, or an error unless `condition` holds everywhere."""
     if not condition.all():
         raise InputError(message)
     return x
@@ -186,4 +203,11 @@ def _export_check(w: Writer, x: Value, condition: Value, *, message: str) -> Val
     return x
 
 
-CHECK = Primitive("check", _check_type, _check, export=_export_check, traits=Trait.SELECTS)
+CHECK = Primitive(
+    "check",
+    _check_type,
+    _check,
+    export=_export_check,
+    traits=Trait.SELECTS,
+    meaning="`x` itself, or an InputError with `message` unless `condition` holds everywhere.",
+)

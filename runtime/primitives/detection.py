@@ -78,7 +78,6 @@ def _roi_align(
     x: Array, rois: Array, images: Array, *, size: Ints, samples: int, scale: float,
     half_pixel: bool, largest: bool,
 ) -> Array:  # fmt: skip
-    """With `samples=0`, each bin is sampled about once per pixel."""
     if ((images < 0) | (images >= len(x))).any():
         raise InputError(f"a batch index is out of range for a batch of {len(x)}")
     if len(rois) and 0 in x.shape[2:]:
@@ -117,7 +116,14 @@ def _export_roi_align(
 
 
 ROI_ALIGN = Primitive(
-    "roi_align", _roi_align_type, _roi_align, export=_export_roi_align, traits=Trait.COSTLY
+    "roi_align",
+    _roi_align_type,
+    _roi_align,
+    export=_export_roi_align,
+    traits=Trait.COSTLY,
+    meaning="ONNX's RoiAlign: cuts each box `rois * scale` of the image `x[images]` into `size`"
+    " bins, and averages `samples` x `samples` bilinear samples in each, or about one per"
+    " pixel if that is 0. With `largest` it takes the largest weighted pixel instead.",
 )
 
 
@@ -158,7 +164,6 @@ def _suppress(
     boxes: Array, scores: Array, limit: Array, overlap: Array, least: Array | None = None, *,
     centered: bool,
 ) -> Array:  # fmt: skip
-    """Rows of (image, class, box). Among equal scores the lower index comes first."""
     if not 0 <= overlap <= 1:
         raise InputError(f"iou_threshold={overlap} is outside [0, 1]")
     first, second = boxes[..., :2], boxes[..., 2:]
@@ -182,5 +187,12 @@ def _export_suppression(w: Writer, *operands: Value, centered: bool) -> Value:
 
 
 NON_MAX_SUPPRESSION = Primitive(
-    "non_max_suppression", _suppression_type, _suppress, export=_export_suppression
+    "non_max_suppression",
+    _suppression_type,
+    _suppress,
+    export=_export_suppression,
+    meaning="Rows of (image, class, box): for each image and class, up to `limit` boxes that"
+    " score above `least`, best first, without those whose intersection over union with a"
+    " chosen one exceeds `overlap`. Among equal scores the lower index comes first. A box"
+    " is two corners, or if `centered` its centre and sizes.",
 )

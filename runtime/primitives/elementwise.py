@@ -52,6 +52,7 @@ def _is_ordered(dtype: DType) -> bool:
 def _elementwise(
     name: str,
     compute: Callable[..., Any],
+    meaning: str,
     accepts: Callable[[DType], bool] = _is_number,
     result: DType | None = None,
     export: Callable[..., Any] | None = None,
@@ -75,27 +76,33 @@ def _elementwise(
         operands=("x",) if count == 1 else ("a", "b"),
         traits=Trait.ELEMENTWISE | (Trait.COMMUTATIVE if name in _COMMUTATIVE else Trait.NONE),
         decompose=decompose,
+        meaning=meaning,
     )
 
 
-def _real_function(name: str, function: Callable[[Array], Any], **rules: Any) -> Primitive:
+def _real_function(
+    name: str, function: Callable[[Array], Any], meaning: str, **rules: Any
+) -> Primitive:
     def compute(x: Array) -> Any:
         return function(widened(x)).astype(x.dtype, copy=False)
 
-    return _elementwise(name, compute, _is_real, **rules)
+    return _elementwise(name, compute, meaning, _is_real, **rules)
 
 
-def _logical(name: str, function: np.ufunc, **rules: Any) -> Primitive:
+def _logical(name: str, function: np.ufunc, meaning: str, **rules: Any) -> Primitive:
     def export(w: Writer, *operands: Value) -> Value:
         prefix = "" if operands[0].dtype == BOOL else "Bitwise"
         return w.node(prefix + name.capitalize(), *operands)
 
-    return _elementwise(name, function, _is_bits, export=export, **rules)
+    return _elementwise(name, function, meaning, _is_bits, export=export, **rules)
 
 
 def _shift(direction: str, function: np.ufunc) -> Primitive:
     export = as_node("BitShift", direction=direction.upper())
-    return _elementwise(f"shift_{direction}", function, lambda t: t.kind in "iu", export=export)
+    meaning = f"`a` shifted {direction} by `b` bits, as in numpy."
+    return _elementwise(
+        f"shift_{direction}", function, meaning, lambda t: t.kind in "iu", export=export
+    )
 
 
 def _check_divisor(b: Array) -> None:
@@ -194,59 +201,82 @@ def _decompose_rational_sigmoid(b: Builder, x: Value) -> Value:
     return b.cast(b.clamp(b.add(ratio, 0.5), 0), x.dtype)
 
 
-ADD = _elementwise("add", np.add)
-SUB = _elementwise("sub", np.subtract)
-MUL = _elementwise("mul", np.multiply)
-DIV = _elementwise("div", _divide)
-POW = _elementwise("pow", _power)
-MOD = _elementwise("mod", _remainder(np.mod), export=_export_mod)  # takes the divisor's sign
-FMOD = _elementwise("fmod", _remainder(np.fmod), export=as_node("Mod", fmod=1))  # the dividend's
-MIN = _elementwise("min", np.minimum)
-MAX = _elementwise("max", np.maximum)
-NEG = _elementwise("neg", np.negative, decompose=_negated)
-ABS = _elementwise("abs", np.abs, decompose=_decompose_abs)
-SIGN = _elementwise("sign", np.sign, decompose=_decompose_sign)
-
-EQUAL = _elementwise("equal", np.equal, _is_ordered, BOOL)
-LESS = _elementwise("less", np.less, _is_number, BOOL)
-LESS_EQUAL = _elementwise(
-    "less_equal", np.less_equal, _is_number, BOOL, as_node("LessOrEqual"), _decompose_less_equal
+ADD = _elementwise("add", np.add, "`a + b`.")
+SUB = _elementwise("sub", np.subtract, "`a - b`.")
+MUL = _elementwise("mul", np.multiply, "`a * b`.")
+DIV = _elementwise(
+    "div", _divide, "`a / b`. Integers truncate, and dividing them by 0 is an error."
+)
+POW = _elementwise("pow", _power, "`a ** b`. Integers to a negative power truncate.")
+MOD = _elementwise(
+    "mod", _remainder(np.mod), "The remainder of `a / b`, with the sign of `b`.", export=_export_mod
+)
+FMOD = _elementwise(
+    "fmod",
+    _remainder(np.fmod),
+    "The remainder of `a / b`, with the sign of `a`.",
+    export=as_node("Mod", fmod=1),
+)
+MIN = _elementwise("min", np.minimum, "The smaller of the two, or NaN if either is.")
+MAX = _elementwise("max", np.maximum, "The larger of the two, or NaN if either is.")
+NEG = _elementwise("neg", np.negative, "`-x`.", decompose=_negated)
+ABS = _elementwise("abs", np.abs, "The magnitude of `x`.", decompose=_decompose_abs)
+SIGN = _elementwise(
+    "sign", np.sign, "-1, 0 or 1 by the sign of `x`. NaN stays NaN.", decompose=_decompose_sign
 )
 
-AND = _logical("and", np.bitwise_and)
-OR = _logical("or", np.bitwise_or)
-XOR = _logical("xor", np.bitwise_xor)
-NOT = _logical("not", np.invert, decompose=lambda b, x: b.emit(XOR, x, b.constant(-1, x.dtype)))
+EQUAL = _elementwise("equal", np.equal, "`a == b`.", _is_ordered, BOOL)
+LESS = _elementwise("less", np.less, "`a < b`.", _is_number, BOOL)
+LESS_EQUAL = _elementwise(
+    "less_equal",
+    np.less_equal,
+    "`a <= b`.",
+    _is_number,
+    BOOL,
+    as_node("LessOrEqual"),
+    _decompose_less_equal,
+)
+
+AND = _logical("and", np.bitwise_and, "`a & b`, bit by bit.")
+OR = _logical("or", np.bitwise_or, "`a` or `b`, bit by bit.")
+XOR = _logical("xor", np.bitwise_xor, "`a ^ b`, bit by bit.")
+NOT = _logical(
+    "not",
+    np.invert,
+    "`~x`, bit by bit.",
+    decompose=lambda b, x: b.emit(XOR, x, b.constant(-1, x.dtype)),
+)
 SHIFT_LEFT = _shift("left", np.left_shift)
 SHIFT_RIGHT = _shift("right", np.right_shift)
 
-FLOOR = _real_function("floor", np.floor)
+FLOOR = _real_function("floor", np.floor, "Rounds down.")
 CEIL = _real_function(
-    "ceil", np.ceil, decompose=lambda b, x: _negated(b, b.emit(FLOOR, _negated(b, x)))
+    "ceil", np.ceil, "Rounds up.", decompose=lambda b, x: _negated(b, b.emit(FLOOR, _negated(b, x)))
 )
-ROUND = _real_function("round", np.rint)
-SQRT = _real_function("sqrt", np.sqrt)
-EXP = _real_function("exp", np.exp)
-EXPM1 = _real_function("expm1", np.expm1, export=_export_expm1)
-LOG = _real_function("log", np.log)
-LOG1P = _real_function("log1p", np.log1p, export=_export_log1p)
-SIN = _real_function("sin", np.sin)
-COS = _real_function("cos", np.cos)
-TAN = _real_function("tan", np.tan)
-ASIN = _real_function("asin", np.arcsin)
-ACOS = _real_function("acos", np.arccos)
-ATAN = _real_function("atan", np.arctan)
-SINH = _real_function("sinh", np.sinh)
-COSH = _real_function("cosh", np.cosh)
-TANH = _real_function("tanh", np.tanh)
-ASINH = _real_function("asinh", np.arcsinh)
-ACOSH = _real_function("acosh", np.arccosh)
-ATANH = _real_function("atanh", np.arctanh)
-ERF = _real_function("erf", erf)
-SIGMOID = _real_function("sigmoid", sigmoid, decompose=_decompose_sigmoid)
+ROUND = _real_function("round", np.rint, "Rounds to the nearest integer, with ties to even.")
+SQRT = _real_function("sqrt", np.sqrt, "The square root.")
+EXP = _real_function("exp", np.exp, "`e ** x`.")
+EXPM1 = _real_function("expm1", np.expm1, "`exp(x) - 1`, accurate near 0.", export=_export_expm1)
+LOG = _real_function("log", np.log, "The natural logarithm.")
+LOG1P = _real_function("log1p", np.log1p, "`log(1 + x)`, accurate near 0.", export=_export_log1p)
+SIN = _real_function("sin", np.sin, "The sine of radians.")
+COS = _real_function("cos", np.cos, "The cosine of radians.")
+TAN = _real_function("tan", np.tan, "The tangent of radians.")
+ASIN = _real_function("asin", np.arcsin, "The inverse sine.")
+ACOS = _real_function("acos", np.arccos, "The inverse cosine.")
+ATAN = _real_function("atan", np.arctan, "The inverse tangent.")
+SINH = _real_function("sinh", np.sinh, "The hyperbolic sine.")
+COSH = _real_function("cosh", np.cosh, "The hyperbolic cosine.")
+TANH = _real_function("tanh", np.tanh, "The hyperbolic tangent.")
+ASINH = _real_function("asinh", np.arcsinh, "The inverse hyperbolic sine.")
+ACOSH = _real_function("acosh", np.arccosh, "The inverse hyperbolic cosine.")
+ATANH = _real_function("atanh", np.arctanh, "The inverse hyperbolic tangent.")
+ERF = _real_function("erf", erf, "The error function, by an approximation in all but float64.")
+SIGMOID = _real_function("sigmoid", sigmoid, "`1 / (1 + exp(-x))`.", decompose=_decompose_sigmoid)
 RATIONAL_SIGMOID = _real_function(
     "rational_sigmoid",
     rational_sigmoid,
+    "ONNX Runtime's float32 approximation of `sigmoid`, which decides QLinearSigmoid's codes.",
     export=lambda w, x: None if w.exact else w.node("Sigmoid", x),
     decompose=_decompose_rational_sigmoid,
 )
@@ -264,4 +294,11 @@ def _export_where(w: Writer, condition: Value, a: Value, b: Value) -> Value:
     return w.emit(OR, w.emit(AND, condition, a), w.emit(AND, w.emit(NOT, condition), b))
 
 
-WHERE = Primitive("where", _where_type, np.where, export=_export_where, traits=Trait.ELEMENTWISE)
+WHERE = Primitive(
+    "where",
+    _where_type,
+    np.where,
+    export=_export_where,
+    traits=Trait.ELEMENTWISE,
+    meaning="`a` where `condition` holds, and `b` elsewhere.",
+)

@@ -60,4 +60,12 @@ def _export_dft(
     return w.node("DFT", x, length, axis=along, inverse=inverse, onesided=onesided)
 
 
-DFT = Primitive("dft", _dft_type, _dft, export=_export_dft)
+DFT = Primitive(
+    "dft",
+    _dft_type,
+    _dft,
+    export=_export_dft,
+    meaning="The discrete Fourier transform of `length` points along `axis`, or its `inverse`."
+    " The last axis holds the real and, if any, the imaginary part. With `onesided` the"
+    " signal is real and the spectrum has `length // 2 + 1` bins.",
+)

@@ -55,6 +55,7 @@ GATHER = Primitive(
     track=rearranging(_gather),
     export=as_node("Gather"),
     traits=Trait.SELECTS,
+    meaning="`numpy.take(x, indices, axis)`. A negative index counts from the end.",
 )
 
 
@@ -82,6 +83,8 @@ GATHER_ELEMENTS = Primitive(
     lambda x, indices, axis: x[_element_positions(x, indices, axis)],
     export=as_node("GatherElements"),
     traits=Trait.SELECTS,
+    meaning="For each position of `indices`, the element of `x` at that position but with the"
+    " index in place of its coordinate along `axis`.",
 )
 
 
@@ -122,6 +125,8 @@ GATHER_ND = Primitive(
     _gather_nd,
     export=_export_gather_nd,
     traits=Trait.SELECTS,
+    meaning="The slices of `x` that the index tuples along the last axis of `indices` select. The"
+    " two share their first `batch_dims` axes.",
 )
 
 
@@ -187,6 +192,8 @@ SCATTER_ELEMENTS = Primitive(
     _scatter_elements_type,
     _scatter_elements,
     export=_scattering("ScatterElements"),
+    meaning="A copy of `x` in which `updates` replace, or `combine` with, the elements that"
+    " `gather_elements` would read.",
 )
 
 
@@ -201,7 +208,14 @@ def _scatter_nd(x: Array, indices: Array, updates: Array, *, combine: Combine) -
     return _scatter(x, _slice_positions(x, indices, 0), updates, combine)
 
 
-SCATTER_ND = Primitive("scatter_nd", _scatter_nd_type, _scatter_nd, export=_scattering("ScatterND"))
+SCATTER_ND = Primitive(
+    "scatter_nd",
+    _scatter_nd_type,
+    _scatter_nd,
+    export=_scattering("ScatterND"),
+    meaning="A copy of `x` in which `updates` replace, or `combine` with, the slices that"
+    " `gather_nd` would read.",
+)
 
 
 def _nonzero(x: Array) -> Array:
@@ -214,11 +228,11 @@ NONZERO = Primitive(
     lambda x: TensorType(INT64, (None if x.shape is None else x.rank, None)),
     _nonzero,
     export=as_node("NonZero"),
+    meaning="The coordinates of the elements that are not 0, as [rank, count] in row-major order.",
 )
 
 
 def _unique_type(x: Value, *, axis: int, sorted: bool) -> tuple[TensorType, ...]:
-    """The distinct slices, where each first occurs, which one each input is, and their counts."""
     each = TensorType(INT64, (None,))
     values = TensorType(x.dtype, None if x.shape is None else with_dim(x.shape, axis, None))
     return values, each, TensorType(INT64, (x.dim(axis),)), each
@@ -234,4 +248,11 @@ def _unique(x: Array, *, axis: int, sorted: bool) -> tuple[Array, ...]:
     return x.take(first, axis), *(v.astype(INT64).ravel() for v in (first, inverse, counts))
 
 
-UNIQUE = Primitive("unique", _unique_type, _unique, export=as_node("Unique"))
+UNIQUE = Primitive(
+    "unique",
+    _unique_type,
+    _unique,
+    export=as_node("Unique"),
+    meaning="The distinct slices along `axis`, where each first occurs, which one each slice of"
+    " `x` is, and their counts. They are `sorted`, or in order of first occurrence.",
+)

@@ -106,7 +106,6 @@ def _matmul_integer_type(
 def matmul_integer(
     a: Array, a_zero_point: Array, b: Array, b_zero_point: Array, bias: Array | None = None
 ) -> Array:
-    """`(a - a_zero_point) @ (b - b_zero_point) + bias`, each parameter broadcast as in numpy."""
     return ExactMatrix(b, b_zero_point, a.dtype).product(a, a_zero_point, bias)
 
 
@@ -136,6 +135,8 @@ MATMUL_INTEGER = Primitive(
     matmul_integer,
     export=_export_matmul_integer,
     traits=Trait.PRODUCT,
+    meaning="`(x - x_zero_point) @ (w - w_zero_point) + bias`, exact but for wrapping in 32 bits."
+    " The zero points and the bias broadcast as in numpy.",
 )
 
 
@@ -191,7 +192,6 @@ def _conv_integer(
     window: Window,
     group: int,
 ) -> Array:
-    """Padding adds nothing to a sum: it stands for the input's zero point."""
     return ExactFilters(w, w_zero_point, window, group).product(x, x_zero_point, bias)
 
 
@@ -210,4 +210,7 @@ CONV_INTEGER = Primitive(
     _conv_integer,
     export=_export_conv_integer,
     traits=Trait.PRODUCT | Trait.COSTLY,
+    meaning="`conv(x - x_zero_point, w - w_zero_point) + bias`, exact but for wrapping in 32"
+    " bits. Padding adds nothing to a sum. `w_zero_point` has one entry, or one for each"
+    " filter.",
 )

@@ -42,6 +42,7 @@ MATMUL = Primitive(
     lambda x, w: multiply_matrices(widened(x), widened(w)).astype(x.dtype, copy=False),
     export=as_node("MatMul"),
     traits=Trait.PRODUCT,
+    meaning="`x @ w`, as in numpy.",
 )
 
 
@@ -159,5 +160,12 @@ def _export_conv(w: Writer, *operands: Value, window: Window, group: int) -> Val
 
 
 CONV = Primitive(
-    "conv", _conv_type, _conv, export=_export_conv, traits=Trait.PRODUCT | Trait.COSTLY
+    "conv",
+    _conv_type,
+    _conv,
+    export=_export_conv,
+    traits=Trait.PRODUCT | Trait.COSTLY,
+    meaning="ONNX's Conv: the cross-correlation of `x`, which is [batch, channels, ...] and"
+    " padded with zeros, with `w`, which is [filters, channels / group, ...], plus a"
+    " `bias` for each filter.",
 )

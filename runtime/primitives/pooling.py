@@ -52,6 +52,8 @@ MAX_POOL = Primitive(
     _max_pool,
     export=lambda w, x, window: w.node("MaxPool", x, **window.onnx_attributes()),
     traits=Trait.KEEPS_CODES | Trait.COSTLY,
+    meaning="The largest element in each window of a channels-first `x`. Padding counts as the"
+    " lowest value of the type.",
 )
 
 
@@ -76,11 +78,12 @@ AVERAGE_POOL = Primitive(
     _average_pool,
     export=_export_average_pool,
     traits=Trait.COSTLY,
+    meaning="The mean of each window of a channels-first `x`, summed in row-major order. Padding"
+    " counts as zeros if `count_pads`, and an overhang never counts.",
 )
 
 
 def _max_pool_indices(x: Array, *, window: Window, column_major: bool) -> Array:
-    """Where in the flattened `x` each window's first maximum is."""
     sizes, largest = x.shape[2:], channels_last(_max_pool(widened(x), window=window))
     reserve(x.shape, INT64)
     positions = np.arange(x.size, dtype=INT64).reshape(x.shape)
@@ -107,4 +110,6 @@ MAX_POOL_INDICES = Primitive(
     _max_pool_indices,
     export=_export_max_pool_indices,
     traits=Trait.COSTLY,
+    meaning="Where in the flattened `x` each window's first maximum is. `column_major` numbers"
+    " the spatial axes in reverse.",
 )

@@ -161,6 +161,11 @@ QUANTIZED_ADD = Primitive(
     export=_as_qdq(Builder.add),
     operands=_BINARY,
     decompose=_decompose_add,
+    meaning="`saturate(round(fma(a, ra, fma(b, rb, k))))` in float32, with `ra = a_scale /"
+    " y_scale`, `rb = b_scale / y_scale` and `k = y_zero_point - fma(ra, a_zero_point, rb"
+    " * b_zero_point)`. The addends change places unless `a` is longer than 1 on the"
+    " innermost axis, of those that both have, where either is."
+    " A scalar has one axis here.",
 )
 
 
@@ -186,6 +191,8 @@ QUANTIZED_MUL = Primitive(
     export=_as_qdq(Builder.mul),
     operands=_BINARY,
     decompose=_decompose_mul,
+    meaning="`saturate(round((a - a_zero_point) * (b - b_zero_point) * ((a_scale * b_scale) /"
+    " y_scale) + y_zero_point))` in float32.",
 )
 
 
@@ -219,6 +226,9 @@ QUANTIZED_MEAN = Primitive(
     export=_as_qdq(lambda b, x, axes: b.reduce(x, Reduction.MEAN, axes, keepdims=True)),
     operands=_UNARY,
     decompose=_decompose_mean,
+    meaning="`saturate(round(sum(x - x_zero_point) * (x_scale / (y_scale * count))) +"
+    " y_zero_point)` over `axes`, which stay with size 1. The sum is exact and the rest is"
+    " float32.",
 )
 
 
@@ -312,6 +322,10 @@ QUANTIZED_AVERAGE_POOL = Primitive(
     operands=_UNARY,
     traits=Trait.COSTLY,
     decompose=_decompose_average_pool,
+    meaning="`saturate(round(sum / count / y_scale + y_zero_point))` in float32, where each"
+    " window of the dequantized `x` is summed in row-major order. `count_pads` counts the"
+    " padding and any overhang. One window that is the whole unpadded image gives"
+    " `quantized_mean`.",
 )
 
 
@@ -362,4 +376,7 @@ QUANTIZED_SOFTMAX = Primitive(
     export=_as_qdq(lambda b, x, axis: b.emit(SOFTMAX, x, axis=axis, log=False)),
     operands=_UNARY,
     decompose=_decompose_softmax,
+    meaning="`saturate(round(p * floor(1 / y_scale) / sum(p)) + y_zero_point)` along `axis`. `p`"
+    " is `exp((x - max(x)) * x_scale + max(0, log(largest float32 / length) - 5))`,"
+    " rounded to float32 and summed in order. The rest is float64.",
 )

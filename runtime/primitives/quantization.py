@@ -104,7 +104,6 @@ def _quantize_type(
     x: Value, y_scale: Value, y_zero_point: Value, *, blocks: Blocks, saturate: bool,
     fixed: bool = False,
 ) -> TensorType:  # fmt: skip
-    """`fixed` marks a part of one operator's formula, which QDQ fusion must leave as it is."""
     _check_parameters(x, y_scale, y_zero_point, blocks)
     common_dtype(x, y_scale)
     codes = y_zero_point.dtype
@@ -161,7 +160,15 @@ def write_rounding(b: Builder, scaled: Value, zero_point: Value) -> Value:
 
 
 QUANTIZE = Primitive(
-    "quantize", _quantize_type, quantize, export=_export_quantize, traits=Trait.CONVERTS
+    "quantize",
+    _quantize_type,
+    quantize,
+    export=_export_quantize,
+    traits=Trait.CONVERTS,
+    meaning="`saturate(round(x / y_scale) + y_zero_point)`, with a true division in the type of"
+    " `x`. NaN gives the lowest integer code. Float codes are `x / y_scale + y_zero_point`"
+    " rounded to their type, and saturate only if `saturate`. `fixed` marks a part of one"
+    " operator's formula, which QDQ fusion must leave as it is.",
 )
 
 
@@ -178,7 +185,6 @@ def _dequantize_type(
 def dequantize(
     x: Array, scale: Array, zero_point: Array, *, blocks: Blocks = (), **_: bool
 ) -> Array:
-    """Subtract exactly, multiply once in at least float32, and round to the scale's type."""
     factor = widened(scale)
     exact = INT64 if x.dtype == INT32 else factor.dtype
     real = convert(x, dtype=exact)
@@ -218,6 +224,8 @@ DEQUANTIZE = Primitive(
     foldable=False,
     export=_export_dequantize,
     traits=Trait.CONVERTS,
+    meaning="`(x - x_zero_point) * x_scale`: subtracts exactly, multiplies once in at least"
+    " float32, and rounds to the scale's type. `fixed` is as in `quantize`.",
 )
 
 
@@ -227,7 +235,6 @@ def _dynamic_quantize_type(x: Value) -> tuple[TensorType, ...]:
 
 
 def dynamic_quantize(x: Array) -> tuple[Array, Array, Array]:
-    """uint8 codes, with the scale and zero point that cover the range of `x` and zero."""
     low, high = (extreme.reduce(x, None, initial=0) for extreme in (np.fmin, np.fmax))  # skips NaN
     scale = np.asarray(1 if high == low else (high - low) / np.float32(255), FLOAT32)
     zero_point = round_and_saturate(-(low / scale), 0, UINT8)
@@ -250,6 +257,9 @@ DYNAMIC_QUANTIZE = Primitive(
     export=as_node("DynamicQuantizeLinear"),
     traits=Trait.CONVERTS,
     decompose=_decompose_dynamic_quantize,
+    meaning="The uint8 codes of `x`, their scale and their zero point. With `low` and `high` the"
+    " extremes of `x` and 0, NaN aside, the scale is `(high - low) / 255`, or 1 if they"
+    " are equal, and the zero point is `saturate(round(-low / scale))`.",
 )
 
 
@@ -268,7 +278,6 @@ def _requantize_type(
 def requantize(
     sums: Array, a_scale: Array, b_scale: Array, scale: Array, zero_point: Array
 ) -> Array:
-    """Codes for sums of products of codes. Every parameter broadcasts against `sums`."""
     scaled = sums.astype(FLOAT32)
     scaled *= (a_scale * b_scale) / scale
     return round_and_saturate(scaled, zero_point, zero_point.dtype)
@@ -287,6 +296,8 @@ REQUANTIZE = Primitive(
     requantize,
     decompose=_decompose_requantize,
     traits=Trait.CONVERTS,
+    meaning="`saturate(round(float32(sums) * ((x_scale * w_scale) / y_scale)) + y_zero_point)` in"
+    " float32. Every parameter broadcasts against `sums`.",
 )
 
 
@@ -298,7 +309,6 @@ def _round_blocks_type(x: Value, *, block: int) -> TensorType:
 
 
 def _round_blocks(x: Array, *, block: int) -> Array:
-    """Round each block along the last axis to 255 levels that span its largest magnitude."""
     if x.size == 0:
         return x
     peaks = np.maximum.reduceat(np.abs(x), np.arange(0, x.shape[-1], block), axis=-1)
@@ -324,5 +334,11 @@ def _decompose_round_blocks(b: Builder, x: Value, *, block: int) -> Value:
 
 
 ROUND_BLOCKS = Primitive(
-    "round_blocks", _round_blocks_type, _round_blocks, decompose=_decompose_round_blocks
+    "round_blocks",
+    _round_blocks_type,
+    _round_blocks,
+    decompose=_decompose_round_blocks,
+    meaning="`round(x * (127 / peak)) * (peak / 127)`, where `peak` is the largest magnitude in"
+    " each run of `block` elements along the last axis. It is 0 where `127 / peak`"
+    " overflows.",
 )

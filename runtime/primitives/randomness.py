@@ -12,7 +12,6 @@ from quantir.runtime.primitives.shaping import as_shape
 
 
 def _random(shape: Array, *, normal: bool, seed: int | None) -> Array:
-    """Standard normal, or uniform in [0, 1). With a seed, every call gives the same numbers."""
     sizes = shape.tolist()
     reserve(sizes, FLOAT64)
     generator = np.random.RandomState(seed)  # the one whose stream numpy promises never to change
@@ -33,4 +32,6 @@ RANDOM = Primitive(
     foldable=False,
     deterministic=False,
     export=_export_random,
+    meaning="Standard `normal` numbers, or uniform ones in [0, 1). With a `seed`, every call"
+    " gives the same numbers.",
 )

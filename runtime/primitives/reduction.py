@@ -111,7 +111,14 @@ def _export_reduce(
     return w.node(op_type, x, axes=listed, keepdims=keepdims)
 
 
-REDUCE = Primitive("reduce", _reduce_type, _reduce, export=_export_reduce)
+REDUCE = Primitive(
+    "reduce",
+    _reduce_type,
+    _reduce,
+    export=_export_reduce,
+    meaning="The sum, mean, product, maximum or minimum over `axes`, or over all if they are left"
+    " off. The mean of integers is truncated.",
+)
 
 
 def _arg_extreme(x: Array, *, axis: int, largest: bool, last: bool, keepdims: bool) -> Array:
@@ -139,6 +146,8 @@ ARG_EXTREME = Primitive(
     ),
     _arg_extreme,
     export=_export_arg_extreme,
+    meaning="The index of the `largest` or the smallest element along `axis`: the first among"
+    " equals, or the `last`.",
 )
 
 
@@ -151,7 +160,6 @@ def _top_k_type(x: Value, k: Value, *, axis: int, largest: bool) -> tuple[Tensor
 
 
 def _top_k(x: Array, k: Array, *, axis: int, largest: bool) -> tuple[Array, Array]:
-    """Sorted, with the lower index first among equals."""
     if not 0 <= k <= x.shape[axis]:
         raise InputError(f"k={k} is out of range for an axis of size {x.shape[axis]}")
     keys = widened(x)
@@ -167,7 +175,14 @@ def _export_top_k(w: Writer, x: Value, k: Value, *, axis: int, largest: bool) ->
     return w.nodes("TopK", x, w.flatten(k), axis=axis, largest=largest)
 
 
-TOP_K = Primitive("top_k", _top_k_type, _top_k, export=_export_top_k)
+TOP_K = Primitive(
+    "top_k",
+    _top_k_type,
+    _top_k,
+    export=_export_top_k,
+    meaning="The `k` `largest` or smallest elements along `axis`, and their indices. They are"
+    " sorted, with the lower index first among equals.",
+)
 
 
 def _cumulate_type(
@@ -193,7 +208,14 @@ def _export_cumulate(w: Writer, *operands: Value, product: bool, **flags: bool) 
     return w.node("CumProd" if product else "CumSum", *operands, **flags)
 
 
-CUMULATE = Primitive("cumulate", _cumulate_type, _cumulate, export=_export_cumulate)
+CUMULATE = Primitive(
+    "cumulate",
+    _cumulate_type,
+    _cumulate,
+    export=_export_cumulate,
+    meaning="The running sum or `product` along `axis`, from the end if `reverse`. With"
+    " `exclusive`, each result leaves out its own element.",
+)
 
 
 def _softmax_type(x: Value, *, axis: int, log: bool) -> TensorType:
@@ -230,6 +252,7 @@ SOFTMAX = Primitive(
     softmax,
     export=lambda w, x, axis, log: w.node("LogSoftmax" if log else "Softmax", x, axis=axis),
     decompose=_decompose_softmax,
+    meaning="`exp(x - max(x)) / sum(exp(x - max(x)))` along `axis`, or its `log`.",
 )
 
 
@@ -240,7 +263,6 @@ def _normalize_type(x: Value, *, axes: Ints, epsilon: float, center: bool) -> Te
 
 
 def _normalize(x: Array, *, axes: Ints, epsilon: float, center: bool) -> Array:
-    """Divide by the root mean square over `axes`, after subtracting the mean if `center`."""
     axes = normalize_axes(axes, x.ndim)
     wide = widened(x)
     if center:
@@ -262,4 +284,11 @@ def _decompose_normalize(
     return b.cast(b.div(wide, deviation), x.dtype)
 
 
-NORMALIZE = Primitive("normalize", _normalize_type, _normalize, decompose=_decompose_normalize)
+NORMALIZE = Primitive(
+    "normalize",
+    _normalize_type,
+    _normalize,
+    decompose=_decompose_normalize,
+    meaning="`x / sqrt(mean(x * x) + epsilon)` over `axes`, after subtracting the mean from `x`"
+    " if `center`.",
+)

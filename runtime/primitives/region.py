@@ -41,4 +41,6 @@ REGION = Primitive(
     foldable=False,
     traits=Trait.MOVES,
     export=lambda w, *inputs, body, function: w.inline(body, inputs),
+    meaning="`function(*inputs)`, which stands in for the graph `body`. With no function, the"
+    " body runs.",
 )

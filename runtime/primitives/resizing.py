@@ -104,7 +104,6 @@ def _plan(sizes: Ints, target: Array, roi: Array | None, how: Resampling) -> lis
 def _resize_type(
     x: Value, target: Value, roi: Value | None = None, *, axes: Ints, how: Resampling
 ) -> TensorType:
-    """`target` holds float32 scales or int64 sizes for `axes`. `roi` is given only to crop."""
     check_dtype(target, [FLOAT32, INT64], "the scales or sizes")
     check_rank(target, 1, "the scales or sizes")
     equal_dim(target.dim(0), len(axes), "the numbers of scales or sizes and of resized axes")
@@ -232,7 +231,6 @@ def _along(vector: Array, axis: int, rank: int) -> Array:
 def _resize(
     x: Array, target: Array, roi: Array | None = None, *, axes: Ints, how: Resampling
 ) -> Array:
-    """Integers round to nearest even and saturate, except in plain linear interpolation."""
     axes = normalize_axes(axes, x.ndim)
     plan = dict(zip(axes, _plan(tuple(x.shape[a] for a in axes), target, roi, how), strict=True))
     shape = [plan[a].outputs if a in plan else size for a, size in enumerate(x.shape)]
@@ -282,4 +280,12 @@ def _export_resize(
     )  # fmt: skip
 
 
-RESIZE = Primitive("resize", _resize_type, _resize, export=_export_resize)
+RESIZE = Primitive(
+    "resize",
+    _resize_type,
+    _resize,
+    export=_export_resize,
+    meaning="ONNX's Resize along `axes`, for which `target` holds float32 scales or int64 sizes."
+    " `roi` is given only to crop. Interpolated integers round to nearest even and"
+    " saturate, but are truncated in linear mode without antialiasing.",
+)

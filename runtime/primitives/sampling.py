@@ -70,7 +70,6 @@ def _taps(
 def _grid_sample(
     x: Array, grid: Array, *, mode: str, padding_mode: str, align_corners: bool
 ) -> Array:
-    """The grid's last axis lists coordinates in [-1, 1], that of the last spatial axis first."""
     if 0 in x.shape[2:]:
         raise InputError("cannot sample an empty image")
     exact = is_float(x.dtype) or mode == "nearest"
@@ -96,4 +95,6 @@ GRID_SAMPLE = Primitive(
     _grid_sample,
     export=as_node("GridSample", since=20),
     traits=Trait.COSTLY,
+    meaning="ONNX's GridSample: reads a channels-first `x` at the points of `grid`, whose last"
+    " axis lists coordinates in [-1, 1], that of the last spatial axis first.",
 )

@@ -85,6 +85,7 @@ SHAPE = Primitive(
     track=lambda x: None if x.shape is None else np.array(x.shape, object),
     export=as_node("Shape"),
     traits=Trait.MOVES,
+    meaning="The sizes of `x`, as a vector.",
 )
 
 
@@ -160,6 +161,8 @@ RESHAPE = Primitive(
     track=rearranging(_reshape),
     export=_export_reshape,
     traits=Trait.REARRANGES,
+    meaning="The elements of `x`, in row-major order, with the sizes `shape`. A -1 stands for"
+    " what is left, and with `copy_zeros` a 0 for the size that `x` has there.",
 )
 
 
@@ -198,6 +201,7 @@ SQUEEZE = Primitive(
     export=as_node("Squeeze"),
     traits=Trait.REARRANGES | Trait.VIEW,
     decompose=_decompose_squeeze,
+    meaning="`x` without `axes`, which have size 1, or without all such axes if they are left off.",
 )
 
 
@@ -233,6 +237,7 @@ UNSQUEEZE = Primitive(
     export=as_node("Unsqueeze"),
     traits=Trait.REARRANGES | Trait.VIEW,
     decompose=_decompose_unsqueeze,
+    meaning="`x` with new axes of size 1, at the positions `axes` of the result.",
 )
 
 
@@ -254,6 +259,7 @@ TRANSPOSE = Primitive(
     lambda x, perm: x.transpose(perm),
     export=_export_transpose,
     traits=Trait.REARRANGES | Trait.VIEW,
+    meaning="`x` with its axes reordered: axis i of the result is axis `perm[i]` of `x`.",
 )
 
 
@@ -276,7 +282,12 @@ def _export_broadcast(w: Writer, x: Value, shape: Value) -> Value:
 
 
 BROADCAST = Primitive(
-    "broadcast", _broadcast_type, _broadcast, export=_export_broadcast, traits=Trait.SELECTS
+    "broadcast",
+    _broadcast_type,
+    _broadcast,
+    export=_export_broadcast,
+    traits=Trait.SELECTS,
+    meaning="`x` repeated to the shape that its own and `shape` broadcast to.",
 )
 
 
@@ -306,6 +317,7 @@ CONCAT = Primitive(
     track=rearranging(_concat, None),
     export=as_node("Concat"),
     traits=Trait.MOVES,
+    meaning="The `parts`, joined along `axis`.",
 )
 
 
@@ -346,6 +358,8 @@ SLICE = Primitive(
     track=rearranging(_slice),
     export=as_node("Slice"),
     traits=Trait.SELECTS | Trait.VIEW,
+    meaning="`x[start:end:step]` along each of `axes`, as in Python, except that a backward slice"
+    " that starts before the first element starts at it.",
 )
 
 
@@ -375,7 +389,6 @@ def _pad_type(x: Value, pads: Value, fill: Value, *, mode: PadMode) -> TensorTyp
 
 
 def _pad(x: Array, pads: Array, fill: Array, *, mode: PadMode) -> Array:
-    """`pads` holds every axis's start, then every axis's end. A negative one removes elements."""
     pairs = list(zip(pads[: x.ndim].tolist(), pads[x.ndim :].tolist(), strict=True))
     shape = [size + before + after for size, (before, after) in zip(x.shape, pairs, strict=True)]
     reserve(shape, x.dtype)
@@ -404,7 +417,15 @@ def _export_pad(w: Writer, x: Value, pads: Value, fill: Value, *, mode: PadMode)
     return w.node("Pad", x, pads, fill, since=19 if mode is PadMode.WRAP else 0, mode=mode.value)
 
 
-PAD = Primitive("pad", _pad_type, _pad, export=_export_pad, traits=Trait.MOVES)
+PAD = Primitive(
+    "pad",
+    _pad_type,
+    _pad,
+    export=_export_pad,
+    traits=Trait.MOVES,
+    meaning="`x` with a margin of `fill`, or of its own elements in the other modes. `pads` holds"
+    " every axis's start, then every axis's end. A negative one removes elements.",
+)
 
 
 def _tile_type(x: Value, repeats: Value) -> TensorType:
@@ -440,6 +461,7 @@ TILE = Primitive(
     export=as_node("Tile"),
     traits=Trait.SELECTS,
     decompose=_decompose_tile,
+    meaning="`x`, repeated `repeats[i]` times along each axis i.",
 )
 
 
@@ -471,4 +493,10 @@ def _range(start: Array, limit: Array, delta: Array) -> Array:
     return np.asarray(widened(start) + steps * widened(delta), start.dtype)
 
 
-RANGE = Primitive("range", _range_type, _range, export=as_node("Range"))
+RANGE = Primitive(
+    "range",
+    _range_type,
+    _range,
+    export=as_node("Range"),
+    meaning="`start + i * delta` for i = 0, 1, ..., up to but not including `limit`.",
+)

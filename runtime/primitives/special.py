@@ -64,7 +64,6 @@ def sigmoid(x: Array) -> Array:
 
 
 def rational_sigmoid(x: Array) -> Array:
-    """ONNX Runtime's float32 approximation, which decides the codes of QLinearSigmoid."""
     x = np.asarray(np.clip(x, -18, 18), FLOAT32)
     square = np.asarray(x * x)
 
