@@ -10,6 +10,7 @@ import pytest
 
 from quantir.cli import show
 from quantir.cli.main import main
+from quantir.runtime.engine import Engine
 from tests.support import digits
 from tests.support.standard import parse
 
@@ -92,3 +93,16 @@ def test_a_crash_is_no_finding(monkeypatch, capsys):
     monkeypatch.setattr(show, "execute", lambda arguments: 1 / 0)
     assert main(["show", digits.MODEL]) == 2
     assert "ZeroDivisionError" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("flag", "answer"), [("--help", show.__doc__), ("--version", f"(kernels: {Engine().kernels})")]
+)
+def test_help_and_version_do_not_import_onnx(flag, answer):
+    with open("out.txt", "w") as file:
+        status, imports = quantir([flag], file, PYTHONPROFILEIMPORTTIME="1")
+    modules = {line.rpartition("|")[2].strip() for line in imports.splitlines()}
+    assert status == 0
+    assert answer in Path("out.txt").read_text()
+    assert "argparse" in modules
+    assert not modules & {"onnx", "numpy"}
