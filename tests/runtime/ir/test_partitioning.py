@@ -107,3 +107,8 @@ def test_a_long_network_with_skips_needs_no_recursion():
         y = b.add(b.add(y, b.emit(p.NEG, y)), 1)
     cut = ir.partition(b.finish({"y": y}), p.ADD())
     assert [len(region.ops) for region in regions(cut)] == [2] * 5000
+
+
+def test_a_bare_primitive_claims_only_its_own_operations():
+    graph = ir.partition(quantir.from_onnx(digits.MODEL), p.CONV_INTEGER)
+    assert [[op.primitive for op in each.ops] for each in regions(graph)] == [[p.CONV_INTEGER]] * 2
