@@ -1,0 +1,251 @@
+"""Writes docs/primitives.md: `python -m tests.support.primitive_reference`.
+
+Types come from trying each type rule, and decompositions from applying them. The attributes and
+shapes for both are those of the operations in the fuzzer's corpus.
+"""
+
+import dataclasses
+import enum
+import inspect
+import math
+import re
+import textwrap
+from collections import defaultdict
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+import onnx
+
+import quantir
+from quantir import ir
+from quantir.ir import primitives as p
+from quantir.runtime.ir import dtypes
+from quantir.runtime.ir.primitive import PRIMITIVES
+from tests.support import fuzz_corpus
+
+PAGE = Path(__file__).parents[2] / "docs" / "primitives.md"
+
+INTRODUCTION = """\
+# Primitives
+
+<!-- Generated from the primitives' records by `make primitives`. Do not edit. -->
+
+Every operation of the IR is one of these, which are `quantir.ir.primitives.ADD` and so on.
+[Writing a pass](writing-a-pass.md) shows how to match them, and has the
+[traits](writing-a-pass.md#traits).
+
+In a signature, `[x]` may be left off, `*x` is any number of operands, and the attributes follow
+the semicolon. Elementwise operands broadcast as in numpy. In a formula, `round` takes ties to even,
+`saturate` limits to the result's type, and `fma` multiplies and adds with one rounding.
+[Arithmetic](arithmetic.md#blocks) explains `blocks`.
+
+The types are those that each type rule accepts, found by trying them all. Operands that are listed
+together have one type, and some values of an attribute may allow fewer. A decomposition lists
+all that it emits for the test suite's models. One operation usually needs fewer, and symbolic sizes
+may add shape arithmetic.
+"""
+
+
+def _element_types():
+    for code in onnx.TensorProto.DataType.values():
+        with suppress(quantir.QuantirError):
+            yield dtypes.from_onnx(code)
+
+
+TYPES = sorted(_element_types(), key=lambda t: (dtypes.is_float(t), dtypes.bit_width(t), t.name))
+FAMILIES = {
+    "integer": [t for t in TYPES if t.kind in "iu"],
+    "narrow integer": [t for t in TYPES if dtypes.is_integer(t) and t.kind not in "iu"],
+    "float": list(dtypes.FLOAT_TYPES),
+    "float8 code": [t for t in TYPES if t.name.startswith("float8") and t != dtypes.FLOAT8_E8M0],
+    "narrow float": [t for t in TYPES if dtypes.is_float(t) and dtypes.bit_width(t) < 8],
+}
+
+
+def built_in():
+    found = (each for (module, _), each in PRIMITIVES.items() if module.startswith(p.__name__))
+    return sorted(found, key=str)
+
+
+@cache
+def examples():
+    found = defaultdict(list)
+    for model, _ in (
+        fuzz_corpus.node_tests() + fuzz_corpus.networks() + fuzz_corpus.contrib_operators()
+    ):
+        with suppress(quantir.UnsupportedError):
+            for op in quantir.from_onnx(model).walk():
+                found[op.primitive].append(op)
+    return found
+
+
+class _UndecidedError(Exception):
+    """A type rule has asked for the type of this operand."""
+
+
+class _Probe(ir.Value):
+    """An operand of unknown rank, whose type is chosen only when the rule asks for it."""
+
+    shape = constant = contents = None
+
+    def __init__(self, name, chosen):
+        self.name, self.chosen = name, chosen
+
+    @property
+    def type(self):
+        if self.name not in self.chosen:
+            raise _UndecidedError(self.name)
+        return ir.TensorType(self.chosen[self.name], None)
+
+
+def accepted_types(primitive, attributes):
+    """Each choice of types that the rule accepts, with the results' types.
+
+    A refusal rules out every choice for the operands not yet asked about, so few are tried.
+    """
+    names = [name + n for name in primitive.operands for n in (["", "'"] if "*" in name else [""])]
+    pending = [{"dtype": each} for each in TYPES] if "dtype" in attributes else [{}]
+    while pending:
+        chosen = pending.pop()
+        given = {key: chosen[key] if key == "dtype" else each for key, each in attributes.items()}
+        try:
+            results = primitive.result_types(*(_Probe(name, chosen) for name in names), **given)
+        except _UndecidedError as operand:
+            pending += [{**chosen, str(operand): each} for each in TYPES]
+        except quantir.ModelError:
+            pass
+        else:
+            yield chosen, [result.dtype for result in results]
+
+
+def _listed(types):
+    if len(types) == len(TYPES):
+        return "any"
+    whole = [name for name, family in FAMILIES.items() if types >= set(family)]
+    named = {each for name in whole for each in FAMILIES[name]}
+    return ", ".join([*(each.name for each in TYPES if each in types - named), *whole])
+
+
+def type_lines(primitive, attributes):
+    choices, results = zip(*accepted_types(primitive, attributes), strict=True)
+    groups = defaultdict(list)  # by their types in every choice
+    for name in [*primitive.operands, *["dtype"] * ("dtype" in attributes)]:
+        groups[tuple(chosen.get(name) for chosen in choices)].append(f"`{name}`")
+    for column, names in groups.items():
+        yield f"{', '.join(names)}: {'any' if column[0] is None else _listed(set(column))}"
+    combinations = set(zip(*groups, strict=True))
+    if len(combinations) < math.prod(len(set(column)) for column in groups):
+        yield "Not every combination is accepted"
+    made = [
+        _listed(set(column)) if len(set(column)) == 1 else f"the type of {groups[column][0]}"
+        for column in zip(*results, strict=True)
+    ]
+    yield f"Result{'s' * (len(made) > 1)}: {', '.join(made)}"
+
+
+def _attributes(primitive):
+    """Their annotations by name. The definition has those that a type rule leaves out."""
+    typed, computed = (
+        inspect.signature(f).parameters for f in (primitive.infer, primitive.compute)
+    )
+    return {
+        name: (computed[name] if each.annotation is each.empty else each).annotation
+        for name, each in typed.items()
+        if each.kind is each.KEYWORD_ONLY
+    }
+
+
+def _annotation(kind):
+    text = re.sub(r"(\w+\.)+(?=\w)", "", inspect.formatannotation(kind))
+    return "Blocks" if kind == p.Blocks else text.replace("dtype[Any]", "dtype")
+
+
+def _signature(primitive):
+    parameters = inspect.signature(primitive.infer).parameters
+    optional = [name for name, each in parameters.items() if each.default is None]
+    operands = ", ".join(f"[{name}]" if name in optional else name for name in primitive.operands)
+    attributes = ", ".join(f"{k}: {_annotation(v)}" for k, v in _attributes(primitive).items())
+    return f"{primitive}({'; '.join(filter(None, [operands, attributes]))})"
+
+
+def _links(primitives):
+    return ", ".join(f"[{each}](#{each})" for each in sorted(primitives, key=str))
+
+
+def _examples_of(primitive):
+    assert examples()[primitive], f"{primitive} needs a model in tests/support/fuzz_corpus.py"
+    return examples()[primitive]
+
+
+def _form(primitive):
+    if not primitive.decompose:
+        return "Core" if primitive in p.CORE else "Outside the core, with no decomposition"
+    b = ir.Builder()
+    for op in _examples_of(primitive):
+        fed = [ir.Value(value.type) for value in op.inputs]  # or much would be folded away
+        for operands in (op.inputs, fed):
+            with suppress(quantir.UnsupportedError):
+                primitive.decompose(b, *operands, **op.attributes)
+    return f"Decomposes into {_links({op.primitive for op in b.ops})}"
+
+
+def _wrapped(text, first=""):
+    """Lines never break inside code, where a leading + or * would begin a list."""
+    text = re.sub(r"`[^`]*`", lambda code: code[0].replace(" ", "\0"), text)
+    options = {"initial_indent": first, "subsequent_indent": " " * len(first)}
+    filled = textwrap.fill(text, 100, break_long_words=False, break_on_hyphens=False, **options)
+    return filled.replace("\0", " ")
+
+
+def _section(primitive):
+    kinds = _attributes(primitive)
+    if ir.Graph in kinds.values():
+        facts = ["The types follow from the nested graphs"]
+    else:
+        fullest = kinds and max(_examples_of(primitive), key=lambda op: len(op.inputs)).attributes
+        facts = list(type_lines(primitive, fullest))
+    if primitive.traits:
+        facts.append(f"Traits: {', '.join(trait.name for trait in primitive.traits)}")
+    items = "\n".join(_wrapped(fact, "- ") for fact in [*facts, _form(primitive)])
+    return (
+        f"### {primitive}\n\n`{_signature(primitive)}`\n\n{_wrapped(primitive.meaning)}\n\n{items}"
+    )
+
+
+def _table(heading, rows):
+    return "\n".join([f"| {heading} |", "|---|---|", *(f"| {a} | {b} |" for a, b in rows)])
+
+
+def _attribute_types():
+    kinds = {kind for each in built_in() for kind in _attributes(each).values()} | {p.AutoPad}
+    for kind in sorted(kinds - {ir.Graph}, key=_annotation):
+        if isinstance(kind, enum.EnumType):
+            yield f"`{kind.__name__}`", f"One of {', '.join(kind.__members__)}"
+        elif dataclasses.is_dataclass(kind):
+            yield f"`{kind.__name__}`", ", ".join(f"`{f.name}`" for f in dataclasses.fields(kind))
+
+
+def render():
+    composite = {each for each in built_in() if each.decompose}
+    others = set(built_in()) - p.CORE - composite
+    index = {
+        "Core: every decomposition ends in these": p.CORE,
+        "Composite: `decompose` replaces them": composite,
+        "Others: a back end implements them or leaves them to the host": others,
+    }
+    families = ((name, ", ".join(map(str, family))) for name, family in FAMILIES.items())
+    parts = [
+        INTRODUCTION.rstrip(),
+        _table("Family of types | Members", families),
+        _table("Type of attribute | Values or fields", _attribute_types()),
+        "## Index",
+        _table("Kind | Primitives", ((kind, _links(each)) for kind, each in index.items())),
+        "## Reference",
+        *map(_section, built_in()),
+    ]
+    return "\n\n".join(parts) + "\n"
+
+
+if __name__ == "__main__":
+    PAGE.write_text(render(), "utf-8")
