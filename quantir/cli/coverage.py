@@ -1,4 +1,4 @@
-"""Show which operators are supported, or what keeps models from running."""
+"""Show which operators are supported, or what keeps models from running here or on a chip."""
 
 import argparse
 import json
@@ -6,7 +6,7 @@ import os
 import re
 import shlex
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict
 from functools import partial
 
@@ -15,6 +15,7 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
+from quantir.cli.columns import print_columns
 from quantir.cli.options import (
     add_dim_argument,
     add_fusion_argument,
@@ -23,8 +24,13 @@ from quantir.cli.options import (
 )
 from quantir.coverage import table
 from quantir.coverage.lookup import rows_named
+from quantir.coverage.placement import PlacedNode, Placement
 from quantir.coverage.report import Blocker, NodeReport, Report, check
 from quantir.coverage.survey import Survey, survey
+from quantir.coverage.target_file import read_target
+from quantir.importer.declarations import declared_shape
+from quantir.importer.input_shapes import dimension_names
+from quantir.importer.loading import read_model
 from quantir.runtime.errors import InputError
 from quantir.runtime.ir.printer import printable
 from quantir.schemas import qualified_name
@@ -51,6 +57,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="*",
         help="ONNX files or folders of them; or operators' names, such as QLinearConv",
     )
+    parser.add_argument(
+        "--target",
+        metavar="FILE",
+        help="a TOML list of the primitives that a chip takes: show what stays on the host",
+    )
     add_import_arguments(parser)
     add_fusion_argument(parser)
     add_dim_argument(parser)
@@ -59,20 +70,43 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def execute(arguments: argparse.Namespace) -> int:
     names, as_json = arguments.models, arguments.json
+    target = None if arguments.target is None else read_target(arguments.target)
+    sizes = dict(arguments.dim)
     checker = partial(
-        check, fuse_qdq=arguments.fuse_qdq, limits=limits_of(arguments), shapes=dict(arguments.dim)
+        check, fuse_qdq=arguments.fuse_qdq, limits=limits_of(arguments), target=target
     )
     if not names:
+        if target:
+            raise InputError("--target needs a model, or a folder of them")
         if as_json:
             print(table.as_json(table.shipped_rows()), end="")
         else:
             _print_table(table.shipped_rows())
         return 0
-    if all(map(_is_operator, names)):
+    if not target and all(map(_is_operator, names)):
         return _show_operators([row for name in names for row in rows_named(name)], as_json)
     if len(names) == 1 and not os.path.isdir(names[0]):
-        return _show_report(checker(names[0]), names[0], as_json)
-    return _show_survey(survey(names, checker), as_json)
+        return _show_report(checker(names[0], shapes=sizes), names[0], as_json)
+    return _check_many(names, checker, sizes, as_json)
+
+
+def _check_many(
+    names: Sequence[str], checker: Callable[..., Report], sizes: Mapping[str, int], as_json: bool
+) -> int:
+    """Models name their dimensions differently, so each gets the sizes of those that it has."""
+    found: set[int | str] = set()
+
+    def check_one(path: str) -> Report:
+        file = read_model(path, detach=True)
+        inputs = file.proto.graph.input
+        own = {dim for info in inputs for dim in dimension_names(info.name, declared_shape(info))}
+        found.update(own)
+        return checker(file, shapes={name: size for name, size in sizes.items() if name in own})
+
+    status = _show_survey(survey(names, check_one), as_json)
+    if unused := [name for name in sizes if name not in found]:
+        raise InputError(f"no model has the {_named('dimension', unused)}")
+    return status
 
 
 def _is_operator(name: str) -> bool:
@@ -93,10 +127,12 @@ def _show_operators(rows: Sequence[table.Row], as_json: bool) -> int:
 def _show_report(report: Report, model: str, as_json: bool) -> int:
     if as_json:
         print(json.dumps({"version": _REPORT_VERSION, "ok": report.ok, **asdict(report)}, indent=1))
-    elif report.ok:
-        _print_lines(_node_lines(report.nodes))
-    else:
+    elif report.blockers:
         _print_lines(_blocker_lines(report.blockers, model))
+    elif report.placement:
+        _print_lines(_placement_lines(report.placement, len(report.nodes)))
+    else:
+        _print_lines(_node_lines(report.nodes))
     return 0 if report.ok else 1
 
 
@@ -105,6 +141,8 @@ def _show_survey(result: Survey, as_json: bool) -> int:
         print(json.dumps({"version": _SURVEY_VERSION, "ok": result.ok, **asdict(result)}, indent=1))
     else:
         _print_lines(_survey_lines(result))
+        if result.placements:
+            _print_placements(result.placements)
     if result.errors:
         raise InputError(f"could not check {_named('path', result.errors)}")
     return 0 if result.ok else 1
@@ -201,3 +239,66 @@ def _node_lines(nodes: Sequence[NodeReport]) -> Iterator[str]:
                 remarks.setdefault(f"{node.operator} {fault}: {reason}", []).append(node.node)
     for remark, names in remarks.items():
         yield from ("", remark, f"  {_named('node', names)}")
+
+
+def _placement_lines(placement: Placement, nodes: int) -> Iterator[str]:
+    yield f"The model can be imported. Nodes left after folding and fusing: {nodes}."
+    yield ""
+    yield f"Nodes on the host: {len(placement.host)}"
+    yield f"Regions on the target: {placement.regions}"
+    yield f"Multiply-adds on the host: {_part(placement.host_multiply_adds, placement)}"
+    yield from (f"  {note}" for note in _counting_notes(placement))
+    yield from _placed_lines(placement.host, "stays on the host", placement)
+    yield from _placed_lines(placement.in_floats, "runs in floats on the target", placement)
+
+
+def _part(count: int | None, placement: Placement) -> str:
+    total = placement.multiply_adds
+    if count is None:
+        return "unknown"
+    if total is None:
+        return f"{count:,} of an unknown total"
+    share = f"{count / (total or 1):.1%}"
+    if 0 < count < total:  # rounding must not turn some into none, or most into all
+        share = {"0.0%": "under 0.1%", "100.0%": "over 99.9%"}.get(share, share)
+    return f"{count:,} of {total:,} ({share})"
+
+
+def _counting_notes(placement: Placement) -> Iterator[str]:
+    if placement.open_dimensions:
+        yield f"give --dim NAME=N for {_named('dimension', placement.open_dimensions)}"
+    yield from placement.uncounted[:_LISTED_NAMES]
+    if placement.both_branches:
+        yield "both branches of an If are counted, although a run takes one"
+
+
+def _placed_lines(nodes: Sequence[PlacedNode], verb: str, placement: Placement) -> Iterator[str]:
+    groups: dict[tuple[str, ...], list[PlacedNode]] = {}
+    for node in sorted(nodes, key=lambda node: node.multiply_adds or 0, reverse=True):
+        groups.setdefault((node.operator, *node.reasons), []).append(node)
+    for (operator, *reasons), members in groups.items():
+        yield from ("", f"{operator} {verb}:", *(f"  {reason}" for reason in reasons))
+        yield f"  {_named('node', (node.node for node in members))}"
+        counts = [node.multiply_adds for node in members]
+        if (count := None if None in counts else sum(filter(None, counts))) != 0:
+            yield f"  multiply-adds: {_part(count, placement)}"
+
+
+def _print_placements(placements: Mapping[str, Placement]) -> None:
+    print()
+    print_columns(
+        ("Model", "Host nodes", "Regions", "Multiply-adds on the host"),
+        (
+            (model, str(len(each.host)), str(each.regions), _part(each.host_multiply_adds, each))
+            for model, each in placements.items()
+        ),
+        numeric=(1, 2),
+    )
+    reasons: Counter[str] = Counter()
+    for model, each in placements.items():
+        reasons.update({reason: 1 for node in each.host for reason in node.reasons})
+        for note in _counting_notes(each):
+            _print_lines([f"  {model}: {note}"])
+    if reasons:
+        print("\nModels  Why a node stays on the host")
+        _print_lines(f"{count:6}  {reason}" for reason, count in reasons.most_common())

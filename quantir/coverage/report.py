@@ -4,10 +4,12 @@ import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from quantir.coverage.placement import Placement, place
+from quantir.coverage.target_file import TargetSource, read_target
 from quantir.importer import blockers as found
 from quantir.importer.conversion import convert
 from quantir.importer.input_shapes import Shapes
-from quantir.importer.loading import Source, read_model
+from quantir.importer.loading import ModelFile, Source, read_model
 from quantir.importer.passes.dead_code import remove_dead_code
 from quantir.importer.pipeline import import_as_written, optimize
 from quantir.runtime.budget import preparing
@@ -56,23 +58,29 @@ class Report:
     blockers: list[Blocker]
     nodes: list[NodeReport]
     """If there are no blockers: the nodes that are left after folding and fusing."""
+    placement: Placement | None = None
+    """If there is a target and no blocker: what stays on the host."""
 
     @property
     def ok(self) -> bool:
-        return not self.blockers
+        """Whether the model can be imported, and the target, if there is one, takes all of it."""
+        return not (self.blockers or (self.placement and self.placement.host))
 
 
 def check(
-    source: Source | Graph,
+    source: Source | ModelFile | Graph,
     *,
     fuse_qdq: bool = True,
     limits: Limits | None = None,
     shapes: Shapes | None = None,
+    target: TargetSource | None = None,
 ) -> Report:
     """Try the real import, subgraphs included, and report every blocker at once.
 
+    `target` lists what a chip takes: the path of a TOML file, or its content as a mapping.
     A file that is no model at all, or that exceeds `limits`, raises as it does in `load`.
     """
+    chip = None if target is None else read_target(target)
     with enforcing(limits):
         if isinstance(source, Graph):
             graph: Graph | None = import_as_written(source, shapes)
@@ -81,10 +89,12 @@ def check(
         if graph is None:
             return Report([_described(blocker) for blocker in blockers], [])
         imported = optimize(graph, fuse_qdq=fuse_qdq)
+        live = remove_dead_code(imported.graph)
+        placement = None if chip is None else place(live, chip)
     with preparing(graph, 0):  # choosing the kernels needs no packed weights
         slow = Engine(limits=limits).compile(imported.graph).slow_nodes()
     ops: dict[Origin, list[Op]] = {}
-    for op in remove_dead_code(imported.graph).walk():
+    for op in live.walk():
         if op.origin is not None:
             ops.setdefault(op.origin, []).append(op)
     nodes = [
@@ -97,7 +107,7 @@ def check(
         )
         for o in ops
     ]
-    return Report([], nodes)
+    return Report([], nodes, placement)
 
 
 def _described(blocker: found.Blocker) -> Blocker:

@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 
+from quantir.coverage.placement import Placement
 from quantir.coverage.report import Blocker, Report
 from quantir.runtime.errors import QuantirError
 
@@ -36,10 +37,13 @@ class Survey:
     """Why a file or folder could not be checked."""
     blockers: list[RankedBlocker] = field(default_factory=list)
     """The one that stops the most models comes first."""
+    placements: dict[str, Placement] = field(default_factory=dict)
+    """With a target: what each importable model leaves on the host."""
 
     @property
     def ok(self) -> bool:
-        return not (self.blocked or self.errors)
+        on_host = any(placement.host for placement in self.placements.values())
+        return not (self.blocked or self.errors or on_host)
 
 
 def survey(sources: Iterable[str], check: Callable[[str], Report]) -> Survey:
@@ -49,13 +53,16 @@ def survey(sources: Iterable[str], check: Callable[[str], Report]) -> Survey:
     for model in _models(sources, result.errors):
         gc.collect()  # the last model is in reference cycles, and its weights would pile up
         try:
-            counts = Counter(map(_without_names, check(model).blockers))
+            report = check(model)
         except QuantirError as error:
             result.errors[model] = str(error)
             continue
         except Exception as error:  # a plugin's fault or ours must not cost the other results
             result.errors[model] = f"{error!r}: check this model alone to see the traceback"
             continue
+        if report.placement:
+            result.placements[model] = report.placement
+        counts = Counter(map(_without_names, report.blockers))
         (result.blocked if counts else result.importable).append(model)
         for key, count in counts.items():
             new = RankedBlocker(key.operator, key.cause, key.reason, key.command)

@@ -88,7 +88,8 @@ def test_the_form_depends_on_the_arguments_and_not_on_what_is_found(zoo, capsys)
     save(zoo.parent / "one" / "model.onnx", "Relu")
     status, result = coverage(capsys, "one")
     assert (status, result["ok"], result["importable"]) == (0, True, ["one/model.onnx"])
-    assert list(coverage(capsys, "one/model.onnx")[1]) == ["version", "ok", "blockers", "nodes"]
+    fields = ["version", "ok", "blockers", "nodes", "placement"]
+    assert list(coverage(capsys, "one/model.onnx")[1]) == fields
 
 
 def test_the_names_of_tensors_do_not_keep_a_blocker_apart(tmp_path):

@@ -1,0 +1,103 @@
+"""Divides a graph between a target and the host."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+from quantir.coverage.multiply_adds import Unknown, multiply_adds
+from quantir.runtime import primitives as p
+from quantir.runtime.ir.graph import Graph, Op, Origin
+from quantir.runtime.ir.partitioning import partition
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """What a target says of a graph's operations, those of nested graphs included."""
+
+    refused: Mapping[Op, str]
+    """Why it does not take an operation. It takes all the others."""
+    in_floats: Mapping[Op, str] = field(default_factory=dict)
+    """Why it runs an operation in floats although it takes it."""
+
+
+Target: TypeAlias = Callable[[Graph], Verdict]
+
+
+@dataclass(frozen=True)
+class PlacedNode:
+    """The operations of one node that a verdict names. The node may have others."""
+
+    node: str
+    operator: str
+    reasons: list[str]
+    multiply_adds: int | None
+    """None if they are unknown."""
+
+
+@dataclass(frozen=True)
+class Placement:
+    host: list[PlacedNode]
+    """The nodes that stay on the host, wholly or in part."""
+    in_floats: list[PlacedNode]
+    """The nodes that the target takes, but says that it runs in floats."""
+    regions: int
+    """How many regions `partition` cuts for the target."""
+    multiply_adds: int | None
+    """Of the whole model. None if any are unknown."""
+    host_multiply_adds: int | None
+    host_share: float | None
+    """The host's part of the multiply-adds, from 0 to 1."""
+    open_dimensions: list[str]
+    """The dimensions that need a size before the multiply-adds can be counted."""
+    uncounted: list[str]
+    """What else keeps them from being counted."""
+    both_branches: bool
+    """Whether the counts add up both branches of an If, of which a run takes one."""
+
+
+def place(graph: Graph, target: Target) -> Placement:
+    """`graph` has no dead code."""
+    verdict, counts = target(graph), multiply_adds(graph)
+    refused = dict(verdict.refused)
+    for op in graph.walk():  # a region would take its nested graphs along
+        if any(inner in refused for nested in op.subgraphs().values() for inner in nested.walk()):
+            refused.setdefault(op, "a part of its body stays on the host")
+
+    def total(ops: Iterable[Op]) -> int | None:
+        parts = [counts.get(op, 0) for op in ops]
+        known = [part for part in parts if isinstance(part, int)]
+        return sum(known) if known == parts else None
+
+    def by_node(reasons: Mapping[Op, str]) -> list[PlacedNode]:
+        nodes: dict[Origin | Op, list[Op]] = {}
+        for op in filter(reasons.__contains__, graph.walk()):
+            nodes.setdefault(op.origin or op, []).append(op)
+        return [
+            PlacedNode(*_names(ops[0]), list(dict.fromkeys(reasons[op] for op in ops)), total(ops))
+            for ops in nodes.values()
+        ]
+
+    whole, on_host = total(counts), total(refused)
+    unknowns = [count for count in counts.values() if isinstance(count, Unknown)]
+    forks = (op for op in graph.walk() if op.primitive is p.IF and op["condition"].constant is None)
+    return Placement(
+        host=by_node(refused),
+        in_floats=by_node(verdict.in_floats),
+        regions=_regions(partition(graph, lambda op: op not in refused)) - _regions(graph),
+        multiply_adds=whole,
+        host_multiply_adds=on_host,
+        host_share=None if whole is None or on_host is None else on_host / (whole or 1),
+        open_dimensions=sorted({name for each in unknowns for name in each.dimensions}),
+        uncounted=list(dict.fromkeys(each.reason for each in unknowns if not each.dimensions)),
+        both_branches=any(total(g.walk()) != 0 for op in forks for g in op.subgraphs().values()),
+    )
+
+
+def _names(op: Op) -> tuple[str, str]:
+    """Of the node and its operator. A graph that was built by hand has neither."""
+    origin = op.origin or Origin(op.primitive.name, output=op.output.name)
+    return origin.name or origin.output, origin.operator
+
+
+def _regions(graph: Graph) -> int:
+    return sum(op.primitive is p.REGION for op in graph.walk())
