@@ -54,10 +54,31 @@ def arrays(data):
     ]
 
 
+def oracle_of(case):
+    """What gives the expected values, which are not always the stored ones."""
+    others = {
+        DRAWN: "numpy",
+        NOT_WHAT_THE_GRAPH_COMPUTES: "onnx.reference",
+        COUNTS_THE_OVERHANG: "onnxruntime",
+    }
+    return next((name for p, name in others.items() if p.match(case.name)), "onnx node tests")
+
+
+def own_limit(case, error):
+    """Why a case is refused. An If or a Loop answers for the values that it passes on, and not
+    for the operators in its body."""
+    graph = case.model.graph
+    if any(attribute.HasField("g") for attribute in graph.node[0].attribute):
+        for info in (*graph.input, *graph.output):
+            if (kind := info.type.WhichOneof("value")) != "tensor_type":
+                return f"values of {kind.replace('_', ' ')} are not supported"
+    return str(error)
+
+
 def with_marks(case):
     node, *others = case.model.graph.node
     operator = f"{node.domain}.{node.op_type}" if node.domain else node.op_type
-    marks = [] if others else [pytest.mark.covers(operator, oracle="onnx node tests")]
+    marks = [] if others else [pytest.mark.covers(operator, oracle=oracle_of(case))]
     return pytest.param(case, id=case.name.removeprefix("test_"), marks=marks)
 
 
@@ -84,7 +105,7 @@ def test_node(case):
         prepared = backend.prepare(case.model)
     except quantir.QuantirError as error:
         assert refusal(error), error  # noqa: PT017 (only some cases raise)
-        pytest.xfail(reason=str(error).rpartition(": ")[2].partition(" (likewise")[0])
+        pytest.xfail(reason=own_limit(case, error))
     for inputs, outputs in case.data_sets:
         expected = arrays(outputs)
         if DRAWN.match(case.name):

@@ -45,9 +45,6 @@ def plain_reason(text):
     """An expected failure's reason. Of an importer's error: the first blocker, without names."""
     lines = [line.strip() for line in text.removeprefix("reason: ").splitlines()]
     first = next((line for line in lines if not line.endswith("blockers:")), "a case is refused")
-    # A row without a converter lists no limits, so what lacks one is in a subgraph.
-    if nested := re.search(r"(?:\(([\w.]+)-\d+\): )?there is no converter", first):
-        return f"no {nested[1]} in a subgraph" if nested[1] else "a subgraph has a missing operator"
     return re.sub(r"^(the node that makes|node|input|tensor) '.*?: | \(likewise .*", "", first)
 
 

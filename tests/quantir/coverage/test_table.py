@@ -63,12 +63,6 @@ def test_refusals_lose_the_names_of_their_cases(text):
     assert plain_reason(text) == "no maps: none"
 
 
-def test_a_refusal_inside_a_subgraph_names_the_operator():
-    text = "node 'a' (Optional-15): there is no converter for this operator"
-    assert plain_reason(text) == "no Optional in a subgraph"
-    assert plain_reason(text.rpartition(": ")[2]) == "a subgraph has a missing operator"
-
-
 def test_an_operator_with_a_converter_is_not_said_to_lack_one():
     assert [r.operator for r in table.shipped_rows() if "no converter" in str(r.limits)] == []
 
