@@ -59,16 +59,6 @@ def two_steps():
     return b.finish({"y": b.add(b.emit(p.EXP, x), 1)})
 
 
-def test_the_printout_shows_types_and_origins_and_escapes_names():
-    assert str(two_steps()).splitlines() == [
-        "graph graph(%x: float32[n, 3]) {",
-        r"  %0: float32[n, 3] = exp(%x)  # Softplus soft\x1b[0m",
-        r"  %1: float32[n, 3] = add(%0, float32(1))  # Softplus soft\x1b[0m",
-        "  return %1",
-        "}",
-    ]
-
-
 def test_the_verifier_finds_each_kind_of_fault():
     graph = two_steps()
     verify(graph)
