@@ -1,4 +1,4 @@
-"""Print a model's typed IR."""
+"""Print a model's typed IR, or draw it."""
 
 import argparse
 
@@ -8,22 +8,33 @@ from quantir.cli.options import (
     add_model_arguments,
     limits_of,
 )
+from quantir.files import atomic_write
 from quantir.model import from_onnx
+from quantir.runtime.ir.graph import Graph
+from quantir.viewer import render_page
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_arguments(parser)
     add_fusion_argument(parser)
     add_dim_argument(parser)
+    parser.add_argument("--html", metavar="FILE", help="write a page that draws the graph instead")
 
 
 def execute(arguments: argparse.Namespace) -> int:
-    print(
-        from_onnx(
-            arguments.model,
-            fuse_qdq=arguments.fuse_qdq,
-            limits=limits_of(arguments),
-            shapes=dict(arguments.dim),
-        )
-    )
+    graph = _graph(arguments)
+    if arguments.html is None:
+        print(graph)
+    else:
+        with atomic_write(arguments.html) as page:
+            page.write(render_page(graph, arguments.model).encode())
     return 0
+
+
+def _graph(arguments: argparse.Namespace) -> Graph:
+    return from_onnx(
+        arguments.model,
+        fuse_qdq=arguments.fuse_qdq,
+        limits=limits_of(arguments),
+        shapes=dict(arguments.dim),
+    )

@@ -50,6 +50,8 @@ def contents():
         "compare m.onnx --against x.npz --html x.npz",
         "compare q.onnx x.npz --float m.onnx --html m.onnx",
         "compare q.onnx x.npz --float m.onnx --html w",
+        "show m.onnx --html m.onnx",
+        "show m.onnx --html w",
         "export m.onnx -o m.onnx",
         "export m.onnx -o w",
         "quantize m.onnx --data data -o data/class/x.npz",
