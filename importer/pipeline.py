@@ -1,6 +1,6 @@
 """The whole import: read, convert, optimise, verify."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from quantir.importer.blockers import blocked_error
 from quantir.importer.conversion import convert
@@ -10,6 +10,7 @@ from quantir.importer.passes.common_subexpressions import share_common_subexpres
 from quantir.importer.passes.constant_folding import fold_constants
 from quantir.importer.passes.early_gather import gather_early
 from quantir.importer.passes.qdq_fusion import fuse_qdq_groups
+from quantir.importer.snapshot import Snapshot
 from quantir.runtime.ir.graph import Graph, Origin
 from quantir.runtime.ir.verifier import verify
 
@@ -27,10 +28,10 @@ def import_as_written(source: Source | ModelFile | Graph, shapes: Shapes | None 
     if isinstance(source, Graph):
         verify(source)
         return source if shapes is None else with_shapes(source, shapes)
-    graph, blockers = convert(read_model(source, detach=True), shapes)
+    graph, blockers = convert(file := read_model(source, detach=True), shapes)
     if graph is None:
         raise blocked_error(blockers)
-    return graph
+    return replace(graph, source=Snapshot.of(file, graph, shapes))
 
 
 def optimize(graph: Graph, *, fuse_qdq: bool = True) -> Imported:

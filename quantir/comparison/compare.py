@@ -4,7 +4,6 @@ import os
 from collections.abc import Mapping
 from dataclasses import replace
 
-import onnx.inliner
 from numpy.typing import ArrayLike
 from threadpoolctl import threadpool_limits
 
@@ -14,10 +13,11 @@ from quantir.comparison.float_original import quantization_errors
 from quantir.comparison.node_checks import Checking, NodeChecker
 from quantir.comparison.results import Comparison, Status
 from quantir.comparison.saturation import Saturation, diagnose
+from quantir.comparison.sources import subject_of
 from quantir.feeds import checked_inputs
-from quantir.importer.loading import ModelFile, Source, read_model
+from quantir.importer.loading import ModelFile, Source
 from quantir.importer.passes.dead_code import remove_dead_code
-from quantir.importer.pipeline import import_as_written, optimize
+from quantir.importer.pipeline import optimize
 from quantir.model import load
 from quantir.runtime.engine import Engine
 from quantir.runtime.errors import InputError
@@ -27,7 +27,7 @@ from quantir.runtime.limits import Limits, enforcing
 
 
 def compare(
-    source: Source | ModelFile,
+    source: Source | ModelFile | Graph,
     inputs: Mapping[str, ArrayLike],
     *,
     against: Mapping[str, ArrayLike] | None = None,
@@ -40,27 +40,29 @@ def compare(
 ) -> Comparison:
     """Compare each node with onnxruntime made exact, giving both sides the same inputs.
 
+    An IR graph is held against the model that it came from, tensor by tensor.
+
     `against` takes onnxruntime's place with tensors from elsewhere, by ONNX name. `float_model`
     adds each layer's quantization error. `save_case` names a new folder for the first node that
     differs, as a model with test data. The other options are those of `load`.
     """
     engine = Engine(kernels, threads, limits)
     with enforcing(engine.limits), threadpool_limits(threads, "blas"):
-        file, written = _imported(source)
-        names = [value.name for value in written.inputs]
-        arrays = dict(zip(names, checked_inputs(written, inputs), strict=True))
+        subject = subject_of(source, dumped=against is not None)
+        written, graph = subject.written, subject.given or subject.written
+        names = [value.name for value in graph.inputs]
+        arrays = dict(zip(names, checked_inputs(graph, inputs), strict=True))
         baseline = ExactRuntime(written) if against is None else Dump(against)
-        checker = NodeChecker(
-            file, written, arrays, Checking(baseline, engine, fuse_qdq, save_case)
-        )
+        checker = NodeChecker(subject, arrays, Checking(baseline, engine, fuse_qdq, save_case))
         for name, array in arrays.items():
             checker.nans.record(f"the input '{name}'", {name: array})
         model = checker.model
         errors: dict[str, Difference] = {}
         if float_model is not None:
             original = load(float_model, kernels=kernels, threads=threads, limits=limits)
-            errors = quantization_errors(written, model, original, arrays)
+            errors = quantization_errors(graph, model, original, arrays)
         notes = _notes_on_dump(baseline, checker, arrays) if isinstance(baseline, Dump) else []
+        notes += filter(None, [subject.note])
         nodes = tuple(
             replace(
                 node, quantization_error=next(filter(None, map(errors.get, node.outputs)), None)
@@ -69,33 +71,21 @@ def compare(
         )
         saturation = Saturation()
         if (failure := checker.free_run.error) is None:
-            fused = model.graph if fuse_qdq else remove_dead_code(optimize(written).graph)
+            as_loaded = fuse_qdq and subject.given is None
+            fused = model.graph if as_loaded else remove_dead_code(optimize(written).graph)
             saturation = diagnose(fused, arrays)
         elif any(node.status is Status.MISMATCH for node in nodes):
             notes.append(f"The end-to-end run failed, so saturation was not examined: {failure}")
         else:
             raise failure
-    drift = tuple(checker.drift[name] for name in written.output_names if name in checker.drift)
-    origin = checker.nans.first_shared(written.output_names)
+    drift = tuple(checker.drift[name] for name in graph.output_names if name in checker.drift)
+    origin = checker.nans.first_shared(graph.output_names)
     return Comparison(baseline.name, model.kernels, nodes, drift, saturation, tuple(notes), origin)
-
-
-def _imported(source: Source | ModelFile) -> tuple[ModelFile, Graph]:
-    """Local functions are inlined, so that their nodes are checked one by one too."""
-    file = read_model(source)
-    graph = import_as_written(file)  # first, since only this bounds the expansion
-    if not file.proto.functions:
-        return file, graph
-    try:
-        inlined = replace(file, proto=onnx.inliner.inline_local_functions(file.proto))
-    except (RuntimeError, onnx.checker.ValidationError):
-        return file, graph
-    return inlined, import_as_written(inlined)
 
 
 def _notes_on_dump(dump: Dump, checker: NodeChecker, inputs: Mapping[str, Array]) -> list[str]:
     """Refuses a dump of another model, or of other inputs."""
-    tensors = checker.tensor_names
+    tensors = checker.forms.tensor_names
     if not any(name in tensors and name not in inputs for name in dump.arrays):
         examples = ", ".join(repr(info.name) for info in checker.model.outputs[:3])
         raise InputError(f"the dump has none of the model's tensors, such as {examples}")

@@ -6,6 +6,7 @@ result rounds once more.
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import ml_dtypes
@@ -13,7 +14,7 @@ import numpy as np
 
 from quantir.runtime import primitives as p
 from quantir.runtime.ir.dtypes import FLOAT_TYPES, Array, widened
-from quantir.runtime.ir.graph import MAX_TRACKED, Op
+from quantir.runtime.ir.graph import MAX_TRACKED, Op, Origin
 from quantir.runtime.ir.primitive import Trait
 from quantir.runtime.primitives.cached_attention import updated_caches
 from quantir.runtime.primitives.quantization import dequantize
@@ -65,6 +66,11 @@ def is_weight(op: Op) -> bool:
 def stands_in_for_floats(op: Op) -> bool:
     """Whether it makes the codes of a fused QDQ group."""
     return op.primitive in _RESCALING and not has_fixed_formula(op)
+
+
+def as_defined(op: Op) -> Op:
+    """The operation, held to its primitive's formula even if that stands in for floats."""
+    return replace(op, origin=Origin(_FIXED_FORMULAS[0])) if stands_in_for_floats(op) else op
 
 
 def sum_error(terms: float) -> float:

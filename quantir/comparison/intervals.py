@@ -110,6 +110,8 @@ class Intervals:
         try:
             if len(known) < len(operands):
                 raise _UnboundedError
+            if op.primitive is p.REGION:
+                return replay_graph(self, op.attributes["body"], operands)
             if op.primitive is p.IF and known[0].is_exact:
                 split = 1 + len(op.attributes["then_branch"].inputs)
                 if known[0].value:

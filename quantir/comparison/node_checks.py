@@ -1,40 +1,33 @@
-"""Compares each node with the baseline, on the baseline's own inputs.
-
-Three runs advance side by side. The graph as written tests each converter alone, and the graph as
-the passes left it tests the fused QDQ groups. After each node both take over the baseline's
-results, so that no difference is handed on. The third is the real plan, left to itself.
-"""
+"""Goes through a model's nodes, and compares each with the baseline on the baseline's inputs."""
 
 import os
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from itertools import count
 
-import numpy as np
 import onnx
 
-from quantir.accumulators import accumulators, every_tensor
-from quantir.comparison.baselines import Baseline, Dump, NoBaselineError
+from quantir.comparison.baselines import Baseline, NoBaselineError
 from quantir.comparison.bodies import body_runs
 from quantir.comparison.cases import Case, CaseCutter, is_constant
 from quantir.comparison.differences import Difference
-from quantir.comparison.doubts import Doubt, NodeData, doubt_about_anyone, in_order, is_unordered
-from quantir.comparison.findings import Finding, Leeway, judge, worst
+from quantir.comparison.doubts import Doubt, NodeData, doubt_about_anyone
+from quantir.comparison.findings import Finding, worst
+from quantir.comparison.forms import Forms
 from quantir.comparison.free_run import FreeRun
-from quantir.comparison.fused_groups import fused_groups
-from quantir.comparison.intervals import Intervals
+from quantir.comparison.graph_forms import GraphAgainstDump, GraphAgainstRuntime
 from quantir.comparison.nans import NanOrigins
+from quantir.comparison.regions import check_regions
 from quantir.comparison.results import NodeComparison, Status
-from quantir.comparison.stepping import TracedStepper
-from quantir.importer.loading import ModelFile
-from quantir.importer.ordering import names_read, sorted_nodes, subgraphs
+from quantir.comparison.sources import Subject
+from quantir.importer.ordering import names_read, sorted_nodes
 from quantir.importer.pipeline import import_as_written, optimize
 from quantir.model import Model
 from quantir.runtime.engine import Engine
 from quantir.runtime.errors import QuantirError
 from quantir.runtime.ir.dtypes import Array
-from quantir.runtime.ir.graph import Graph, Op
+from quantir.runtime.ir.graph import Op
 
 _ITERATIONS = 16
 _REPEATED_NODES = 2000  # in all the loops of a model, beyond the first iteration of each
@@ -70,77 +63,86 @@ class _Inside:
 
 
 class NodeChecker:
-    def __init__(
-        self, file: ModelFile, written: Graph, inputs: Mapping[str, Array], checking: Checking
-    ) -> None:
-        baseline, engine = checking.baseline, checking.engine
-        self.model = Model(optimize(written, fuse_qdq=checking.fuse_qdq).graph, engine)
+    def __init__(self, subject: Subject, inputs: Mapping[str, Array], checking: Checking) -> None:
+        written, given, engine = subject.written, subject.given, checking.engine
+        graph = optimize(given or written, fuse_qdq=checking.fuse_qdq).graph
+        self.model = Model(graph, engine)
         self.free_run = FreeRun(self.model._interpreter, inputs)
         self.drift: dict[str, Difference] = {}
         """By tensor name."""
         self.nans = NanOrigins()
-        self._checking, self._proto, self._cutter = checking, file.proto.graph, CaseCutter(file)
-        self._written = TracedStepper(written, written.tensors, inputs, engine)
-        if isinstance(baseline, Dump):  # whose maker may have fused, whatever we were asked to do
-            fused = self.model._whole_graph if checking.fuse_qdq else optimize(written).graph
-            tensors = every_tensor(fused, baseline.arrays)
-            self._accumulators = accumulators(fused, baseline.arrays)
+        baseline = checking.baseline
+        if given is None:
+            if not baseline.takes_inputs and not checking.fuse_qdq:
+                graph = optimize(written).graph  # a dump's maker may have fused all the same
+            self.forms = Forms(written, graph, inputs, baseline, engine)
+        elif baseline.takes_inputs:
+            self.forms = GraphAgainstRuntime(written, given, inputs, baseline, engine)
         else:
-            fused, self._accumulators = self.model.graph, {}
-            tensors = dict(fused.tensors)
-        self._fused = TracedStepper(fused, tensors, inputs, engine)
-        self.tensor_names = {*written.tensors, *tensors}
-        """All that a dump may have."""
-        self._groups = fused_groups(written, fused)
-        self._intervals = Intervals(self._groups.biases)
+            self.forms = GraphAgainstDump(written, graph, inputs, baseline, engine)
+        self._regions = check_regions(given, inputs, engine) if given else {}
+        self._checking, self._subject = checking, subject
+        self._written, self._cutter = self.forms.written, CaseCutter(subject.file)
         self._ops: defaultdict[str, list[Op]] = defaultdict(list)
         for op in written.ops:
             nested = (inner for body in op.subgraphs().values() for inner in body.walk())
             self._ops[op.origin.output if op.origin else ""] += (op, *nested)
-        self._unshared: set[str] = set()  # tensors that a dump lacks
 
     def check_all(self, prefix: str = "") -> Iterator[NodeComparison]:
-        graph = self._proto
+        graph = self._subject.file.proto.graph
         given = {value.name for value in graph.input} | {value.name for value in graph.initializer}
         nodes = [n for n in sorted_nodes(graph.node, given) if any(n.output) and not is_constant(n)]
-        touched = [{*names_read(node), *self._made_by(node)} for node in nodes]
+        touched = [{*names_read(node), *self.forms.made_by(node)} for node in nodes]
         last_use = {name: index for index, names in enumerate(touched) for name in names}
         last_use.update((info.name, len(nodes)) for info in graph.output)
         for index, node in enumerate(nodes):
             yield from self._check(node, prefix)
             for name in (name for name in touched[index] if last_use[name] == index):
-                for stepper in (self._written, self._fused, self.free_run.stepper):
+                for stepper in (self._written, self.forms.fused, self.free_run.stepper):
                     stepper.release(name)
+        yield from self._without_node()
 
-    def _made_by(self, node: onnx.NodeProto) -> list[str]:
-        outputs = list(filter(None, node.output))
-        return [*self._accumulators.get(outputs[0], ()), *outputs]
+    def _without_node(self) -> Iterator[NodeComparison]:
+        """What a user's graph has, and its model has not."""
+        for name, finding in self._regions.items():
+            yield NodeComparison(
+                name, "Region", (name,), finding.status, finding.difference, finding.note
+            )
+        for name in self.model._whole_graph.output_names:
+            if name not in self._subject.written.tensors and name not in self._regions:
+                note = "the ONNX model has no tensor of this name"
+                yield NodeComparison(name, "Output", (name,), Status.UNCHECKED, None, note)
 
     def _check(self, node: onnx.NodeProto, prefix: str) -> list[NodeComparison]:
         """The verdicts on the nodes inside a node, and then on itself."""
         outputs, baseline = tuple(filter(None, node.output)), self._checking.baseline
         operator, name = self._cutter.operator(node), f"{prefix}{node.name or outputs[0]}"
-        ours = {n: (self._written if n in outputs else self._fused)[n] for n in self._made_by(node)}
+        ours = self.forms.results(node)
         inputs = [self._written[n] if n else None for n in node.input]
-        data = NodeData(node, operator.version, self._ops[outputs[0]], inputs, ours[outputs[0]])
+        first = self._written[outputs[0]]
+        data = NodeData(node, operator.version, self._ops[outputs[0]], inputs, first)
         inside = self._descend(data, name) if baseline.takes_inputs else _Inside()
         doubt = doubt_about_anyone(data) or baseline.doubt(data) or inside.doubt
         try:
-            theirs = baseline.results(lambda: self._case(node), ours)
-            finding = self._judge(data, ours, theirs, doubt)
+            theirs, findings = baseline.results(lambda: self._case(node), ours), []
         except NoBaselineError as reason:
-            theirs, finding = {}, Finding(Status.UNCHECKED, None, str(reason))
-        drift, faults = self.free_run.follow(outputs, theirs)
+            theirs, findings = {}, [Finding(Status.UNCHECKED, None, str(reason))]
+        findings += self.forms.judge(data, ours, theirs, doubt)
+        regions = [self._regions.pop(n) for n in outputs if n in self._regions]
+        if not baseline.takes_inputs and {x.status for x in findings} == {Status.IDENTICAL}:
+            regions = []  # the function is what gives the golden values
+        finding = worst(findings + regions or [Finding(Status.UNCHECKED)])
+        drift, faults = self.free_run.follow(outputs, self.forms.as_planned(theirs))
         self.drift.update((difference.tensor, difference) for difference in drift)
         if faults and finding.status is not Status.MISMATCH:
             finding = faults[0]
         if self._checking.save_case is not None and finding.status is Status.MISMATCH:
-            expected = {n: theirs.get(n, ours[n]) for n in outputs}
-            self._case(node).save(self._checking.save_case, expected)
+            expected = {n: self._written[n] for n in outputs} | self.forms.as_written(theirs)
+            self._case(node).save(self._checking.save_case, {n: expected[n] for n in outputs})
             self._checking.save_case = None
         origin = inside.nan_origin or self.nans.first(names_read(node))
         self.nans.record(origin or f"node '{name}' ({node.op_type})", ours, theirs)
-        self._hand_on(data, ours, theirs, doubt)
+        self.forms.hand_on(data, theirs, doubt)
         result = NodeComparison(
             name=name,
             operator=f"{operator.domain}.{node.op_type}" if operator.domain else node.op_type,
@@ -150,78 +152,11 @@ class NodeChecker:
             note="; ".join(filter(None, (finding.note, inside.remark))),
             drift=next(iter(drift), None),
         )
-        return [*inside.nodes.values(), result]
-
-    def _hand_on(
-        self,
-        data: NodeData,
-        ours: Mapping[str, Array],
-        theirs: Mapping[str, Array],
-        doubt: Doubt | None,
-    ) -> None:
-        """Go on from the baseline's results, or note that they are not known."""
-        if is_unordered(data):
-            doubt = Doubt("its order is open")
-        for name, own in ours.items():
-            if name in theirs or self._checking.baseline.takes_inputs:
-                # A fused kernel starts from the group's codes, even if the floats are there too.
-                in_group = self._written.tensors.get(name) in self._groups.floats
-                self._written.take_over(name, theirs.get(name, own), keep_history=in_group)
-                self._fused.take_over(name, theirs.get(name, own))
-                continue
-            self._unshared.add(name)
-            if doubt is not None and doubt.touches(name, own):
-                for stepper in (self._written, self._fused):
-                    stepper.leave_open(name, f"the dump lacks '{name}', and {doubt.reason}")
-
-    def _judge(
-        self,
-        data: NodeData,
-        ours: dict[str, Array],
-        theirs: dict[str, Array],
-        doubt: Doubt | None,
-    ) -> Finding:
-        missing = next((name for name in names_read(data.node) if name in self._unshared), None)
-        gap = "a gap in the dump" if missing else "its subgraph" * any(subgraphs(data.node))
-        fused = {name: self._fused[name] for name in theirs if name in self._fused.tensors}
-        ours = {name: ours[name] for name in theirs}
-        ours, fused, theirs = (in_order(data, arrays) for arrays in (ours, fused, theirs))
-        finding = worst(
-            self._judge_tensor(name, ours[name], fused.get(name), array, gap, doubt)
-            for name, array in theirs.items()
-        )
-        if finding.status is Status.MISMATCH and missing:
-            note = f"the dump lacks its input '{missing}', so the cause may lie earlier"
-            return replace(finding, note="; ".join(filter(None, (finding.note, note))))
-        return finding
-
-    def _judge_tensor(
-        self,
-        name: str,
-        written: Array,
-        fused: Array | None,
-        theirs: Array,
-        gap: str,
-        doubt: Doubt | None,
-    ) -> Finding:
-        """Both of our forms must agree with onnxruntime. A dump may agree with either."""
-        stepper = self._written if name in self._written.tensors else self._fused
-        leeway = Leeway(stepper.trace(name), gap, self._intervals)
-        group = self._groups.operators.get(name)
-        if not self._checking.baseline.takes_inputs:
-            forms = [written] if fused is None or _same(fused, written) else [fused, written]
-            forms = [form for form in forms if _same(form, theirs)] or forms
-            findings = (judge(name, form, theirs, leeway, doubt) for form in forms)
-            return min(findings, key=lambda finding: finding.severity)
-        finding = judge(name, written, theirs, None if group else leeway, doubt)
-        if finding.status is Status.MISMATCH or fused is None or _same(fused, written):
-            return finding
-        # Here it is our result that must be explained. A fixed formula may favour one side of ties.
-        other = judge(name, theirs, fused, replace(leeway, even_ties=not group), doubt)
-        if other.status is Status.MISMATCH:
-            cause = f"when fused with {group}" if group else "after the graph is optimised"
-            return replace(other, note=f"it differs only {cause}")
-        return worst([finding, other])
+        if self._subject.given is None:
+            return [*inside.nodes.values(), result]
+        # The model's subgraphs, and the nodes that the graph has done away with, say nothing of it.
+        kept = not self.forms.fused.tensors.keys().isdisjoint(self.forms.made_by(node))
+        return [result] if kept or regions or faults else []
 
     def _descend(self, data: NodeData, name: str) -> _Inside:
         inside, runs = _Inside(), body_runs(data)
@@ -234,7 +169,8 @@ class NodeChecker:
                 break
             try:
                 file, inputs = self._cutter.cut_body(*run, *self._reads(data.node))
-                checker = NodeChecker(file, import_as_written(file), inputs, self._checking)
+                body = Subject(file, import_as_written(file))
+                checker = NodeChecker(body, inputs, self._checking)
             except QuantirError as error:
                 inside.remark = f"its subgraph could not be checked node by node: {error}"
                 break
@@ -262,7 +198,3 @@ class NodeChecker:
 
 def _severity(node: NodeComparison) -> tuple[int, float]:
     return Finding(node.status, node.difference).severity
-
-
-def _same(first: Array, second: Array) -> bool:
-    return first.dtype == second.dtype and np.array_equal(first, second)

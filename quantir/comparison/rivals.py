@@ -37,6 +37,8 @@ class Rival:
         arrays = [x for x in operands if x is not None]
         if len(arrays) < len(operands):
             return [None] * len(op.outputs)
+        if op.primitive is p.REGION:
+            return replay_graph(self, op.attributes["body"], operands)
         if stands_in_for_floats(op):
             scale = op.primitive.operands.index("y_scale")
             arrays[scale] = self._moved(arrays[scale], FUNCTION_ERROR * arrays[scale])

@@ -10,17 +10,13 @@ from quantir.comparison.lineage import Lineage, Trace
 from quantir.runtime.engine import Engine
 from quantir.runtime.ir.dtypes import Array
 from quantir.runtime.ir.graph import Graph, Value
+from quantir.runtime.plan.guard import Guard
 from quantir.runtime.plan.steps import Step, choose_steps
 
 
 @np.errstate(all="ignore")
 def run_step(step: Step, operands: Sequence[Array]) -> list[Array]:
-    step.check(operands)
-    try:
-        returned = step.function(*operands)
-    except Exception as error:
-        step.fail(error)
-    return step.results(returned, operands)
+    return Guard().run(step, 0, operands, None)
 
 
 @np.errstate(all="ignore")

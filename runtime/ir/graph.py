@@ -165,6 +165,8 @@ class Graph:
     tensors: Mapping[str, Value] = field(default_factory=dict)
     """ONNX tensors by name. Several names can stand for one value."""
     metadata: Metadata = field(default_factory=Metadata)
+    source: object = None
+    """The importer's snapshot of the ONNX model, which `compare` holds the graph against."""
 
     def walk(self) -> Iterator[Op]:
         """Every operation, those of nested graphs included."""

@@ -1,0 +1,50 @@
+"""The same tensor stored in another way: channels last or first, and as int8 or uint8."""
+
+import numpy as np
+
+from quantir.runtime.ir.dtypes import EIGHT_BIT, INT64, Array, DType, integer_range
+from quantir.runtime.ir.types import Shape, shapes_conflict
+
+CHANNELS_LAST, CHANNELS_FIRST = (1, -1), (-1, 1)
+"""From where and to where the channels have been moved."""
+
+
+def moved_shape(shape: Shape, move: tuple[int, int]) -> Shape:
+    if move == CHANNELS_LAST:
+        return (shape[0], *shape[2:], shape[1])
+    return (shape[0], shape[-1], *shape[1:-1])
+
+
+def is_transposed(shape: Shape | None, original: Shape | None) -> bool:
+    """Whether the shapes show that the channels have been put last."""
+    if shape is None or original is None or len(original) < 3:
+        return False
+    last = moved_shape(original, CHANNELS_LAST)
+    return shapes_conflict(shape, original) and not shapes_conflict(shape, last)
+
+
+def shifted(codes: Array, dtype: DType) -> Array | None:
+    """8-bit codes of the other signedness as `dtype`, if that is what they can be."""
+    if dtype not in EIGHT_BIT or codes.dtype == dtype or codes.dtype.kind not in "iu":
+        return None
+    low, high = integer_range(dtype)
+    wide = codes.astype(np.int16 if codes.itemsize == 1 else INT64) + (-128 if low else 128)
+    fits = low <= wide.min(initial=low) and wide.max(initial=high) <= high
+    return np.asarray(wide, dtype) if fits else None
+
+
+def distance(first: Array, second: Array) -> float:
+    with np.errstate(all="ignore"):
+        gaps = np.abs(first.astype(np.float32) - second.astype(np.float32))
+    return float(np.sum(gaps, where=np.isfinite(gaps)))
+
+
+def recast(array: Array, like: Array, transposed: bool) -> Array:
+    """`array` stored as `like` is. Where the shapes allow several layouts, the nearest counts."""
+    if array.dtype in EIGHT_BIT and (codes := shifted(array, like.dtype)) is not None:
+        array = codes
+    if array.ndim < 3 or not (transposed or array.shape != like.shape):
+        return array
+    forms = [array, *(np.moveaxis(array, *move) for move in (CHANNELS_LAST, CHANNELS_FIRST))]
+    fitting = [form for form in forms if form.shape == like.shape] or [array]
+    return min(fitting, key=lambda x: distance(x, like)) if fitting[1:] else fitting[0]
