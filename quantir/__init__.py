@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     )
     from quantir.runtime.limits import Limits
     from quantir.session import InferenceSession
+    from quantir.session.patching import patch_onnxruntime
 
 __version__ = "0.1.0"
 
@@ -43,6 +44,7 @@ __all__ = [
     "ir",
     "load",
     "load_plugin",
+    "patch_onnxruntime",
     "quantize",
 ]
 
@@ -64,6 +66,7 @@ _LAZY = {
     "from_onnx": "quantir.model",
     "load": "quantir.model",
     "load_plugin": "quantir.op_converters.registry",
+    "patch_onnxruntime": "quantir.session.patching",
     "quantize": "quantir.quantizer.quantization",
 }
 

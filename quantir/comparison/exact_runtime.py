@@ -55,7 +55,9 @@ def exact_session(model: onnx.ModelProto, dtypes: Mapping[str, DType]) -> Any:
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.intra_op_num_threads = 1
     options.log_severity_level = 4
-    return ort.InferenceSession(exact.SerializeToString(), options, ["CPUExecutionProvider"])
+    return ort.InferenceSession(
+        exact.SerializeToString(), options, ["CPUExecutionProvider"], unpatched=True
+    )
 
 
 def _match_signedness(graph: onnx.GraphProto, dtypes: Mapping[str, DType]) -> None:

@@ -22,6 +22,7 @@ from quantir.runtime.ir.primitive import Trait
 from quantir.runtime.ir.types import TensorType, static_shape
 from quantir.runtime.ir.uses import Uses
 from quantir.runtime.limits import reserve
+from quantir.runtime.plan.stopping import Stoppable, TerminatedError
 
 
 @dataclass(frozen=True)
@@ -80,6 +81,8 @@ class Step:
 
     def fail(self, error: Exception) -> NoReturn:
         """Raise a kernel's error with the node's name. Only bad numbers are the data's fault."""
+        if isinstance(error, TerminatedError):
+            raise error
         where = self.ops[-1].where
         if not isinstance(error, (QuantirError, *NUMERIC_ERRORS)):
             error.add_note(f"while computing {where}")
@@ -107,7 +110,7 @@ def choose_steps(
         except QuantirError as error:
             raise type(error)(f"{op.where}: {error}") from error
         if step is None:
-            compiled = {key: compile_subgraph(nested) for key, nested in op.subgraphs().items()}
+            compiled = {key: Stoppable(compile_subgraph(g)) for key, g in op.subgraphs().items()}
             attributes = {**op.attributes, **compiled}
             compute = op.primitive.compute
             step = Step(

@@ -1,0 +1,133 @@
+"""Inputs and outputs that are bound ahead of a run, some to the caller's own memory."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from quantir.runtime.errors import InputError
+from quantir.runtime.ir.dtypes import Array
+from quantir.session.buffers import (
+    OrtValue,
+    array_at,
+    array_of,
+    ort_value_of,
+    ort_value_over,
+    ort_value_vector,
+    require_cpu,
+)
+
+
+@dataclass
+class BoundOutput:
+    buffer: Array | None = None
+    """The caller's memory, which each run fills. It may be an input's too."""
+    value: OrtValue = None
+    """What `get_outputs` gives, once it is known."""
+    result: Array | None = None
+    """The last run's array, if there is no buffer."""
+
+
+def deliver(outputs: Mapping[str, BoundOutput], results: Sequence[Array]) -> None:
+    """Write to all the buffers, or to none if one does not fit.
+
+    The run is over and no result is a view of an input, so an input's memory may be overwritten.
+    """
+    for (name, output), result in zip(outputs.items(), results, strict=True):
+        if output.buffer is not None and _type_of(output.buffer) != _type_of(result):
+            raise InputError(
+                f"output '{name}' is {_type_of(result)}, but is bound to {_type_of(output.buffer)}"
+            )
+    for output, result in zip(outputs.values(), results, strict=True):
+        if output.buffer is None:
+            output.result, output.value = result, None
+        else:
+            output.buffer[...] = result
+
+
+def _type_of(array: object) -> str:
+    return f"{array.dtype}{list(array.shape)}" if isinstance(array, np.ndarray) else "no tensor"
+
+
+class IOBinding:
+    """Takes the place of `onnxruntime.IOBinding`. Bound memory is read when the run begins."""
+
+    def __init__(self, session: object) -> None:
+        self.session = session
+        self.inputs: dict[str, ArrayLike] = {}
+        self.outputs: dict[str, BoundOutput] = {}
+
+    def bind_cpu_input(self, name: str, arr_on_cpu: ArrayLike) -> None:
+        self.inputs[name] = arr_on_cpu
+
+    def bind_input(
+        self,
+        name: str,
+        device_type: str,
+        device_id: int,
+        element_type: Any,
+        shape: Sequence[int],
+        buffer_ptr: int,
+    ) -> None:
+        require_cpu(device_type, what := f"input '{name}'")
+        self.inputs[name] = array_at(buffer_ptr, element_type, shape, what)
+
+    def bind_ortvalue_input(self, name: str, ortvalue: OrtValue) -> None:
+        self.inputs[name] = array_of(ortvalue, f"input '{name}'")
+
+    def bind_output(
+        self,
+        name: str,
+        device_type: str = "cpu",
+        device_id: int = 0,
+        element_type: Any = None,
+        shape: Sequence[int] | None = None,
+        buffer_ptr: int | None = None,
+    ) -> None:
+        """Without `buffer_ptr`, each run makes a new array."""
+        require_cpu(device_type, what := f"output '{name}'")
+        if buffer_ptr is None:
+            self.outputs[name] = BoundOutput()
+        elif element_type is None or shape is None:
+            raise InputError(f"{what} has a buffer_ptr, so it needs an element_type and a shape")
+        else:
+            self.outputs[name] = BoundOutput(array_at(buffer_ptr, element_type, shape, what))
+
+    def bind_ortvalue_output(self, name: str, ortvalue: OrtValue) -> None:
+        self.outputs[name] = BoundOutput(array_of(ortvalue, f"output '{name}'"), ortvalue)
+
+    def get_outputs(self) -> list[OrtValue]:
+        """In the order in which they were first bound."""
+        for name, output in self.outputs.items():
+            if output.value is None and output.buffer is not None:
+                output.value = ort_value_over(output.buffer)
+            elif output.value is None:
+                output.value = ort_value_of(self._array(name), f"output '{name}'")
+        return [output.value for output in self.outputs.values()]
+
+    def get_outputs_as_ortvaluevector(self) -> Any:
+        return ort_value_vector(self.get_outputs())
+
+    def copy_outputs_to_cpu(self) -> list[Array]:
+        return [self._array(name).copy() for name in self.outputs]
+
+    def clear_binding_inputs(self) -> None:
+        self.inputs.clear()
+
+    def clear_binding_outputs(self) -> None:
+        self.outputs.clear()
+
+    def synchronize_inputs(self) -> None:
+        """The CPU has no queue of copies to wait for."""
+
+    def synchronize_outputs(self) -> None:
+        """The CPU has no queue of copies to wait for."""
+
+    def _array(self, name: str) -> Array:
+        output = self.outputs[name]
+        array = output.result if output.buffer is None else output.buffer
+        if array is None:
+            raise InputError(f"output '{name}' has no value yet: call run_with_iobinding first")
+        return array

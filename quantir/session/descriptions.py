@@ -1,0 +1,68 @@
+"""What a session says about its model, in onnxruntime's terms."""
+
+from dataclasses import dataclass
+
+import onnx
+
+from quantir.model import TensorInfo
+from quantir.runtime.ir.dtypes import to_onnx
+from quantir.runtime.ir.graph import Graph, Origin
+from quantir.runtime.ir.types import Dim, Shape, plain
+
+
+@dataclass(frozen=True)
+class NodeArg:
+    name: str
+    type: str
+    """As in "tensor(float)"."""
+    shape: list[Dim]
+
+
+@dataclass(frozen=True)
+class ModelMetadata:
+    producer_name: str
+    graph_name: str
+    domain: str
+    description: str
+    graph_description: str
+    version: int
+    custom_metadata_map: dict[str, str]
+
+
+@dataclass(frozen=True)
+class AssignedSubgraph:
+    """The nodes that one execution provider runs."""
+
+    ep_name: str
+    graph: Graph
+
+    def get_nodes(self) -> list[Origin]:
+        return list(dict.fromkeys(op.origin for op in self.graph.walk() if op.origin))
+
+
+def node_arg(info: TensorInfo, declared: Shape | None = None) -> NodeArg:
+    element = onnx.TensorProto.DataType.Name(to_onnx(info.dtype)).lower()
+    return NodeArg(info.name, f"tensor({element})", _merged(info.shape, plain(declared)))
+
+
+def _merged(inferred: Shape | None, declared: Shape | None) -> list[Dim]:
+    """The file's names win over ours: clients size buffers from the likes of "past + new"."""
+    if inferred is None:
+        return list(declared or ())
+    if declared is None or len(declared) != len(inferred):
+        return list(inferred)
+    pairs = zip(inferred, declared, strict=True)
+    return [ours if isinstance(ours, int) or its is None else its for ours, its in pairs]
+
+
+def model_metadata(graph: Graph) -> ModelMetadata:
+    metadata = graph.metadata
+    return ModelMetadata(
+        producer_name=metadata.producer_name,
+        graph_name=metadata.graph_name,
+        domain=metadata.domain,
+        description=metadata.description,
+        graph_description=metadata.graph_description,
+        version=metadata.model_version,
+        custom_metadata_map=dict(metadata.properties),
+    )

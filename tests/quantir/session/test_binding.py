@@ -1,0 +1,129 @@
+import gc
+
+import ml_dtypes
+import numpy as np
+import onnxruntime
+import pytest
+from onnx import TensorProto
+from onnxruntime import OrtValue
+
+import quantir
+from tests.support.models import assert_identical
+from tests.support.standard import parse
+
+# `same` would be a view of the input, and `flipped` reads it in another order than it writes.
+MODEL = parse("""g (float[n, n] x) => (float[n, n] flipped, float[n, n] same) {
+    flipped = Transpose(x) same = Identity(x)
+}""").SerializeToString()
+
+
+@pytest.fixture
+def x():
+    return np.arange(9, dtype=np.float32).reshape(3, 3)
+
+
+def at(array, element_type=None):
+    return "cpu", 0, element_type or array.dtype.type, array.shape, array.ctypes.data
+
+
+@pytest.mark.parametrize("runtime", [quantir, onnxruntime])
+def test_bound_memory_is_read_and_written_by_each_run(runtime, x):
+    session = runtime.InferenceSession(MODEL)
+    binding, flipped = session.io_binding(), np.zeros_like(x)
+    same = OrtValue.ortvalue_from_shape_and_type([3, 3], np.float32)
+    binding.bind_input("x", *at(x))
+    binding.bind_ortvalue_output("same", same)
+    binding.bind_output("flipped", *at(flipped, TensorProto.FLOAT))
+    for _ in range(2):
+        x += 1
+        session.run_with_iobinding(binding)
+        assert_identical([same.numpy(), flipped], [x, x.T])
+    copies = binding.copy_outputs_to_cpu()
+    assert_identical(copies, [x, x.T])
+    assert not np.shares_memory(copies[1], flipped)
+    for values in (binding.get_outputs(), binding.get_outputs_as_ortvaluevector()):
+        assert [value.data_ptr() for value in values] == [same.data_ptr(), flipped.ctypes.data]
+
+
+@pytest.mark.parametrize("order", [("flipped", "same"), ("same", "flipped")])
+def test_an_output_may_overwrite_an_input(x, order):
+    session, before, same = quantir.InferenceSession(MODEL), x.copy(), np.zeros_like(x)
+    binding = session.io_binding()
+    binding.bind_cpu_input("x", x)
+    for name in order:
+        binding.bind_output(name, *at(x if name == "flipped" else same))
+    session.run_with_iobinding(binding)
+    assert_identical([x, same], [before.T, before])
+
+
+def test_results_outlive_later_runs_and_the_binding(x):
+    session = quantir.InferenceSession(MODEL)
+    binding, results = session.io_binding(), []
+    binding.bind_output("flipped")
+    for size in (3, 0, 2):
+        binding.bind_ortvalue_input("x", OrtValue.ortvalue_from_numpy(x[:size, :size].copy()))
+        gc.collect()
+        session.run_with_iobinding(binding)
+        results.append(binding.get_outputs()[0].numpy())
+    del binding
+    gc.collect()
+    assert_identical(results, [x.T, x[:0, :0], x[:2, :2].T])
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype"), [("bfloat16", ml_dtypes.bfloat16), ("bool", bool), ("int64", np.int64)]
+)
+@pytest.mark.parametrize("shape", [(), (0,), (3,)])
+def test_other_types_and_shapes(name, dtype, shape):
+    model = parse(
+        f"g ({name}[] x) => ({name}[] y, {name}[] z) {{ y = Identity(x) z = Identity(x) }}"
+    )
+    session, x, y = quantir.InferenceSession(model), np.ones(shape, dtype), np.zeros(shape, dtype)
+    binding = session.io_binding()
+    binding.bind_input("x", *at(x, getattr(TensorProto, name.upper())))
+    binding.bind_output("y", *at(y))
+    binding.bind_output("z")
+    session.run_with_iobinding(binding)
+    assert_identical([y], [x])
+    for value in binding.get_outputs():
+        assert value.data_type() == f"tensor({name})"
+        assert_identical(session.run(["y"], {"x": value}), [x])
+
+
+@pytest.mark.parametrize("misfit", [np.zeros((3, 3), np.int32), np.zeros((1, 3, 3), np.float32)])
+def test_nothing_is_written_if_one_buffer_does_not_fit(x, misfit):
+    session, flipped = quantir.InferenceSession(MODEL), np.zeros_like(x)
+    binding = session.io_binding()
+    binding.bind_cpu_input("x", x)
+    binding.bind_output("flipped", *at(flipped))
+    binding.bind_output("same", *at(misfit))
+    with pytest.raises(quantir.InputError, match=r"'same' is float32\[3, 3\], but is bound to"):
+        session.run_with_iobinding(binding)
+    assert not flipped.any()
+
+
+@pytest.mark.parametrize(
+    ("misuse", "message"),
+    [
+        (lambda s, b: b.bind_input("x", "cuda", 0, np.float32, [1], 8), "device 'cuda'"),
+        (lambda s, b: b.bind_output("same", "cuda"), "device 'cuda'"),
+        (lambda s, b: b.bind_input("x", "cpu", 0, np.float32, [1], 0), "at the address 0"),
+        (
+            lambda s, b: b.bind_input("x", "cpu", 0, np.float32, [-1, -1], 8),
+            "cannot have the shape",
+        ),
+        (lambda s, b: b.bind_input("x", "cpu", 0, "real", [1], 8), "needs an element type"),
+        (lambda s, b: b.bind_input("x", "cpu", 0, object, [1], 8), "type string"),
+        (lambda s, b: b.bind_input("x", "cpu", 0, TensorProto.INT4, [2], 8), "packs"),
+        (lambda s, b: b.bind_output("same", buffer_ptr=8), "needs an element_type and a shape"),
+        (lambda s, b: b.bind_ortvalue_input("x", [1]), "must be an OrtValue"),
+        (lambda s, b: (b.bind_output("same"), b.get_outputs()), "no value yet"),
+        (lambda s, b: (b.bind_output("same"), s.run_with_iobinding(b)), "'x' is missing"),
+        (lambda s, b: s.run_with_iobinding(b), "no output is bound"),
+        (lambda s, b: quantir.InferenceSession(MODEL).run_with_iobinding(b), "this session's"),
+    ],
+)
+def test_misuse_is_named(misuse, message):
+    session = quantir.InferenceSession(MODEL)
+    with pytest.raises(quantir.QuantirError, match=message):
+        misuse(session, session.io_binding())
