@@ -19,6 +19,7 @@ from quantir.cli.main import build_parser
 from quantir.comparison.differences import Difference
 from quantir.comparison.results import Comparison, NodeComparison
 from quantir.comparison.saturation import SaturatingLayer, Saturation
+from quantir.coverage.placement import PlacedNode, Placement
 from quantir.coverage.report import Blocker, NodeReport, Report
 from quantir.op_converters import registry
 from quantir.runtime import primitives
@@ -29,8 +30,8 @@ from quantir.runtime.ir.types import TensorType
 from quantir.session import ModelMetadata, NodeArg
 
 RESULTS = [
-    Blocker, Comparison, Difference, ModelMetadata, NodeArg, NodeComparison, NodeReport, Report,
-    SaturatingLayer, Saturation,
+    Blocker, Comparison, Difference, ModelMetadata, NodeArg, NodeComparison, NodeReport,
+    PlacedNode, Placement, Report, SaturatingLayer, Saturation,
 ]  # fmt: skip
 FOR_CONVERTERS = [
     Builder,
