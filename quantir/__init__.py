@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from quantir.comparison.compare import compare
     from quantir.coverage.report import check
     from quantir.exporter.export import export
+    from quantir.lowering.lower import lower
     from quantir.model import Model, TensorInfo, from_onnx, load
     from quantir.op_converters.registry import load_plugin
     from quantir.quantizer.calibration import calibrate
@@ -44,6 +45,7 @@ __all__ = [
     "ir",
     "load",
     "load_plugin",
+    "lower",
     "patch_onnxruntime",
     "quantize",
 ]
@@ -66,6 +68,7 @@ _LAZY = {
     "from_onnx": "quantir.model",
     "load": "quantir.model",
     "load_plugin": "quantir.op_converters.registry",
+    "lower": "quantir.lowering.lower",
     "patch_onnxruntime": "quantir.session.patching",
     "quantize": "quantir.quantizer.quantization",
 }

@@ -1,4 +1,4 @@
-"""Names the int32 sums of integer products, which have no name in ONNX."""
+"""Names what ONNX does not: the int32 sums of integer products, and the fixed-point constants."""
 
 from collections import defaultdict
 from collections.abc import Container, Sequence
@@ -26,15 +26,37 @@ def accumulators(graph: Graph, dumped: Container[str] = ()) -> dict[str, dict[st
 
 
 def every_tensor(graph: Graph, dumped: Container[str] = ()) -> dict[str, Value]:
-    """The ONNX tensors and the accumulators, by name."""
+    """The ONNX tensors, the accumulators and a lowered graph's constants, by name."""
     sums = {name: v for named in accumulators(graph, dumped).values() for name, v in named.items()}
-    return {**graph.tensors, **sums}
+    return {**graph.tensors, **sums, **fixed_point_constants(graph)}
+
+
+def fixed_point_constants(graph: Graph) -> dict[str, Value]:
+    """OUTPUT:multiplier, :shift and :table, and :input_multiplier and so on for a sum's addends."""
+    found: dict[str, Value] = {}
+    for op in graph.ops:
+        if op.primitive is p.TABLE:
+            constants = {"table": op["entries"]}
+        elif op.primitive is p.RESCALE and (op.attributes["scales"] or op.attributes["left_shift"]):
+            prefix = "" if op.attributes["scales"] else "input_"
+            constants = {prefix + name: op[name] for name in ("multiplier", "shift")}
+        else:
+            continue
+        for kind, value in constants.items() if op.origin else ():
+            names = (
+                f"{op.origin and op.origin.output}:{kind}{n if n > 1 else ''}" for n in count(1)
+            )
+            found[next(n for n in names if n not in found and n not in graph.tensors)] = value
+    return found
 
 
 def _products(graph: Graph) -> dict[str, list[Op]]:
     products = defaultdict(list)
     for op in needed_ops(graph.ops, graph.tensors.values()):
-        if op.primitive in (p.MATMUL_INTEGER, p.CONV_INTEGER) and op.origin is not None:
+        if (
+            op.primitive in (p.MATMUL_INTEGER, p.CONV_INTEGER, p.CONV_INTEGER_NHWC)
+            and op.origin is not None
+        ):
             products[op.origin.output].append(op)
     return products
 

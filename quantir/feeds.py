@@ -89,3 +89,9 @@ def _check_convertible(array: Array, wanted: DType, typed: bool, what: str) -> N
         raise InputError(f"{what} has type {array.dtype}; expected {wanted}")
     if misfits.size:
         raise InputError(f"{what} holds {misfits[0]}, which does not fit {wanted}")
+
+
+def sizes_of(graph: Graph, inputs: Mapping[str, ArrayLike]) -> dict[str, tuple[int, ...]]:
+    """The `shapes=` that fix a graph to these inputs."""
+    arrays = checked_inputs(graph, inputs)
+    return {value.name: x.shape for value, x in zip(graph.inputs, arrays, strict=True)}

@@ -18,7 +18,7 @@ from quantir.importer.pipeline import import_as_written, optimize
 from quantir.runtime.engine import Engine
 from quantir.runtime.errors import InputError
 from quantir.runtime.interpreter import Interpreter, Timer
-from quantir.runtime.ir.dtypes import Array, DType
+from quantir.runtime.ir.dtypes import Array, DType, is_integer
 from quantir.runtime.ir.graph import Graph
 from quantir.runtime.ir.types import Shape, format_shape, plain
 from quantir.runtime.limits import Limits, enforcing
@@ -73,9 +73,18 @@ class Model:
         """Compute the model's outputs in order, or the ONNX tensors that `outputs` names."""
         return self._run(inputs, outputs, None)
 
-    def dump(self, inputs: Mapping[str, ArrayLike]) -> dict[str, Array]:
-        """The golden vectors: every named tensor, and the int32 sums of each integer product."""
-        tensors = every_tensor(self._whole_graph)
+    def dump(
+        self, inputs: Mapping[str, ArrayLike], *, integers_only: bool = False
+    ) -> dict[str, Array]:
+        """The golden vectors: every named tensor, and the int32 sums of each integer product.
+
+        A lowered graph adds its multipliers, shifts and tables.
+        """
+        tensors = {
+            name: value
+            for name, value in every_tensor(self._whole_graph).items()
+            if not integers_only or is_integer(value.dtype)
+        }
         values, names = tuple(tensors.values()), tuple(tensors)
         graph = replace(self._whole_graph, outputs=values, output_names=names)
         return Model(graph, self._engine).run(inputs)

@@ -16,6 +16,7 @@ from quantir.runtime.limits import Limits, enforcing
 from quantir.runtime.native.library import INSTRUCTION_SETS, open_library
 from quantir.runtime.native.rules import native_rules
 from quantir.runtime.plan.prepared import NUMPY_RULES
+from quantir.runtime.plan.views import channels_first
 
 KERNEL_CHOICES = ("auto", "numpy", "native")
 
@@ -49,7 +50,7 @@ class Engine:
     def compile(self, graph: Graph) -> Interpreter:
         rules = native_rules(self.library) if self.library else []
         with enforcing(self.limits):
-            return Interpreter(graph, (*rules, *NUMPY_RULES))
+            return Interpreter(channels_first(graph), (*rules, *NUMPY_RULES))
 
     def run(
         self, interpreter: Interpreter, inputs: Sequence[Array], timer: Timer | None = None

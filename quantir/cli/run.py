@@ -3,14 +3,19 @@
 import argparse
 from collections import defaultdict
 from collections.abc import Mapping
+from functools import partial
 
 import numpy as np
 
 from quantir.array_files import write_arrays
 from quantir.cli.columns import print_columns
 from quantir.cli.inputs import add_engine_arguments, add_input_arguments, gather_inputs
+from quantir.cli.lowering import add_lowering_arguments, lowered, remarks, wants_lowering
 from quantir.cli.options import add_model_arguments, limits_of
+from quantir.feeds import sizes_of
+from quantir.importer.pipeline import import_as_written
 from quantir.model import Model, load
+from quantir.runtime.errors import InputError
 from quantir.runtime.ir.dtypes import FLOAT64, Array, is_float
 from quantir.runtime.ir.types import format_shape
 from quantir.runtime.limits import enforcing
@@ -28,29 +33,43 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--dump", metavar="FILE.npz", help="save every tensor, and the int32 accumulators"
     )
+    parser.add_argument(
+        "--integers-only", action="store_true", help="leave the floats out of --dump"
+    )
     parser.add_argument("--profile", action="store_true", help="show time by node and by kernel")
     add_engine_arguments(parser)
+    add_lowering_arguments(parser)
 
 
 def execute(arguments: argparse.Namespace) -> int:
+    if arguments.integers_only and arguments.dump is None:
+        raise InputError("--integers-only only applies to --dump")
     with enforcing(limits := limits_of(arguments)):
-        model = load(
-            arguments.model,
+        loaded = partial(
+            load,
             kernels=arguments.kernels,
             threads=arguments.threads,
             fuse_qdq=arguments.fuse_qdq,
             limits=limits,
         )
-        inputs = gather_inputs(arguments, model.graph)
+        if wants_lowering(arguments):
+            written = import_as_written(arguments.model, None)
+            inputs = gather_inputs(arguments, written)
+            graph = lowered(arguments, written, sizes_of(written, inputs))
+            model, said = loaded(graph), remarks(graph)
+        else:
+            model, said = loaded(arguments.model), ""
+            inputs = gather_inputs(arguments, model.graph)
     outputs = model.run(inputs)
     if arguments.output is not None:
         write_arrays(arguments.output, outputs)
     if arguments.dump is not None:
-        write_arrays(arguments.dump, model.dump(inputs))
+        write_arrays(arguments.dump, model.dump(inputs, integers_only=arguments.integers_only))
     if arguments.random:
         _print_arrays("input", inputs)
         print()
     _print_arrays("output", outputs)
+    print(said, end="")
     if arguments.profile:
         _print_profile(model, inputs)
     return 0

@@ -1,7 +1,9 @@
 """Print a model's typed IR, or draw it."""
 
 import argparse
+import sys
 
+from quantir.cli.lowering import add_lowering_arguments, lowered, remarks, wants_lowering
 from quantir.cli.options import (
     add_dim_argument,
     add_fusion_argument,
@@ -18,6 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_arguments(parser)
     add_fusion_argument(parser)
     add_dim_argument(parser)
+    add_lowering_arguments(parser)
     parser.add_argument("--html", metavar="FILE", help="write a page that draws the graph instead")
 
 
@@ -32,6 +35,10 @@ def execute(arguments: argparse.Namespace) -> int:
 
 
 def _graph(arguments: argparse.Namespace) -> Graph:
+    if wants_lowering(arguments):
+        graph = lowered(arguments, arguments.model, dict(arguments.dim))
+        sys.stderr.write(remarks(graph, None))
+        return graph
     return from_onnx(
         arguments.model,
         fuse_qdq=arguments.fuse_qdq,

@@ -91,6 +91,8 @@ FORMULAS: dict[Primitive, Callable[[Op], int | None]] = {
     p.MATMUL_INTEGER: _matmul,
     p.CONV: _conv,
     p.CONV_INTEGER: _conv,
+    p.CONV_NHWC: _conv,
+    p.CONV_INTEGER_NHWC: _conv,
     p.ATTENTION: _attention,
     p.CACHED_ATTENTION: _attention,
     p.EINSUM: _einsum,

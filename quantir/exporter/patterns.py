@@ -6,6 +6,7 @@ from quantir.exporter.lowering import Lowering
 from quantir.exporter.products import parameters_of, qdq_product, qlinear_product, scaled_product
 from quantir.runtime import primitives as p
 from quantir.runtime.ir.dtypes import EIGHT_BIT, FLOAT32, INT32, is_integer
+from quantir.runtime.ir.folding import run_ops
 from quantir.runtime.ir.graph import Value
 from quantir.runtime.ir.patterns import (
     Match,
@@ -17,7 +18,6 @@ from quantir.runtime.ir.patterns import (
 from quantir.runtime.ir.quantized import Quantized
 from quantir.runtime.ir.types import static_shape
 from quantir.runtime.plan.prepared import all_codes
-from quantir.runtime.plan.steps import run_ops
 from quantir.runtime.primitives.casting import write_elements
 
 

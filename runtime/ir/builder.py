@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -10,8 +10,8 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from quantir.runtime import primitives as p
 from quantir.runtime.errors import ModelError
-from quantir.runtime.ir.dtypes import FLOAT32, INT64, DType, integer_range, is_integer
-from quantir.runtime.ir.folding import SMALL_WORK, evaluate
+from quantir.runtime.ir.dtypes import FLOAT32, INT64, Array, DType, integer_range, is_integer
+from quantir.runtime.ir.folding import SMALL_WORK, evaluate, run_ops
 from quantir.runtime.ir.graph import Graph, Op, Origin, Value
 from quantir.runtime.ir.primitive import Primitive
 from quantir.runtime.ir.types import (
@@ -264,3 +264,16 @@ class Builder:
     def dequantize(self, x: Value, scale: Value, zero_point: Value, blocks: p.Blocks = ()) -> Value:
         """Dequantize to the scale's type."""
         return self.emit(p.DEQUANTIZE, x, scale, zero_point, blocks=tuple(blocks))
+
+
+def by_decomposition(decompose: Callable[..., Value]) -> Callable[..., Any]:
+    """The definition of a primitive that has no other than its decomposition."""
+
+    def compute(*arrays: Array, **attributes: Any) -> Any:
+        b, known = Builder(), dict[Value, Array]()
+        result = decompose(b, *map(Value.of, arrays), **attributes)
+        if b.ops:
+            run_ops(b.ops, known)
+        return known.get(result, result.constant)
+
+    return compute

@@ -1,13 +1,15 @@
 """Evaluating an operation whose operands are all constants."""
 
 import math
+from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 
 from quantir.runtime import primitives as p
 from quantir.runtime.errors import NUMERIC_ERRORS, QuantirError
 from quantir.runtime.ir.dtypes import Array
-from quantir.runtime.ir.graph import Op
+from quantir.runtime.ir.graph import Op, Value
 from quantir.runtime.ir.primitive import Trait
 from quantir.runtime.ir.types import Shape, static_shape
 from quantir.runtime.limits import active_limits
@@ -69,3 +71,13 @@ def evaluate(op: Op, max_bytes: float, max_work: float = math.inf) -> tuple[Arra
     except (QuantirError, *NUMERIC_ERRORS):
         return None
     return arrays
+
+
+def run_ops(ops: Iterable[Op], known: dict[Value, Array]) -> Any:
+    """Run operations by their definitions, and return what the last one gives."""
+    for op in ops:
+        arrays = (known.get(value, value.constant) for value in op.inputs)
+        result = op.primitive.compute(*arrays, **op.attributes)
+        results = result if isinstance(result, tuple) else (result,)
+        known.update(zip(op.outputs, map(np.asarray, results), strict=True))
+    return result

@@ -3,9 +3,11 @@
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from quantir.runtime import primitives as p
 from quantir.runtime.ir.dtypes import EIGHT_BIT, UINT8, Array
-from quantir.runtime.ir.graph import Value
+from quantir.runtime.ir.graph import Op, Value
 from quantir.runtime.ir.patterns import Match, constant, rule
 from quantir.runtime.native.chains import runner
 from quantir.runtime.native.library import Library, flattened_pair
@@ -41,11 +43,20 @@ def quantized_add(library: Library, match: Match) -> Step:
 def table_of_function(library: Library, match: Match) -> Step | None:
     if match.root.output.dtype not in EIGHT_BIT or (found := function_table(match)) is None:
         return None
-    ops, codes, table = found
+    return _look_up(library, *found)
+
+
+@rule(p.TABLE("x", constant("entries")))
+def table(library: Library, match: Match) -> Step | None:
+    by_byte = np.roll(np.asarray(match["entries"].constant), 128)
+    return _look_up(library, match.ops, match["x"], by_byte) if by_byte.itemsize == 1 else None
+
+
+def _look_up(library: Library, ops: tuple[Op, ...], codes: Value, entries: Array) -> Step:
     kernel = library("look_up")
 
     def look_up(x: Array) -> Any:
-        vector, filled, result = flattened_pair(x, table.dtype)
-        return result if kernel(table, vector.view(UINT8), filled) else NotImplemented
+        vector, filled, result = flattened_pair(x, entries.dtype)
+        return result if kernel(entries, vector.view(UINT8), filled) else NotImplemented
 
     return Step("native look_up", ops, (codes,), look_up)

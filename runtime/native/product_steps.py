@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from quantir.runtime.ir.dtypes import FLOAT32, Array, DType
+from quantir.runtime.ir.folding import run_ops
 from quantir.runtime.ir.graph import Op, Value
 from quantir.runtime.ir.patterns import (
     Match,
@@ -23,7 +24,7 @@ from quantir.runtime.native.epilogues import FusedProduct, find_fused_product
 from quantir.runtime.native.library import Library, allocator, stored
 from quantir.runtime.native.packing import Packer
 from quantir.runtime.native.products import LOW_BIT_PRODUCT, PRODUCTS, Method, Settings, Slot
-from quantir.runtime.plan.steps import Step, run_ops
+from quantir.runtime.plan.steps import Step
 from quantir.runtime.primitives.window import Window
 
 _PACKED = (Method.CODES, Method.FLOATS, Method.DEPTHWISE)

@@ -18,6 +18,7 @@ from quantir.runtime.ir.dtypes import (
     integer_range,
     is_integer,
 )
+from quantir.runtime.ir.folding import run_ops
 from quantir.runtime.ir.graph import Op, Value
 from quantir.runtime.ir.patterns import (
     Match,
@@ -28,7 +29,6 @@ from quantir.runtime.ir.patterns import (
     rule,
 )
 from quantir.runtime.ir.types import Ints
-from quantir.runtime.plan.steps import run_ops
 from quantir.runtime.primitives.casting import convert
 
 MAX_SPATIAL_AXES = 3

@@ -1,7 +1,7 @@
 """The rules that put native steps into a plan, in the order in which they are tried."""
 
 from quantir.runtime.ir.patterns import Rule
-from quantir.runtime.native import attention, chains, codes, pooling, rowwise
+from quantir.runtime.native import attention, chains, codes, fixed_point, pooling, rowwise
 from quantir.runtime.native.library import Library
 from quantir.runtime.native.packing import Packer
 from quantir.runtime.native.product_steps import fused_product
@@ -13,6 +13,7 @@ def native_rules(library: Library) -> list[Rule[Step]]:
     rules = (
         *(attention.spelled_out_attention, fused_product.using(Packer(library))),
         *(codes.table_of_function, chains.chain, codes.quantized_add, pooling.pool),
+        *(codes.table, fixed_point.rescale),
         *(attention.attention, attention.cached_attention),
         *(rowwise.softmax, rowwise.rotary, rowwise.dynamic_quantize),
     )

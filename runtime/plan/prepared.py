@@ -5,10 +5,11 @@ import numpy as np
 from quantir.runtime import primitives as p
 from quantir.runtime.budget import may_prepare
 from quantir.runtime.ir.dtypes import EIGHT_BIT, UINT8, UINT16, Array, DType, is_integer
+from quantir.runtime.ir.folding import run_ops
 from quantir.runtime.ir.graph import Op, Value
 from quantir.runtime.ir.patterns import Match, constant, operation, rule, scalar
 from quantir.runtime.ir.uses import Uses
-from quantir.runtime.plan.steps import Step, run_ops
+from quantir.runtime.plan.steps import Step
 from quantir.runtime.plan.views import views
 from quantir.runtime.primitives.integer import ExactFilters, ExactMatrix
 from quantir.runtime.primitives.qlinear import swaps_addends
@@ -63,7 +64,7 @@ def table_of_sums(match: Match) -> Step | None:
     return Step("table_of_sums", (op,), (a, b), add)
 
 
-def _function_of_codes(op: Op, uses: Uses) -> tuple[list[Op], Value] | None:
+def function_of_codes(op: Op, uses: Uses, longest: int) -> tuple[list[Op], Value] | None:
     """The elementwise operations that lead from one dequantize to `op`, and the codes it reads."""
     ordered: dict[Op, None] = {}
     sources: set[Value] = set()
@@ -77,7 +78,7 @@ def _function_of_codes(op: Op, uses: Uses) -> tuple[list[Op], Value] | None:
             producer = uses.made_by(value, p.DEQUANTIZE, *p.ELEMENTWISE)
             if (value.constant is not None and value.shape == ()) or producer in ordered:
                 continue
-            too_long = max(depth, len(ordered)) > _MAX_CHAIN
+            too_long = max(depth, len(ordered)) > longest
             if producer is None or too_long or not visit(producer, depth + 1):
                 return False
         ordered[current] = None
@@ -89,12 +90,14 @@ def _function_of_codes(op: Op, uses: Uses) -> tuple[list[Op], Value] | None:
 QUANTIZED_FUNCTION = p.QUANTIZE("x", scalar(), scalar())
 
 
-def function_table(match: Match) -> tuple[tuple[Op, ...], Value, Array] | None:
+def function_table(
+    match: Match, longest: int = _MAX_CHAIN
+) -> tuple[tuple[Op, ...], Value, Array] | None:
     """Dequantize, any elementwise function, quantize: 256 cases, whatever the function costs.
 
     Gives the operations, the codes that they read, and the result for each byte.
     """
-    found = _function_of_codes(match.root, match.uses)
+    found = function_of_codes(match.root, match.uses, longest)
     if found is None or found[1].dtype not in EIGHT_BIT:
         return None
     ops, codes = found

@@ -1,6 +1,6 @@
 """Steps, and the choice of a step for each operation."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NoReturn
@@ -16,6 +16,7 @@ from quantir.runtime.errors import (
     explain,
 )
 from quantir.runtime.ir.dtypes import Array
+from quantir.runtime.ir.folding import run_ops
 from quantir.runtime.ir.graph import Graph, Op, Value
 from quantir.runtime.ir.patterns import Rule, apply_rules
 from quantir.runtime.ir.primitive import Trait
@@ -128,13 +129,3 @@ def stored_parameters(op: Op, *codes: str) -> list[Array]:
     """The scale and the zero point of each of these operands. They must be constant."""
     names = (f"{name}_{parameter}" for name in codes for parameter in ("scale", "zero_point"))
     return [np.asarray(op[name].constant) for name in names]
-
-
-def run_ops(ops: Iterable[Op], known: dict[Value, Array]) -> Any:
-    """Run operations by their definitions, and return what the last one gives."""
-    for op in ops:
-        arrays = (known.get(value, value.constant) for value in op.inputs)
-        result = op.primitive.compute(*arrays, **op.attributes)
-        results = result if isinstance(result, tuple) else (result,)
-        known.update(zip(op.outputs, map(np.asarray, results), strict=True))
-    return result

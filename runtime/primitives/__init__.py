@@ -5,6 +5,13 @@ from quantir.runtime.primitives.algebra import DET, EINSUM
 from quantir.runtime.primitives.attention import ATTENTION, ROTARY
 from quantir.runtime.primitives.cached_attention import CACHED_ATTENTION
 from quantir.runtime.primitives.casting import BITCAST, CAST, UNPACK
+from quantir.runtime.primitives.channels_last import (
+    AVERAGE_POOL_NHWC,
+    CONV_INTEGER_NHWC,
+    CONV_NHWC,
+    INTEGER_AVERAGE_POOL_NHWC,
+    MAX_POOL_NHWC,
+)
 from quantir.runtime.primitives.col2im import COL2IM
 from quantir.runtime.primitives.control import CHECK, IF, LOOP
 from quantir.runtime.primitives.detection import NON_MAX_SUPPRESSION, ROI_ALIGN
@@ -55,6 +62,7 @@ from quantir.runtime.primitives.elementwise import (
     WHERE,
     XOR,
 )
+from quantir.runtime.primitives.fixed_point import QUANTIZE_AWAY, RESCALE, TABLE, Scales
 from quantir.runtime.primitives.fourier import DFT
 from quantir.runtime.primitives.indexing import (
     GATHER,
@@ -67,6 +75,8 @@ from quantir.runtime.primitives.indexing import (
     Combine,
 )
 from quantir.runtime.primitives.integer import CONV_INTEGER, MATMUL_INTEGER
+from quantir.runtime.primitives.integer_images import DILATE, INTEGER_AVERAGE_POOL, INTEGER_RESIZE
+from quantir.runtime.primitives.integer_softmax import INTEGER_SOFTMAX
 from quantir.runtime.primitives.layouts import Blocks
 from quantir.runtime.primitives.linear import CONV, MATMUL
 from quantir.runtime.primitives.pooling import AVERAGE_POOL, MAX_POOL, MAX_POOL_INDICES

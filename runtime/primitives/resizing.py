@@ -19,7 +19,7 @@ from quantir.runtime.ir.dtypes import (
     is_integer,
     widened,
 )
-from quantir.runtime.ir.graph import Value
+from quantir.runtime.ir.graph import Op, Value
 from quantir.runtime.ir.primitive import Primitive, check_dtype, check_rank
 from quantir.runtime.ir.types import Ints, TensorType, equal_dim, normalize_axes, static_shape
 from quantir.runtime.ir.writer import Writer
@@ -222,6 +222,35 @@ def _blend_integers(x: Array, plan: dict[int, _Axis], how: Resampling) -> Array:
 
 def _moves(axis: _Axis, how: Resampling) -> bool:
     return bool(axis.scale != 1 or axis.outputs != axis.size or how.crops)
+
+
+def read_positions(op: Op) -> dict[int, Array] | None:
+    """For each axis that a `resize` changes, where its outputs lie. None unless that is fixed."""
+    x, how = op["x"], op.attributes["how"]
+    if x.shape is None or how.crops:
+        return None
+    axes, target = normalize_axes(op.attributes["axes"], x.rank), op["target"].constant
+    if target is None and op["target"].dtype != INT64:
+        return None
+    pairs = [(x.dim(axis), op.output.dim(axis)) for axis in axes]
+    known = [
+        (1, 1) if isinstance(old, str) and old == new else static_shape((old, new))
+        for old, new in pairs
+    ]
+    if None in known or any(0 in pair for pair in known if pair):
+        return None
+    sizes, outputs = zip(*known, strict=True)
+    by_sizes = target is None or target.dtype == INT64
+    plan = _plan(sizes, np.asarray(outputs if by_sizes else target), None, how)
+    positions = {}
+    for index, axis in zip(axes, plan, strict=True):
+        if _moves(axis, how):
+            if not isinstance(x.dim(index), int):
+                return None
+            places = _coordinates(axis, how.coordinate_transformation_mode)
+            places = _ROUNDINGS[how.nearest_mode](places) if how.mode == "nearest" else places
+            positions[index] = np.clip(places, 0, axis.size - 1)
+    return positions
 
 
 def _along(vector: Array, axis: int, rank: int) -> Array:

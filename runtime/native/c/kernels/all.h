@@ -1,6 +1,7 @@
 /* Every kernel, compiled once for each instruction set. Each file builds on those before it. */
 #include "functions.h"
 #include "elementwise.h"
+#include "rescale.h"
 #include "statistics.h"
 #include "tiles.h"
 #include "panels.h"
@@ -15,6 +16,7 @@
 static const Kernel *const all_kernels[] = {
     &elementwise_kernel,
     &look_up_kernel,
+    &rescale_kernel,
     &moments_kernel,
     &dynamic_quantize_kernel,
     &pack_kernel,

@@ -1,0 +1,58 @@
+"""The flags that ask for integer-only arithmetic, and what is said about the lowered graph."""
+
+import argparse
+from collections.abc import Iterator, Mapping
+
+from quantir.cli.options import limits_of
+from quantir.importer.input_shapes import Shapes
+from quantir.lowering.lower import LAYOUTS, LoweredGraph, lower_quietly
+from quantir.runtime.errors import InputError
+from quantir.runtime.ir.graph import Graph, Origin
+from quantir.runtime.ir.printer import printable
+from quantir.runtime.primitives.fixed_point import ROUNDINGS
+
+LISTED = 5
+
+
+def add_lowering_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--rounding",
+        choices=ROUNDINGS,
+        help="compute in integers only, rounding as TFLite Micro (double) or TOSA (single) does",
+    )
+    parser.add_argument(
+        "--layout", choices=LAYOUTS, help="with --rounding: nhwc puts the channels last"
+    )
+
+
+def wants_lowering(arguments: argparse.Namespace) -> bool:
+    if arguments.rounding is None and arguments.layout is not None:
+        raise InputError("--layout only applies to --rounding")
+    if arguments.rounding is not None and not arguments.fuse_qdq:
+        raise InputError("--rounding computes QDQ groups in integers, which --no-fuse-qdq forbids")
+    return arguments.rounding is not None
+
+
+def lowered(arguments: argparse.Namespace, source: str | Graph, shapes: Shapes) -> LoweredGraph:
+    layout = arguments.layout or LAYOUTS[0]
+    return lower_quietly(source, arguments.rounding, layout, shapes, limits_of(arguments))
+
+
+def remarks(graph: LoweredGraph, listed: int | None = LISTED) -> str:
+    kinds = {
+        "Overflow": graph.overflows,
+        "In floats": graph.floats,
+        "May be more than one step from ONNX": graph.coarse,
+    }
+    lines = (line for kind, nodes in kinds.items() for line in by_reason(kind, nodes, listed))
+    return "".join(f"{printable(line)}\n" for line in lines)
+
+
+def by_reason(kind: str, reasons: Mapping[Origin, str], listed: int | None) -> Iterator[str]:
+    groups: dict[str, list[Origin]] = {}
+    for origin, reason in reasons.items():
+        groups.setdefault(reason, []).append(origin)
+    for reason, origins in groups.items():
+        yield from ("", f"{kind}: {reason}", *(f"  {origin}" for origin in origins[:listed]))
+        if listed is not None and len(origins) > listed:
+            yield f"  and {len(origins) - listed} more"

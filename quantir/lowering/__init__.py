@@ -1,0 +1,1 @@
+"""Turns a quantized graph into one that computes in integers only. See docs/lowering.md."""

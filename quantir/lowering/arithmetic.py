@@ -1,0 +1,293 @@
+"""The integer form of each operation between int8 codes. The formulas are in docs/lowering.md."""
+
+import math
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from quantir.lowering.codes import fixed_codes, is_per_tensor, scale_of, stored
+from quantir.lowering.moves import LONGEST_FUNCTION
+from quantir.lowering.signs import converted, signed
+from quantir.runtime import primitives as p
+from quantir.runtime.ir.builder import Builder
+from quantir.runtime.ir.dtypes import (
+    EIGHT_BIT,
+    FLOAT32,
+    FLOAT64,
+    INT8,
+    INT16,
+    INT32,
+    INT64,
+    Array,
+    integer_range,
+)
+from quantir.runtime.ir.graph import Op, Origin, Value
+from quantir.runtime.ir.patterns import (
+    Match,
+    NoMatchError,
+    Pattern,
+    Rule,
+    constant,
+    operation,
+)
+from quantir.runtime.ir.rewriting import Rewrite, Rewriter
+from quantir.runtime.ir.types import element_count, normalize_axes, static_shape
+from quantir.runtime.plan.prepared import QUANTIZED_FUNCTION, function_table
+from quantir.runtime.primitives.fixed_point import SHIFTS, multiplier_and_shift
+from quantir.runtime.primitives.integer_images import COORDINATES, PIXEL, fixed_positions
+from quantir.runtime.primitives.integer_softmax import exponentials
+from quantir.runtime.primitives.pooling import window_counts
+from quantir.runtime.primitives.resizing import read_positions
+
+_ADD_HEADROOM = 20  # bits by which addends are lifted, so that rescaling them loses nothing
+_NEEDS_SIZES = "its sizes must be fixed: give shapes= or --dim"
+
+
+@dataclass(frozen=True)
+class _Codes:
+    """Integers with a float64 scale and a zero point, both of which broadcast against them."""
+
+    value: Value
+    scale: Array
+    zero_point: Value
+
+
+def _codes(b: Builder, op: Op, operand: str = "x") -> _Codes:
+    found = fixed_codes(op, operand, "the output" if operand == "y" else "an input")
+    scale, zero_point = found.broadcastable(b)
+    return _Codes(found.codes, scale_of(scale), zero_point)
+
+
+def _real(name: str) -> Pattern:
+    return p.DEQUANTIZE().named(name).shared()
+
+
+def _quantized(real: Pattern) -> Pattern:
+    return p.QUANTIZE(real.named("y").shared())
+
+
+@dataclass
+class FixedPoint:
+    rounding: str
+    coarse: dict[Origin | None, str] = field(default_factory=dict)
+    """The nodes whose codes may be more than one step from ONNX's."""
+
+    @property
+    def rules(self) -> list[Rewrite]:
+        a, b, x = map(_real, "abx")
+        return [
+            Rule(p.REQUANTIZE("sums"), self.product),
+            Rule(_quantized(x), self.requantize),
+            Rule(_quantized(operation([p.ADD, p.SUB], a, b)), self.add),
+            Rule(_quantized(p.MUL(a, b)), self.multiply),
+            Rule(_quantized(p.REDUCE(x)), self.reduce),
+            Rule(_quantized(p.AVERAGE_POOL(x)), self.average_pool),
+            Rule(_quantized(p.SOFTMAX(x, log=False)), self.softmax),
+            Rule(_quantized(p.RESIZE(x)), self.resize),
+            Rule(p.RESIZE("x"), self.resize_codes),
+            Rule(QUANTIZED_FUNCTION, _table),
+            Rule(operation([p.MIN, p.MAX], "x", constant("bound")), _drop_idle_clamp),
+        ]
+
+    def rescale(
+        self,
+        b: Builder,
+        x: _Codes,
+        factor: Array | tuple[Array, Array],
+        y: _Codes | None = None,
+        *,
+        inputs: tuple[Array, ...] = (),
+        left_shift: int = 0,
+    ) -> Value:
+        """By a real factor, or by a multiplier and a shift. Without `y`, the result is int32."""
+        multiplier, shift = factor if isinstance(factor, tuple) else multiplier_and_shift(factor)
+        if (shift < SHIFTS[0]).any():
+            raise NoMatchError("the output's scale is over 2^29 times finer than the input's")
+        scales = y and p.Scales(
+            tuple(scale.astype(FLOAT32) for scale in inputs or [x.scale]), y.scale.astype(FLOAT32)
+        )
+        return b.emit(
+            p.RESCALE, x.value, x.zero_point, b.constant(multiplier, INT32),
+            b.constant(shift, INT32), y.zero_point if y else b.constant(0, INT32),
+            rounding=self.rounding, left_shift=left_shift, scales=scales,
+        )  # fmt: skip
+
+    def rescale_sums(
+        self, b: Builder, sums: Value, factor: Array, y: _Codes, *inputs: Array
+    ) -> Value:
+        return self.rescale(b, _Codes(sums, factor, b.like(0, sums)), factor, y, inputs=inputs)
+
+    def to_scale(self, b: Builder, x: _Codes, y: _Codes) -> Value:
+        same = np.all(stored(x.zero_point) == stored(y.zero_point)) and np.all(x.scale == y.scale)
+        return (
+            x.value if same and x.value.dtype == INT8 else self.rescale(b, x, x.scale / y.scale, y)
+        )
+
+    def product(self, b: Rewriter, match: Match) -> Value:
+        op = match.root
+        x_scale, w_scale, scale = (scale_of(op[f"{name}_scale"]) for name in "xwy")
+        stored(op["y_zero_point"], "a zero point")
+        unit = x_scale * w_scale
+        product = b.uses.made_by(op["sums"], p.MATMUL_INTEGER)
+        if product and (product["w"].constant is None or product["w"].rank > 2):
+            unit = unit.astype(FLOAT32).astype(FLOAT64)  # as BATCH_MATMUL has it
+        y = _Codes(op.output, scale, op["y_zero_point"])
+        return self.rescale_sums(b, op["sums"], unit / scale, y, x_scale, w_scale)
+
+    def requantize(self, b: Rewriter, match: Match) -> Value:
+        return self.to_scale(b, _codes(b, match.op("x")), _codes(b, match.root, "y"))
+
+    def _operands(self, b: Rewriter, match: Match) -> list[_Codes]:
+        """Those of the float operation as it has them, and last its result."""
+        op = match.op("y")
+        b.origin, reals = op.origin, (b.uses.made_by(v, p.DEQUANTIZE) for v in op.inputs)
+        return [*(_codes(b, real) for real in reals if real), _codes(b, match.root, "y")]
+
+    def add(self, b: Rewriter, match: Match) -> Value:
+        first, second, y = self._operands(b, match)
+        unit = 2 * max(first.scale.max(), second.scale.max())
+        addends = (
+            self.rescale(b, x, x.scale / unit, left_shift=_ADD_HEADROOM) for x in (first, second)
+        )
+        total = b.emit(match.op("y").primitive, *addends)
+        factor = unit / (2**_ADD_HEADROOM * y.scale)
+        return self.rescale_sums(b, total, factor, y, first.scale, second.scale)
+
+    def multiply(self, b: Rewriter, match: Match) -> Value:
+        first, second, y = self._operands(b, match)
+        products = b.mul(*(self.rescale(b, x, np.ones(())) for x in (first, second)))
+        factor = first.scale * second.scale / y.scale
+        return self.rescale_sums(b, products, factor, y, first.scale, second.scale)
+
+    def reduce(self, b: Rewriter, match: Match) -> Value | None:
+        op, (x, y) = match.op("y"), self._operands(b, match)
+        kind, axes = op.attributes["kind"], op.operands.get("axes")
+        if kind not in (p.Reduction.MEAN, p.Reduction.SUM):
+            return None
+        listed = range(op["x"].rank) if axes is None else stored(axes, "an axis").tolist()
+        return self._total(b, x, y, listed, kind is p.Reduction.MEAN, op.attributes["keepdims"])
+
+    def _total(
+        self, b: Builder, x: _Codes, y: _Codes, axes: range | list[int], mean: bool, keepdims: bool
+    ) -> Value:
+        reduced = normalize_axes(axes, x.value.rank)
+        if not (count := element_count([x.value.dim(axis) for axis in reduced])):
+            raise NoMatchError(_NEEDS_SIZES)
+        if count >= 2**23:
+            raise NoMatchError("the sums might overflow int32")
+        if x.scale.ndim and (x.value.rank - x.scale.ndim in reduced or not keepdims):
+            raise NoMatchError("the input has a scale for each element along an axis")
+        multiplier, shift = multiplier_and_shift(x.scale / y.scale)
+        if mean:  # TFLite divides the multiplier, once rounded, in integers
+            more = np.minimum(count.bit_length() - 1, SHIFTS[-1] - shift)
+            multiplier, shift = (multiplier.astype(INT64) << more) // count, shift + more
+        sums = b.reduce(b.cast(x.value, INT32), p.Reduction.SUM, reduced, keepdims=keepdims)
+        zeros = b.constant(stored(x.zero_point).astype(INT32) * count)
+        inputs = (x.scale, np.asarray(1 / count))[: 1 + mean]
+        return self.rescale(b, _Codes(sums, x.scale, zeros), (multiplier, shift), y, inputs=inputs)
+
+    def average_pool(self, b: Rewriter, match: Match) -> Value:
+        op, (x, y) = match.op("y"), self._operands(b, match)
+        window, count_pads = op.attributes["window"], op.attributes["count_pads"]
+        if (shape := static_shape(x.value.shape and x.value.shape[1:])) is None:
+            raise NoMatchError(_NEEDS_SIZES)
+        channels, sizes, taps = shape[0], shape[1:], math.prod(window.kernel)
+        extents = window.extents(sizes)
+        padded = any(e.before or e.after or e.overhang for e in extents)
+        if window.kernel == sizes and not padded:
+            return self._total(b, x, y, range(2, x.value.rank), True, True)
+        if x.scale.ndim or x.zero_point.shape:
+            raise NoMatchError("the input has a scale for each element along an axis")
+        same = np.all(x.scale == y.scale)
+        if (window_counts(window, sizes, count_pads) == taps).all() and (padded or not same):
+            # As a depthwise convolution, the sums are rounded just once.
+            pads = (*(e.before for e in extents), *(e.after + e.overhang for e in extents))
+            whole = p.Window(window.kernel, window.strides, window.dilations, pads)
+            ones, share = b.constant(np.ones((channels, 1, *window.kernel), INT8)), 1 / taps
+            operands = x.value, x.zero_point, ones, b.like(0, ones)
+            sums = b.emit(p.CONV_INTEGER, *operands, window=whole, group=channels)
+            w_scale = np.asarray(np.float32(share), FLOAT64)
+            return self.rescale_sums(b, sums, x.scale * w_scale / y.scale, y, x.scale, w_scale)
+        codes = x.value
+        if count_pads and padded:
+            pads = (0, 0, *(e.before for e in extents), 0, 0, *(e.after for e in extents))
+            codes = b.emit(p.PAD, codes, b.sizes(pads), x.zero_point, mode=p.PadMode.CONSTANT)
+            overhangs = (*[0] * window.rank, *(e.overhang for e in extents))
+            window = p.Window(window.kernel, window.strides, window.dilations, overhangs)
+        return self._twice(
+            b, replace(x, value=b.emit(p.INTEGER_AVERAGE_POOL, codes, window=window)), y
+        )
+
+    def _twice(self, b: Builder, x: _Codes, y: _Codes) -> Value:
+        """Rescale what has been rounded to the input's scale."""
+        if (ratio := (x.scale / y.scale).max()) > 2:
+            self.coarse[b.origin] = f"it is rounded to a scale {ratio:.3g} times the output's first"
+        return self.to_scale(b, x, y)
+
+    def softmax(self, b: Rewriter, match: Match) -> Value:
+        op, (x, y) = match.op("y"), self._operands(b, match)
+        if not is_per_tensor(fixed_codes(match.op("x"), "x", "the input")) or x.scale <= 2**-26:
+            raise NoMatchError("the input needs one scale, above 2^-26")
+        dtype = INT8 if np.all(np.abs(y.scale * 256 - 1) < 0.005) else INT16
+        shares = b.emit(
+            p.INTEGER_SOFTMAX, x.value, b.constant(exponentials(float(x.scale))),
+            axis=op.attributes["axis"], dtype=dtype, x_scale=float(x.scale),
+            x_zero_point=int(stored(x.zero_point)),
+        )  # fmt: skip
+        low, _ = integer_range(dtype)
+        return self._twice(b, _Codes(shares, np.asarray(-0.5 / low), b.like(low, shares)), y)
+
+    def resize(self, b: Rewriter, match: Match) -> Value:
+        x, y = self._operands(b, match)
+        if x.scale.ndim:
+            raise NoMatchError("the input has a scale for each element along an axis")
+        return self._twice(b, replace(x, value=self._interpolated(b, match.op("y"), x.value)), y)
+
+    def resize_codes(self, b: Rewriter, match: Match) -> Value | None:
+        """ONNX Runtime's quantizer resizes the codes themselves."""
+        if (dtype := match["x"].dtype) not in EIGHT_BIT:
+            return None
+        y = self._interpolated(b, match.root, signed(b, match["x"]))
+        return y if dtype == INT8 else converted(b, y, dtype)
+
+    def _interpolated(self, b: Builder, op: Op, codes: Value) -> Value:
+        how, positions = op.attributes["how"], read_positions(op)
+        if positions is None:
+            raise NoMatchError(_NEEDS_SIZES)
+        if how.mode != "linear" or how.antialias or len(positions) > 2:
+            raise NoMatchError("only linear interpolation along two axes has an integer form")
+        if not positions:
+            return codes
+
+        def drift(coordinates: str) -> float:
+            """In pixels."""
+            errors = []
+            for axis, exact in positions.items():
+                fixed = fixed_positions(codes.size(axis), len(exact), coordinates) / PIXEL
+                errors.append(np.abs(np.minimum(fixed, codes.size(axis) - 1) - exact).max())
+                errors.append(np.inf if fixed[-1] >= codes.size(axis) else 0)
+            return float(max(errors))
+
+        best, sizes = min(COORDINATES, key=drift), tuple(map(len, positions.values()))
+        if drift(best) > (max(sizes) + 2) / (2 * PIXEL):
+            raise NoMatchError("its coordinates are none of those that integer kernels have")
+        if drift(best) > 1 / 255:
+            self.coarse[b.origin] = (
+                f"its fixed-point positions are up to {drift(best):.2g} pixels off"
+            )
+        return b.emit(p.INTEGER_RESIZE, codes, axes=tuple(positions), sizes=sizes, coordinates=best)
+
+
+def _table(b: Rewriter, match: Match) -> Value | None:
+    found = function_table(match, LONGEST_FUNCTION)
+    if found is None or not found[1].dtype == match.root.output.dtype == INT8:
+        return None
+    ops, codes, by_byte = found
+    b.origin = ops[-2].origin
+    return b.emit(p.TABLE, codes, b.constant(np.roll(by_byte, 128)))
+
+
+def _drop_idle_clamp(b: Rewriter, match: Match) -> Value | None:
+    x, end = match["x"], -128 if match.root.primitive is p.MAX else 127
+    idle = x.dtype == INT8 and match["bound"].shape == () and match["bound"].scalar() == end
+    return x if idle else None

@@ -1,0 +1,197 @@
+"""Puts channels last. No result changes.
+
+Each convolution and pool becomes its channels-last twin between two transposes. The second one
+then moves on past whatever does not mind the order of the axes, until it meets its inverse.
+"""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from quantir.runtime import primitives as p
+from quantir.runtime.ir.builder import Builder
+from quantir.runtime.ir.graph import Graph, Op, Value
+from quantir.runtime.ir.patterns import Match, constant, operation, rule
+from quantir.runtime.ir.primitive import Trait
+from quantir.runtime.ir.rewriting import Rewriter, rewrite
+from quantir.runtime.ir.types import Ints, element_count, normalize_axes, static_shape
+from quantir.runtime.ir.uses import Uses
+from quantir.runtime.primitives.channels_last import IMAGES
+from quantir.runtime.primitives.window import channels_last
+
+_TWINS = {
+    p.CONV: p.CONV_NHWC,
+    p.CONV_INTEGER: p.CONV_INTEGER_NHWC,
+    p.MAX_POOL: p.MAX_POOL_NHWC,
+    p.AVERAGE_POOL: p.AVERAGE_POOL_NHWC,
+    p.INTEGER_AVERAGE_POOL: p.INTEGER_AVERAGE_POOL_NHWC,
+}
+_KEEP_AXES = (
+    *(p.QUANTIZE, p.QUANTIZE_AWAY, p.DEQUANTIZE, p.TABLE, p.CONCAT, p.PAD, p.SLICE, p.GATHER),
+    *(p.RESIZE, p.INTEGER_RESIZE, p.DILATE, p.SOFTMAX, p.INTEGER_SOFTMAX, p.NORMALIZE, p.REDUCE),
+)
+
+
+def _to_first(rank: int) -> Ints:
+    return 0, rank - 1, *range(1, rank - 1)
+
+
+def _brings_channels_first(match: Match) -> bool:
+    rank = len(perm := match.op("first").attributes["perm"])
+    return rank > 2 and perm == _to_first(rank)
+
+
+CHANNELS_FIRST = p.TRANSPOSE("x").named("first").where(_brings_channels_first, "it is no such turn")
+"""The channels-first form of x."""
+
+
+def _minds_no_order(op: Op) -> bool:
+    return Trait.ELEMENTWISE in op.primitive.traits or op.primitive in _KEEP_AXES
+
+
+def put_channels_last(graph: Graph) -> Graph:
+    @rule(p.TRANSPOSE(p.TRANSPOSE("x").shared()))
+    def join(b: Builder, match: Match) -> Value | None:
+        inner, outer = (op.attributes["perm"] for op in match.ops)
+        if match.root.output in graph.inputs:
+            return None
+        return b.transpose(match["x"], [inner[axis] for axis in outer])
+
+    return rewrite(_with_turned_inputs(graph), [join, _shape, _twin, _pass_through, _flatten])
+
+
+def reshape_where_possible(graph: Graph) -> Graph:
+    """With one channel or one pixel, both orders are the same in memory."""
+    return rewrite(rewrite(graph, [_idle_transpose]), [_join_reshapes])
+
+
+def _with_turned_inputs(graph: Graph) -> Graph:
+    """Turn each image there and back as it comes in, so that its first readers see it turned."""
+    images: set[Value] = set()
+    for op in reversed(graph.ops):
+        if op.primitive in _TWINS:
+            images.add(op["x"])
+        elif op.output in images and _minds_no_order(op):
+            images.update(v for v in op.inputs if len(v.shape or ()) == len(op.output.shape or ()))
+    b = Builder()
+    new = {v: Value(v.type, v.name) for v in graph.inputs if v in images and len(v.shape or ()) > 2}
+    for old, value in new.items():
+        turned = b.move_axis(value, 1, -1)
+        b.record(Op(p.TRANSPOSE, (turned,), {"perm": _to_first(old.rank)}, (old,)))
+    return replace(
+        graph,
+        inputs=tuple(new.get(value, value) for value in graph.inputs),
+        ops=(*b.ops, *graph.ops),
+        tensors={name: new.get(value, value) for name, value in graph.tensors.items()},
+    )
+
+
+def _source(value: Value, uses: Uses) -> Value | None:
+    source, found = CHANNELS_FIRST.trace(value, uses, 1)
+    return source if found else None
+
+
+def _last(b: Rewriter, value: Value, rank: int) -> Value:
+    """`value`, as it broadcasts against images of `rank`, with the channels last."""
+    if value.rank == 0:
+        return value
+    if value.rank == rank and (source := _source(value, b.uses)):
+        return source
+    if value.constant is not None:
+        full = value.constant.reshape((1,) * (rank - value.rank) + value.constant.shape)
+        return Value.of(np.ascontiguousarray(channels_last(full)), value.name)
+    op = b.uses.producers.get(value)
+    if op and op.primitive is p.RESCALE and op["x"].constant is not None:
+        return b.emit(p.RESCALE, *(_last(b, each, rank) for each in op.inputs), **op.attributes)
+    return b.move_axis(b.unsqueeze(value, range(rank - value.rank)), 1, -1)
+
+
+@rule(operation(_TWINS))
+def _twin(b: Rewriter, match: Match) -> Value | None:
+    op = match.root
+    if any(value.shape is None for value in op.inputs):
+        return None
+    rank = op.output.rank
+    inputs = (_last(b, v, rank) if name in IMAGES else v for name, v in op.operands.items())
+    return b.move_axis(b.emit(_TWINS[op.primitive], *inputs, **op.attributes), -1, 1)
+
+
+@rule(p.SHAPE(CHANNELS_FIRST.shared()))
+def _shape(b: Builder, match: Match) -> Value:
+    return b.gather(b.shape(match["x"]), b.sizes(_to_first(match["x"].rank)), 0)
+
+
+@rule(operation().where(lambda m: _minds_no_order(m.root), "it depends on the order of the axes"))
+def _pass_through(b: Rewriter, match: Match) -> Value | None:
+    op, operands = match.root, match.root.operands
+    if any(value.shape is None for value in (*op.inputs, op.output)):
+        return None
+    all_images = Trait.ELEMENTWISE in op.primitive.traits or op.primitive is p.CONCAT
+    images = list(operands) if all_images else ["x"]
+    rank = max(operands[name].rank for name in images)
+    if not any(operands[name].rank == rank and _source(operands[name], b.uses) for name in images):
+        return None
+    if any(value.constant is None for name, value in operands.items() if name in ("axes", "pads")):
+        return None
+    if op.primitive is p.GATHER and op["indices"].rank != 1:
+        return None
+    place = _to_first(rank)  # of each axis, once the channels are last
+
+    def moved(axes: Any) -> Ints:
+        return tuple(place[axis] for axis in normalize_axes(axes, rank))
+
+    attributes = dict(op.attributes)
+    if "axis" in attributes:
+        (attributes["axis"],) = moved([attributes["axis"]])
+    if "axes" in attributes:
+        attributes["axes"] = moved(attributes["axes"])
+    if "blocks" in attributes:
+        attributes["blocks"] = tuple((place[axis], size) for axis, size in attributes["blocks"])
+    operands |= {name: _last(b, operands[name], rank) for name in images}
+    if "axes" in operands:
+        operands["axes"] = b.sizes(moved(op["axes"].ints()))
+    if "pads" in operands:
+        pads = np.reshape(op["pads"].ints() or (), (2, rank))
+        operands["pads"] = b.constant(pads[:, np.argsort(place)].ravel())
+    y = b.emit(op.primitive, *operands.values(), **attributes)
+    if y.rank < rank:
+        dropped = operands["axes"].ints() or () if "axes" in operands else place
+        place = tuple(axis for axis in place if axis not in dropped)
+    return b.transpose(y, np.argsort(np.argsort(place)).tolist())
+
+
+_FLAT = p.RESHAPE(CHANNELS_FIRST.shared()).named("flat")
+
+
+@rule(operation([p.MATMUL, p.MATMUL_INTEGER], x=_FLAT, w=constant("w")))
+def _flatten(b: Builder, match: Match) -> Value | None:
+    """A dense layer reads a flattened image in any order, if its weights are in the same."""
+    op, image, flat, w = match.root, match["x"], match["flat"], np.asarray(match["w"].constant)
+    sizes = static_shape(image.dims[1:])
+    if (
+        sizes is None
+        or flat.shape is None
+        or flat.dims[1:] != (element_count(sizes),)
+        or w.ndim != 2
+    ):
+        return None
+    rows = np.moveaxis(w.reshape(sizes[-1], *sizes[:-1], -1), 0, -2).reshape(w.shape)
+    flat = b.reshape(image, [b.dim(image, 0), len(w)])
+    operands = op.operands | {"x": flat, "w": Value.of(rows, match["w"].name)}
+    return b.emit(op.primitive, *operands.values())
+
+
+@rule(p.TRANSPOSE("x"))
+def _idle_transpose(b: Builder, match: Match) -> Value | None:
+    x, perm = match["x"], match.root.attributes["perm"]
+    long = [axis for axis in perm if x.dim(axis) != 1]
+    if long != sorted(long):
+        return None
+    return b.reshape(x, [b.dim(x, axis) for axis in perm])
+
+
+@rule(operation([p.RESHAPE, p.SQUEEZE, p.UNSQUEEZE], p.RESHAPE("x")))
+def _join_reshapes(b: Builder, match: Match) -> Value | None:
+    sizes = static_shape(match.root.output.shape)
+    return None if sizes is None else b.reshape(match["x"], sizes)

@@ -1,0 +1,142 @@
+"""Makes whatever only moves or selects elements do so on codes. No result changes.
+
+Quantizers differ in where they put their nodes. After these passes a `dequantize` comes just
+before arithmetic and a `quantize` just after it, whichever of them made the model.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+
+from quantir.lowering.codes import carried, carry, fixed_codes, is_per_tensor
+from quantir.runtime import primitives as p
+from quantir.runtime.ir.builder import Builder
+from quantir.runtime.ir.dtypes import INT8, bit_width, is_integer
+from quantir.runtime.ir.graph import Graph, Value
+from quantir.runtime.ir.patterns import Match, constant, operation, rule, scalar
+from quantir.runtime.ir.primitive import Trait
+from quantir.runtime.ir.quantized import CLAMP, LONGEST_TRACE
+from quantir.runtime.ir.rewriting import Rewriter, rewrite
+from quantir.runtime.ir.types import Dim
+from quantir.runtime.plan.prepared import function_of_codes
+from quantir.runtime.primitives.casting import convert
+from quantir.runtime.primitives.resizing import read_positions
+
+LONGEST_FUNCTION = 256  # operations
+_DEEPEST = 64
+
+
+def dequantize_late(graph: Graph) -> Graph:
+    sizes: dict[Dim, tuple[Value, int]] = {
+        dim: (v, a) for v in graph.inputs for a, dim in enumerate(v.shape or ()) if dim
+    }
+    outermost = {op.output for op in graph.ops}
+
+    @rule(p.SHAPE("x"))
+    def read_sizes_from_inputs(b: Builder, match: Match) -> Value | None:
+        """Or a float tensor would be computed just for its shape."""
+        shape = match["x"].shape
+        if shape is None or match.root.output not in outermost or match["x"] in graph.inputs:
+            return None
+        if not all(isinstance(dim, int) or dim in sizes for dim in shape):
+            return None
+        return b.sizes([dim if isinstance(dim, int) else b.dim(*sizes[dim]) for dim in shape])
+
+    rules = (_widen_weights, _drop_unit_axes, _gather_nearest, _move_codes)
+    return rewrite(graph, [read_sizes_from_inputs, *rules])
+
+
+def quantize_early(graph: Graph) -> Graph:
+    return rewrite(graph, [_quantize_before_moves])
+
+
+@rule(p.DEQUANTIZE(constant("x"), "scale", constant("zero point")))
+def _widen_weights(b: Builder, match: Match) -> Value | None:
+    """Codes of two or four bits are int8 codes too."""
+    blocks = match.root.attributes["blocks"]
+    if not is_integer(match["x"].dtype) or bit_width(match["x"].dtype) >= 8 or len(blocks) > 1:
+        return None
+    codes, zero_point = (
+        b.constant(convert(np.asarray(match[name].constant), dtype=INT8))
+        for name in ("x", "zero point")
+    )
+    return b.dequantize(codes, match["scale"], zero_point, blocks)
+
+
+@rule(operation(Trait.ELEMENTWISE))
+def _drop_unit_axes(b: Rewriter, match: Match) -> Value | None:
+    """A function's constants must be scalars for it to count as one of a single code."""
+    op = match.root
+
+    def plain(value: Value) -> Value:
+        if not value.shape or set(value.shape) != {1}:
+            return value
+        if (codes := b.uses.made_by(value, p.DEQUANTIZE)) and codes["x"].constant is not None:
+            x, scale, zero_point = (b.reshape(operand, []) for operand in codes.inputs)
+            return b.dequantize(x, scale, zero_point)
+        return value if value.constant is None else b.reshape(value, [])
+
+    operands = tuple(map(plain, op.inputs))
+    if operands == op.inputs or op.output.shape not in [value.shape for value in operands]:
+        return None
+    return b.emit(op.primitive, *operands, **op.attributes)
+
+
+@rule(p.RESIZE("x"))
+def _gather_nearest(b: Rewriter, match: Match) -> Value | None:
+    """Its coordinates are computed in floats, so that is done here."""
+    if not carried(match.root) or (positions := read_positions(match.root)) is None:
+        return None
+
+    def gathered(x: Value) -> Value:
+        for axis, indices in sorted(positions.items()):
+            x = b.gather(x, b.constant(indices, np.int32), axis)
+        return x
+
+    op = b.uses.made_by(match["x"], p.DEQUANTIZE)
+    if op is None or op.attributes["blocks"]:
+        return gathered(match["x"])
+    return b.dequantize(gathered(op["x"]), op["x_scale"], op["x_zero_point"])
+
+
+_CODES = p.DEQUANTIZE("codes", scalar(), scalar()).named("real").shared()
+
+
+@rule(operation(Trait.NONE, _CODES))
+def _move_codes(b: Rewriter, match: Match) -> Value | None:
+    op, source = match.root, fixed_codes(match.op("real"), "x", "the input")
+    if op.primitive is p.SHAPE:
+        return b.shape(source.codes)
+    fills = [op.inputs[place] for place in carried(op)[1:]]
+    if Trait.ELEMENTWISE in op.primitive.traits or 0 not in carried(op):
+        return None
+    if not is_per_tensor(source) or any(fill.shape or fill.scalar() != 0 for fill in fills):
+        return None
+    moved = carry(b, op, lambda value: source.zero_point if value in fills else source.codes)
+    return b.dequantize(moved, source.scale, source.zero_point)
+
+
+@rule(p.QUANTIZE("x", scalar(), scalar()))
+def _quantize_before_moves(b: Rewriter, match: Match) -> Value | None:
+    root, done = match.root, dict[Value, Value]()
+    if not is_per_tensor(fixed_codes(root, "y", "the output")):
+        return None
+
+    def movable(value: Value) -> bool:
+        """A function of one code is left whole, to become a table, unless it only clamps."""
+        op, clamped = b.uses.producers.get(value), CLAMP.trace(value, b.uses, LONGEST_TRACE)[0]
+        if op is None or not carried(op):
+            return False
+        function = function_of_codes(replace(root, inputs=(value,)), b.uses, LONGEST_FUNCTION)
+        return function is None or b.uses.made_by(clamped, p.DEQUANTIZE) is not None
+
+    def quantized(value: Value, depth: int = 0) -> Value:
+        if value not in done:
+            done[value] = (
+                carry(b, b.uses.producers[value], lambda each: quantized(each, depth + 1))
+                if depth < _DEEPEST and movable(value)
+                else b.emit(p.QUANTIZE, value, *root.inputs[1:], **root.attributes)
+            )
+        return done[value]
+
+    return quantized(match["x"]) if movable(match["x"]) else None
