@@ -6,7 +6,7 @@ import numpy as np
 
 from quantir.importer.passes.qdq_operands import eight_bit_codes
 from quantir.runtime import primitives as p
-from quantir.runtime.ir.dtypes import FLOAT32, FLOAT64, INT32, INT64, Array
+from quantir.runtime.ir.dtypes import FLOAT32, FLOAT64, INT32, INT64, Array, is_integer
 from quantir.runtime.ir.graph import Op, Value
 from quantir.runtime.ir.patterns import NoMatchError
 from quantir.runtime.ir.primitive import Primitive
@@ -96,8 +96,8 @@ class Product:
     def integer_bias(self, b: Rewriter, bias: Value) -> Value:
         """The codes of a bias, if they are in the units of the sums."""
         op = b.uses.made_by(bias, p.DEQUANTIZE)
-        if op is None or op["x"].dtype != INT32:
-            raise NoMatchError("the bias is not quantized to int32, so it is added in floats")
+        if op is None or not is_integer(op["x"].dtype):
+            raise NoMatchError("the bias is not quantized to integers, so it is added in floats")
         codes, scale, zero_point = (value.constant for value in op.inputs)
         x_scale, w_scale = (value.constant for value in self.scales)
         if (
@@ -118,7 +118,7 @@ class Product:
             raise NoMatchError(
                 "the bias's scale is not input scale times weight scale, so it is added in floats"
             )
-        return op["x"]
+        return op["x"] if codes.dtype == INT32 else b.constant(codes, INT32)
 
     def sums(self, b: Rewriter, bias: Value | None) -> Value:
         operands = (*self.x, self.w.codes, self.w.zero_point, bias)

@@ -9,19 +9,27 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from quantir.importer.passes.integer_products import BIAS_OVERFLOW, Product
-from quantir.importer.passes.qdq_operands import dequantize_behind, eight_bit, eight_bit_codes
+from quantir.importer.passes.qdq_operands import (
+    dequantize_behind,
+    eight_bit,
+    eight_bit_codes,
+    selects_codes,
+)
 from quantir.runtime import primitives as p
 from quantir.runtime.ir.dtypes import integer_range
 from quantir.runtime.ir.graph import Graph, Op, Origin, Value
-from quantir.runtime.ir.patterns import Match, NoMatchError, Rule, operation
+from quantir.runtime.ir.patterns import Match, NoMatchError, Rule, constant, operation
 from quantir.runtime.ir.primitive import Trait
 from quantir.runtime.ir.quantized import CLAMP, LONGEST_TRACE, Quantized
 from quantir.runtime.ir.requantizing import is_ordinary_scale, keeps_codes, requantized
 from quantir.runtime.ir.rewriting import Rewrite, Rewriter, rewrite
 from quantir.runtime.ir.types import normalize_axes
+from quantir.runtime.primitives.layouts import from_broadcast, varying_axes
 from quantir.runtime.primitives.quantization import round_and_saturate
 
 _MAX_SCALE_RATIO = 2.0**10  # the integer sum's rounding error grows with it, to 1/32 of a step
+# The one formula that is fused all the same: a quantizer that adds the zero point, and then rounds.
+_SHIFTED = p.QUANTIZE(p.ADD(p.DIV("x", constant("scale")), constant("shift")), 1, 0, fixed=True)
 
 
 def fuse_qdq_groups(graph: Graph) -> tuple[Graph, dict[Origin, str]]:
@@ -33,6 +41,7 @@ def fuse_qdq_groups(graph: Graph) -> tuple[Graph, dict[Origin, str]]:
         Rule(operation([p.CONV, p.MATMUL], "x", "w"), fusion.product),
         Rule(p.ADD(p.MUL().named("real").shared(), "bias"), fusion.bias),
         Rule(p.QUANTIZE("x", fixed=None), fusion.quantize),
+        Rule(_SHIFTED, fusion.quantize),
     ]
     return rewrite(graph, rules, missed=fusion.note), fusion.unfused
 
@@ -108,6 +117,8 @@ class _Fusion:
             return None
         b.origin = producer.origin
         target = eight_bit(match.root, "y", "the output")
+        if "shift" in match.values:
+            target = _shifted(b, match, sums=bool(form) or producer.primitive in (p.ADD, p.REDUCE))
         if clamps and (not is_ordinary_scale(target.scale) or target.zero_point.constant is None):
             raise NoMatchError(
                 "an activation follows, which needs a positive constant as the output's scale"
@@ -120,6 +131,21 @@ class _Fusion:
             b.origin = clamp.root.origin
             codes = _clamp_codes(b, codes, clamp, target)
         return codes
+
+
+def _shifted(b: Rewriter, match: Match, *, sums: bool) -> Quantized:
+    """The parameters of `_SHIFTED` as those of a `quantize`, which differs from it only at ties."""
+    codes, scale, shift = match.root.output, match["scale"], np.asarray(match["shift"].constant)
+    if not np.array_equal(shift, np.clip(np.rint(shift), *integer_range(codes.dtype))):
+        raise NoMatchError("the output's zero point is not one of its codes")
+    many_ties = np.frexp(np.asarray(scale.constant))[0] == 0.5  # under a power of two
+    if not sums or np.any(many_ties & (shift % 2 == 1)):
+        raise NoMatchError("the output's zero point is added before rounding, which moves ties")
+    zero_point = b.constant(shift, codes.dtype)
+    same_shape = codes.shape is not None and codes.shape == match["x"].shape
+    if not same_shape or len(varying_axes(scale, zero_point)) > 1:
+        raise NoMatchError("the output is quantized neither per tensor nor per axis")
+    return Quantized(codes, *from_broadcast(b, codes, scale, zero_point))
 
 
 def _clamp_codes(b: Rewriter, codes: Value, clamp: Match, target: Quantized) -> Value:
@@ -214,8 +240,7 @@ def _mean(b: Rewriter, op: Op, target: Quantized) -> Value:
 def _move(b: Rewriter, op: Op, target: Quantized) -> Value:
     """An operation that only selects elements gives the same codes whichever side it is on."""
     source = eight_bit_codes(b, op["x"], "the input")
-    pooled_channels = op.primitive is p.MAX_POOL and source.axis == 1 - op.output.rank
-    if not (source.axis is None or pooled_channels) or not is_ordinary_scale(source.scale):
+    if not selects_codes(op, source):
         raise NoMatchError("the input's scale is not one positive constant")
     moved = b.emit(op.primitive, source.codes, *op.inputs[1:], **op.attributes)
     if _same_parameters(source, target):

@@ -191,7 +191,7 @@ REFUSALS = [
             "MatMul", g.node("Reshape", per_channel(g), np.int64([8, 4])), g.dequantized((4, 4))
         ),
     ),
-    ("not quantized to int32", lambda g: biased_conv(g, g.s.reals(4))),
+    ("not quantized to integers", lambda g: biased_conv(g, g.s.reals(4))),
     ("not input scale times weight scale", lambda g: biased_conv(g, bias_of(g, CODES, ONE / 300))),
     (
         "not input scale times weight scale",
