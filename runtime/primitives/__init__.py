@@ -78,6 +78,7 @@ from quantir.runtime.primitives.integer import CONV_INTEGER, MATMUL_INTEGER
 from quantir.runtime.primitives.integer_images import DILATE, INTEGER_AVERAGE_POOL, INTEGER_RESIZE
 from quantir.runtime.primitives.integer_softmax import INTEGER_SOFTMAX
 from quantir.runtime.primitives.layouts import Blocks
+from quantir.runtime.primitives.levels import NEAREST_LEVEL
 from quantir.runtime.primitives.linear import CONV, MATMUL
 from quantir.runtime.primitives.pooling import AVERAGE_POOL, MAX_POOL, MAX_POOL_INDICES
 from quantir.runtime.primitives.qlinear import (

@@ -1,0 +1,1 @@
+"""The quantization operators that other toolchains add to ONNX."""
