@@ -20,11 +20,12 @@ STATIC = "Written by ONNX Runtime's static quantizer"
 DYNAMIC = "Written by ONNX Runtime's dynamic quantizer"
 INTEGER = "Other integer operators"
 LOW_BIT = "Blockwise and low-bit operators"
+DIALECTS = "Other producers' quantized dialects"
 STANDARD = "Other standard operators"
 CONTRIBUTED = "ONNX Runtime's other operators"
 OTHER_DOMAINS = "ONNX's machine learning and preview domains"
 QUANTIZED_GROUPS = (STATIC, DYNAMIC, INTEGER, LOW_BIT)
-_GROUPS = (*QUANTIZED_GROUPS, STANDARD, CONTRIBUTED, OTHER_DOMAINS)
+_GROUPS = (*QUANTIZED_GROUPS, DIALECTS, STANDARD, CONTRIBUTED, OTHER_DOMAINS)
 
 _STATIC = _named(
     "QuantizeLinear DequantizeLinear QLinearConv QLinearMatMul",
@@ -53,6 +54,8 @@ def group_of(domain, op_type, standard):
         return STATIC
     if (domain, op_type) in _DYNAMIC:
         return DYNAMIC
+    if not standard and domain not in ("", MICROSOFT, "quantir"):
+        return DIALECTS
     if domain == "quantir" or _LOW_BIT.search(op_type):
         return LOW_BIT
     if _INTEGER.search(op_type):

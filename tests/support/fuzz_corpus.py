@@ -80,4 +80,18 @@ def contrib_operators():
     cases = [Case(f"com.microsoft.{name}", *operands, **more) for name, operands, more in operators]
     softmax = Case("com.microsoft.QLinearSoftmax", codes, *pair, np.float32(1 / 256), pair[1])
     softmax.model.graph.node[0].attribute.append(onnx.helper.make_attribute("opset", 13))
-    return [(case.model, case.inputs) for case in (*cases, softmax)]
+    return [(case.model, case.inputs) for case in (*cases, softmax, *_dialects(s))]
+
+
+def _dialects(s):
+    f, qonnx, x = np.float32, "qonnx.custom_op.general", s.reals((2, 3, 8))
+    return [
+        Case(f"{qonnx}.Quant", x, s.scales((3, 1)), f(1), f(4), narrow=1),
+        Case(f"{qonnx}.BipolarQuant", x, f(0.5)),
+        Case(f"{qonnx}.Trunc", x, *f([0.01, 0, 8, 0.16, 4])),
+        Case(f"{qonnx}.FloatQuant", x, *f([0.5, 2, 1, 1, 6])),
+        Case(f"{qonnx}.MultiThreshold", x, s.reals((8, 7)), out_bias=-4.0),
+        Case("org.openvinotoolkit.FakeQuantize", x, *f([0.1, 0.8, 0, 1.5]), levels=16),
+        Case("trt.TRT_FP8QuantizeLinear", x, f(0.01)),
+        Case("com.amd.quark.ExtendedQuantizeLinear", x, s.scales(2), np.uint32([7, 9])),
+    ]
