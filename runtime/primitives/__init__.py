@@ -3,6 +3,7 @@
 from quantir.runtime.ir import primitive as _records
 from quantir.runtime.primitives.algebra import DET, EINSUM
 from quantir.runtime.primitives.attention import ATTENTION, ROTARY
+from quantir.runtime.primitives.cache_update import UPDATE_CACHE
 from quantir.runtime.primitives.cached_attention import CACHED_ATTENTION
 from quantir.runtime.primitives.casting import BITCAST, CAST, UNPACK
 from quantir.runtime.primitives.channels_last import (

@@ -9,11 +9,10 @@ import numpy as np
 
 from quantir.runtime.errors import InputError, ModelError
 from quantir.runtime.ir.builder import Builder
-from quantir.runtime.ir.dtypes import INT64, Array, widened, working_type
+from quantir.runtime.ir.dtypes import Array, widened, working_type
 from quantir.runtime.ir.graph import Value
-from quantir.runtime.ir.primitive import Primitive, Trait, check_dtype, check_rank, common_dtype
+from quantir.runtime.ir.primitive import Primitive, Trait, check_rank, common_dtype
 from quantir.runtime.ir.types import TensorType, check_broadcasts_to, conflict, equal_dim
-from quantir.runtime.limits import reserve
 from quantir.runtime.primitives.attention import (
     ATTENTION,
     attention_type,
@@ -21,8 +20,8 @@ from quantir.runtime.primitives.attention import (
     query_blocks,
     repeat_heads,
 )
+from quantir.runtime.primitives.cache_update import UPDATE_CACHE, check_lengths, updated
 from quantir.runtime.primitives.elementwise import AND, MAX, MIN, TANH
-from quantir.runtime.primitives.indexing import GATHER_ND
 from quantir.runtime.primitives.reduction import SOFTMAX, softmax
 
 
@@ -38,12 +37,7 @@ def _type(
     equal_dim(v.dim(3), past_v.dim(3), "the head sizes of the value and its past")
     if k.dim(2) != 0 and conflict(k.dim(2), q.dim(2)):
         raise ModelError("query and key differ in length")
-    for lengths in (starts, ends):
-        check_dtype(lengths, [INT64], "a sequence's length")
-        check_rank(lengths, 1, "the sequences' lengths")
-        equal_dim(lengths.dim(0), q.dim(0), "the numbers of lengths and of sequences")
-    check_dtype(total, [INT64], "the total length")
-    check_rank(total, 0, "the total length")
+    check_lengths(q, total, starts, ends)
     check_broadcasts_to(sinks.shape, (q.dim(1),), "head_sink")
     if bias is not None:
         check_rank(bias, 4, "attention_bias")
@@ -66,20 +60,8 @@ def updated_caches(*operands: Array) -> tuple[Array, Array]:
             )
     if any(bias.shape[3] != total for bias in operands[9:]):
         raise InputError("attention_bias must have total_sequence_length columns")
-    rows = max(total, stored)
-    return _appended(past_k, k, kept, rows), _appended(past_v, v, kept, rows)
-
-
-def _appended(past: Array, new: Array, kept: list[int], rows: int) -> Array:
-    batch, heads, stored, size = past.shape
-    if rows == stored + new.shape[2] and kept.count(stored) == batch:
-        return np.concatenate([past, new], 2)
-    reserve((batch, heads, rows, size), past.dtype)
-    present = np.zeros((batch, heads, rows, size), past.dtype)
-    for sequence, count in enumerate(kept):
-        present[sequence, :, :count] = past[sequence, :, :count]
-        present[sequence, :, count : count + new.shape[2]] = new[sequence]
-    return present
+    span = kept, [count + new for count in kept], [0] * len(kept), max(total, stored)
+    return updated(past_k, k, *span), updated(past_v, v, *span)
 
 
 def _cached_attention(
@@ -108,60 +90,54 @@ def _cached_attention(
     return result, k, v
 
 
-def _write_appended(b: Builder, past: Value, new: Value, kept: Value, rows: Value) -> Value:
-    row = b.arange(rows)
-    offset = b.sub(row, b.unsqueeze(kept, [1]))
-    source = b.where(b.less(offset, 0), row, b.add(offset, b.dim(past, 2)))
-    used = b.less(offset, b.dim(new, 2))
-    joined = b.transpose(b.concat([past, new], 2), (0, 2, 1, 3))
-    moved = b.emit(GATHER_ND, joined, b.unsqueeze(b.where(used, source, 0), [2]), batch_dims=1)
-    return b.transpose(b.where(b.unsqueeze(used, [2, 3]), moved, 0), (0, 2, 1, 3))
+def write_span(b: Builder, k: Value, starts: Value, ends: Value) -> tuple[Value, Value]:
+    """The rows of the cache where the keys `k` begin and end, their padding included."""
+    kept = b.where(b.equal(b.dim(k, 2), 0), ends, starts)
+    return kept, b.add(kept, b.dim(k, 2))
 
 
-def _write_visible(b: Builder, stops: Value, total: Value, window: int) -> Value:
-    """As [batch, 1, length or 1, total]."""
+def write_visible(
+    b: Builder, q: Value, starts: Value, ends: Value, total: Value, causal: bool, window: int
+) -> Value:
+    """Which rows each token sees, as [batch, 1, length or 1, total]."""
+    stops = b.unsqueeze(ends, [1])
+    if causal:
+        positions = b.add(b.unsqueeze(starts, [1]), b.arange(b.dim(q, 2)))
+        stops = b.emit(MIN, stops, b.add(positions, 1))
     distance = b.sub(b.unsqueeze(stops, [1, 3]), b.arange(total))
     seen = b.less(0, distance)
     return b.emit(AND, seen, b.less(b.sub(distance, 1), window)) if window else seen
 
 
-def _write_weighted(
-    b: Builder,
-    q: Value,
-    k: Value,
-    v: Value,
-    bias: Value,
-    sinks: Value,
-    scale: float,
-    softcap: float,
-) -> Value:
-    if not softcap and sinks.scalar() == -math.inf:
-        return b.emit(ATTENTION, q, k, v, bias, scale=scale)
-    dtype, wide = q.dtype, working_type(q.dtype)
-    q, k, v, bias, sinks = (b.cast(x, wide) for x in (q, k, v, bias, sinks))
+def write_scores(b: Builder, q: Value, k: Value, scale: float, softcap: float) -> Value:
+    """In at least float32."""
+    q, k = (b.cast(x, working_type(x.dtype)) for x in (q, k))
     scores = b.matmul(q, b.transpose(repeat_heads(b, k, q), (0, 1, 3, 2)))
     scores = b.mul(scores, scale / (softcap or 1))
-    scores = b.add(b.mul(b.emit(TANH, scores), softcap) if softcap else scores, bias)
-    sink = b.broadcast(b.reshape(sinks, [-1, 1, 1]), [b.shape(scores, 0, 3), 1])
-    weights = b.emit(SOFTMAX, b.concat([scores, sink], 3), axis=3, log=False)
-    return b.cast(b.matmul(b.slice(weights, 3, 0, -1), repeat_heads(b, v, q)), dtype)
+    return b.mul(b.emit(TANH, scores), softcap) if softcap else scores
+
+
+def write_weights(b: Builder, scores: Value, sinks: Value) -> Value:
+    sinks = b.reshape(b.cast(sinks, scores.dtype), [-1, 1, 1])
+    sink = b.broadcast(sinks, [b.shape(scores, 0, 3), 1])
+    return b.slice(b.emit(SOFTMAX, b.concat([scores, sink], 3), axis=3, log=False), 3, 0, -1)
 
 
 def _decompose(
     b: Builder, *operands: Value, scale: float, softcap: float, causal: bool, window: int
-) -> tuple[Value, Value, Value]:
+) -> tuple[Value, ...]:
     q, k, v, past_k, past_v, starts, ends, total, sinks, *bias = operands
-    kept = b.where(b.equal(b.dim(k, 2), 0), ends, starts)
-    rows = b.emit(MAX, total, b.dim(past_k, 2))
-    caches = _write_appended(b, past_k, k, kept, rows), _write_appended(b, past_v, v, kept, rows)
-    stops = b.unsqueeze(ends, [1])
-    if causal:
-        positions = b.add(b.unsqueeze(starts, [1]), b.arange(b.dim(q, 2)))
-        stops = b.emit(MIN, stops, b.add(positions, 1))
-    mask = b.where(_write_visible(b, stops, total, window), b.like(0, q), -math.inf)
+    span = *write_span(b, k, starts, ends), b.mul(ends, 0), b.emit(MAX, total, b.dim(past_k, 2))
+    caches = b.emit(UPDATE_CACHE, past_k, k, *span), b.emit(UPDATE_CACHE, past_v, v, *span)
+    visible = write_visible(b, q, starts, ends, total, causal, window)
+    mask = b.add(b.where(visible, b.like(0, q), -math.inf), bias[0] if bias else None)
     k, v = (b.slice(cache, 2, 0, total) for cache in caches)
-    mask = b.add(mask, bias[0] if bias else None)
-    return _write_weighted(b, q, k, v, mask, sinks, scale, softcap), *caches
+    if not softcap and sinks.scalar() == -math.inf:
+        return b.emit(ATTENTION, q, k, v, mask, scale=scale), *caches
+    scores = write_scores(b, q, k, scale, softcap)
+    weights = write_weights(b, b.add(scores, b.cast(mask, scores.dtype)), sinks)
+    result = b.matmul(weights, repeat_heads(b, b.cast(v, scores.dtype), q))
+    return b.cast(result, q.dtype), *caches
 
 
 CACHED_ATTENTION = Primitive(
