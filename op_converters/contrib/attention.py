@@ -1,7 +1,7 @@
 """Multi-head attention and rotary embedding, as ONNX Runtime's optimizers write them."""
 
-from quantir.op_converters.registry import MICROSOFT, Results, converter
-from quantir.op_converters.shared.checks import checked
+from quantir.op_converters.registry import MICROSOFT, Node, Results, converter
+from quantir.op_converters.shared.checks import checked, within
 from quantir.op_converters.shared.embeddings import rotary_tables
 from quantir.op_converters.shared.heads import merge_heads, split_heads
 from quantir.op_converters.shared.padded_attention import Masking, attend_with_past, self_attention
@@ -9,9 +9,9 @@ from quantir.op_converters.shared.precision import rounded_once
 from quantir.runtime import primitives as p
 from quantir.runtime.errors import ModelError, UnsupportedError, check_choice
 from quantir.runtime.ir.builder import Builder
-from quantir.runtime.ir.dtypes import INT64
+from quantir.runtime.ir.dtypes import INDEX_TYPES, INT64
 from quantir.runtime.ir.graph import Value
-from quantir.runtime.ir.primitive import check_rank
+from quantir.runtime.ir.primitive import check_dtype, check_rank
 from quantir.runtime.ir.types import Ints, equal_dim
 
 
@@ -69,21 +69,96 @@ def _projections(
     return results + in_heads
 
 
+def _beam_sources(b: Builder, indirection: Value, k: Value, buffer: Value, used: Value) -> Value:
+    """[batch * beams, used]: the sequence whose buffer holds each earlier token of a beam."""
+    check_dtype(indirection, INDEX_TYPES, "cache_indirection")
+    check_rank(indirection, 3, "cache_indirection")
+    beams, count = b.dim(indirection, 1), b.dim(buffer, 0)
+    given = b.sizes([b.mul(b.dim(indirection, 0), beams), b.dim(indirection, 2)])
+    fits = b.equal(given, b.sizes([count, b.dim(buffer, 2)]))
+    indirection = checked(b, indirection, fits, "cache_indirection does not fit the past")
+    beam = b.reshape(b.cast(b.slice(indirection, 2, 0, used), INT64), [count, used])
+    own = b.unsqueeze(b.arange(count), [1])
+    first = b.mul(b.div(own, beams), beams)
+    # Only a step of one token follows the beams. A longer one is a prompt, which they all share.
+    beam = b.where(b.equal(b.dim(k, 2), 1), beam, b.sub(own, first))
+    message = "cache_indirection names a beam that does not exist"
+    return b.add(first, checked(b, beam, within(b, beam, 0, b.sub(beams, 1)), message))
+
+
+def _attend(
+    b: Builder, qkv: list[Value], past_key: Value | None, past_value: Value | None,
+    used: Value | None, indirection: Value | None, masking: Masking, scale: float, shows: bool,
+) -> Results:  # fmt: skip
+    """With `used`, the past is a buffer with that many rows filled, and the new ones go into it."""
+    if (past_key is None) != (past_value is None):
+        raise ModelError("past_key and past_value must be given together")
+    q, k, v = qkv
+    buffers = [x for x in (past_key, past_value) if x]
+    if used is None or not buffers:
+        return attend_with_past(b, q, k, v, buffers, masking, scale, shows)
+    check_dtype(used, INDEX_TYPES, "past_sequence_length")
+    used = b.scalar(b.cast(used, INT64), "past_sequence_length")
+    for x in buffers:
+        check_rank(x, 4, "the past")
+        fits = within(b, used, 0, b.sub(b.dim(x, 2), b.dim(k, 2)))
+        used = checked(b, used, fits, "past_sequence_length leaves no room for the new keys")
+    past = [b.slice(x, 2, 0, used) for x in buffers]
+    present = [
+        b.concat([before, new, b.slice(x, 2, b.add(used, b.dim(k, 2)))], 2)
+        for before, new, x in zip(past, (k, v), buffers, strict=True)
+    ]
+    if indirection is not None:
+        sources = b.unsqueeze(_beam_sources(b, indirection, k, buffers[0], used), [1, 3])
+        pairs = ((x, b.broadcast(sources, b.shape(x))) for x in past)
+        past = [b.emit(p.GATHER_ELEMENTS, *pair, axis=0) for pair in pairs]
+    y, _, _, scores = attend_with_past(b, q, k, v, past, masking, scale, shows)
+    return y, *present, scores
+
+
 @converter("MultiHeadAttention", versions=(1,), domain=MICROSOFT)
 @rounded_once
 def multi_head_attention(
     b: Builder, query: Value, key: Value | None = None, value: Value | None = None,
     bias: Value | None = None, key_padding_mask: Value | None = None,
     attention_bias: Value | None = None, past_key: Value | None = None,
-    past_value: Value | None = None, /, *, num_heads: int, mask_filter_value: float = -10000.0,
-    scale: float = 0.0, unidirectional: int = 0,
+    past_value: Value | None = None, past_sequence_length: Value | None = None,
+    cache_indirection: Value | None = None, /, *, node: Node, num_heads: int,
+    mask_filter_value: float = -10000.0, scale: float = 0.0, unidirectional: int = 0,
 ) -> Results:  # fmt: skip
-    if (past_key is None) != (past_value is None):
-        raise ModelError("past_key and past_value must be given together")
-    q, k, v = _projections(b, query, key, value, bias, num_heads)
-    past = (past_key, past_value) if past_key and past_value else None
+    qkv = _projections(b, query, key, value, bias, num_heads)
+    past = past_key, past_value, past_sequence_length, cache_indirection
     masking = Masking(key_padding_mask, unidirectional, mask_filter_value, attention_bias)
-    return attend_with_past(b, q, k, v, past, masking, scale)
+    return _attend(b, qkv, *past, masking, scale, node.wants(3))
+
+
+@converter("DecoderMaskedMultiHeadAttention", versions=(1,), domain=MICROSOFT)
+@rounded_once
+def decoder_masked_multi_head_attention(
+    b: Builder, query: Value, key: Value | None = None, value: Value | None = None,
+    mask_index: Value | None = None, attention_bias: Value | None = None,
+    past_key: Value | None = None, past_value: Value | None = None,
+    past_sequence_length: Value | None = None, beam_width: Value | None = None,
+    cache_indirection: Value | None = None, bias: Value | None = None, /, *, node: Node,
+    num_heads: int, mask_filter_value: float = -10000.0, output_qk: int = 0,
+    past_present_share_buffer: int = 0, scale: float = 0.0,
+) -> Results:  # fmt: skip
+    """The keys are stored row by row, as on a CPU. The schema describes a GPU's order."""
+    if key is None or value is None:
+        raise UnsupportedError("a packed query is not supported: give the key and the value")
+    if past_key:
+        check_choice("past_present_share_buffer", past_present_share_buffer, [1])
+        if past_sequence_length is None:
+            raise ModelError("past_present_share_buffer=1 needs past_sequence_length")
+    query = checked(b, query, b.equal(b.dim(query, 1), 1), "the query must be a single token")
+    if beam_width and past_key:
+        beams = b.dim(cache_indirection, 1) if cache_indirection else 1
+        fits = b.equal(b.cast(beam_width, INT64), beams)
+        query = checked(b, query, fits, "beam_width does not fit cache_indirection")
+    qkv = _projections(b, query, key, value, bias, num_heads)
+    past = past_key, past_value, past_sequence_length, cache_indirection
+    masking = Masking(mask_index, 0, mask_filter_value, attention_bias)
+    return _attend(b, qkv, *past, masking, scale, bool(output_qk) and node.wants(3))
 
 
 @converter("RotaryEmbedding", versions=(1,), domain=MICROSOFT)

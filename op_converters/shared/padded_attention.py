@@ -4,6 +4,7 @@ Masks are built from sizes and from operands that all layers have in common, so 
 computed once for the whole model.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import ml_dtypes
@@ -18,6 +19,7 @@ from quantir.runtime.ir.dtypes import INDEX_TYPES, INT64
 from quantir.runtime.ir.graph import Value
 from quantir.runtime.ir.primitive import check_dtype, check_rank
 from quantir.runtime.ir.types import Ints, equal_dim
+from quantir.runtime.primitives.cached_attention import write_scores
 
 
 class Masking(NamedTuple):
@@ -91,15 +93,16 @@ def _score_bias(
 
 
 def attend_with_past(
-    b: Builder, q: Value, k: Value, v: Value, past: tuple[Value, Value] | None, masking: Masking,
-    scale: float,
-) -> tuple[Value, Value, Value]:  # fmt: skip
-    """The output, then all the keys and all the values."""
+    b: Builder, q: Value, k: Value, v: Value, past: Sequence[Value] | None, masking: Masking,
+    scale: float, shows_scores: bool = False,
+) -> tuple[Value, Value, Value, Value | None]:  # fmt: skip
+    """The output, all the keys, all the values, and the masked scores before their softmax."""
     bias = _score_bias(b, masking, q, k, past[0] if past else None)
     if past:
         k, v = b.concat([past[0], k], 2), b.concat([past[1], v], 2)
     q, scale = score_scale(b, q, scale)
-    return merge_heads(b, b.emit(p.ATTENTION, q, k, v, bias, scale=scale)), k, v
+    scores = b.add(write_scores(b, q, k, scale, 0), bias) if shows_scores else None
+    return merge_heads(b, b.emit(p.ATTENTION, q, k, v, bias, scale=scale)), k, v, scores
 
 
 def self_attention(
@@ -121,7 +124,7 @@ def self_attention(
     if past is not None:
         check_rank(past, 5, "the past")
         halves = b.gather(past, 0, 0), b.squeeze(b.slice(past, 0, 1), [0])
-    y, k, v = attend_with_past(b, q, k, v, halves, masking, scale)
+    y, k, v, _ = attend_with_past(b, q, k, v, halves, masking, scale)
     if widths is not None and widths[1] != widths[2]:
         return [y]  # keys and values of different sizes cannot be stacked
     return y, b.concat([b.unsqueeze(k, [0]), b.unsqueeze(v, [0])], 0)

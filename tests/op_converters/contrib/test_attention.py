@@ -3,10 +3,12 @@ import pytest
 from hypothesis import given, settings
 
 import quantir
+from tests.support.exporting import checked_export, in_onnxruntime
 from tests.support.fused import TOLERANCE, assert_agrees, covers, floats, generators, maybe, pick
 from tests.support.models import Case, assert_close, assert_identical
 
 MASKS = ["none", "ends", "ends and starts", "ends and offsets", "per key", "per pair"]
+DECODER = "com.microsoft.DecoderMaskedMultiHeadAttention"
 few = settings(max_examples=12)
 
 
@@ -107,6 +109,93 @@ def test_multi_head_attention_with_packed_operands(rng, count):
     ours = Case("com.microsoft.MultiHeadAttention", *operands, None, bias, num_heads=2)
     theirs = Case("com.microsoft.MultiHeadAttention", q, k, v, bias, num_heads=2)
     assert_close(ours.quantir(), theirs.onnxruntime(), **TOLERANCE)
+
+
+def assert_agrees_and_exports(case):
+    case.model.graph.output[-1].type.tensor_type.elem_type = 1  # ONNX Runtime cannot infer it
+    assert_agrees(case)
+    exported = in_onnxruntime(checked_export(case.model), case.inputs)
+    assert_close(exported, case.quantir(), **TOLERANCE)
+
+
+def buffered_step(rng, length, beams):
+    """Query, key, value and bias; the two masks; the buffers, their used rows and the beams."""
+    groups, heads, size, spare = rng.integers(1, 4, 4).tolist()
+    batch, used = groups * (beams or 1), pick(rng, 0, 1, 4)
+    rows, keys = used + length + spare - 1, used + length
+    bias = floats(rng, 1 if beams else pick(rng, 1, batch), pick(rng, 1, heads), length, keys)
+    return (
+        [*floats(rng, 3, batch, length, heads * size), maybe(rng, floats(rng, 3 * heads * size))],
+        [padding_mask(rng, pick(rng, "none", "per key"), batch, length, keys), maybe(rng, bias)],
+        [*floats(rng, 2, batch, heads, rows, size), np.int32([used])],
+        rng.integers(0, beams, (groups, beams, rows), np.int32) if beams else None,
+        {"num_heads": heads, "scale": pick(rng, None, 0.3), "symbolic": pick(rng, False, True)},
+    )
+
+
+@covers("MultiHeadAttention")
+@pytest.mark.parametrize("beams", [None, 3])
+@pytest.mark.parametrize("length", [1, 3])
+@few
+@given(rng=generators)
+def test_multi_head_attention_into_a_buffer(rng, length, beams):
+    qkv, masks, past, indirection, options = buffered_step(rng, length, beams)
+    options |= {"unidirectional": pick(rng, 0, 1), "fed": range(10), "outputs": 4}
+    operands = *qkv, *masks, *past, indirection
+    assert_agrees_and_exports(Case("com.microsoft.MultiHeadAttention", *operands, **options))
+
+
+@covers("DecoderMaskedMultiHeadAttention")
+@pytest.mark.parametrize("beams", [None, 1, 3])
+@few
+@given(rng=generators)
+def test_decoder_masked_self_attention(rng, beams):
+    (*qkv, bias), masks, past, indirection, options = buffered_step(rng, 1, beams)
+    options |= {"past_present_share_buffer": 1, "output_qk": 1, "fed": range(10), "outputs": 4}
+    operands = *qkv, *masks, *past, maybe(rng, np.int32([beams or 1])), indirection, bias
+    assert_agrees_and_exports(Case(DECODER, *operands, mask_filter_value=-2.0, **options))
+
+
+@covers("MultiHeadAttention")
+def test_each_beam_has_its_own_bias(rng):
+    """With beams ONNX Runtime reads the wrong rows of it, so it gets beams that never cross."""
+    masks, past = (None, floats(rng, 4, 1, 1, 3)), (*floats(rng, 2, 4, 2, 5, 3), np.int32([2]))
+    operands = *floats(rng, 3, 4, 1, 6), None, *masks, *past
+    own = np.broadcast_to(np.int32([[0], [1]]), (2, 2, 5))
+    ours, theirs = (
+        Case("com.microsoft.MultiHeadAttention", *operands, beams, num_heads=2, outputs=3)
+        for beams in (own, None)
+    )
+    assert_close(ours.quantir(), theirs.onnxruntime(), **TOLERANCE)
+
+
+@covers("DecoderMaskedMultiHeadAttention")
+@few
+@given(rng=generators)
+def test_decoder_masked_cross_attention(rng):
+    batch, keys, heads, size = rng.integers(1, 6, 4).tolist()
+    qkv = floats(rng, batch, 1, heads * size), *floats(rng, 2, batch, heads, keys, size)
+    mask, bias = padding_mask(rng, "per key", batch, 1, keys), floats(rng, 3 * heads * size)
+    operands = *qkv, maybe(rng, mask), *[None] * 6, maybe(rng, bias)
+    assert_agrees_and_exports(Case(DECODER, *operands, fed=range(4), num_heads=heads))
+
+
+@pytest.mark.parametrize(
+    ("used", "width", "beams", "message"),
+    [
+        (3, 2, [[[0] * 3] * 2], "past_sequence_length"),
+        (-1, 2, [[[0] * 3] * 2], "past_sequence_length"),
+        (1, 2, [[[2] * 3] * 2], "a beam that does not exist"),
+        (1, 2, [[[-1] * 3] * 2], "a beam that does not exist"),
+        (1, 2, [[[0] * 4] * 2], "does not fit the past"),
+        (1, 2, None, "beam_width"),
+    ],
+)
+def test_a_buffer_that_does_not_fit_is_an_error(rng, used, width, beams, message):
+    past = *floats(rng, 2, 2, 1, 3, 4), np.int32([used]), np.int32([width])
+    operands = *floats(rng, 3, 2, 1, 4), None, None, *past, beams and np.int32(beams)
+    with pytest.raises(quantir.QuantirError, match=message):
+        Case(DECODER, *operands, fed=range(10), num_heads=1, past_present_share_buffer=1).quantir()
 
 
 def test_a_causal_mask_between_different_sequences_is_an_error(rng):
