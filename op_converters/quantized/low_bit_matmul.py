@@ -1,18 +1,18 @@
 """Float matrix products with weights stored in blocks of a few bits."""
 
+import numpy as np
+
 from quantir.op_converters.registry import MICROSOFT, converter
 from quantir.op_converters.shared.axes import zero_padded
 from quantir.op_converters.shared.checks import checked
-from quantir.op_converters.shared.unpacking import CODE_TYPES, unpack_codes
-from quantir.runtime import primitives as p
-from quantir.runtime.errors import ModelError, check_choice
+from quantir.op_converters.shared.low_bit_product import INT8_ACTIVATIONS, low_bit_product
+from quantir.op_converters.shared.unpacking import CODE_TYPES, floats_from_bytes, unpack_codes
+from quantir.runtime.errors import ModelError, UnsupportedError, check_choice
 from quantir.runtime.ir.builder import Builder
-from quantir.runtime.ir.dtypes import FLOAT32, FLOAT_TYPES, INT32, UINT8
+from quantir.runtime.ir.dtypes import FLOAT32, FLOAT_TYPES, INDEX_TYPES, INT32, UINT4, UINT8
 from quantir.runtime.ir.graph import Value
-from quantir.runtime.ir.primitive import check_dtype
+from quantir.runtime.ir.primitive import check_dtype, check_rank
 from quantir.runtime.ir.types import check_broadcasts_to, element_count, equal_dim
-
-_INT8_ACTIVATIONS = 4  # the accuracy_level that rounds each block of the input to 8 bits
 
 # The values of bitsandbytes' codes, by quant_type: FP4, whose top bit is the sign, and NF4.
 _FP4_MAGNITUDES = (0, 1 / 192, 2 / 3, 1, 1 / 3, 1 / 2, 1 / 6, 1 / 4)
@@ -23,6 +23,8 @@ _BNB4_LEVELS = {
         0.0795803, 0.1609302, 0.2461123, 0.33791524, 0.44070983, 0.562617, 0.72295684, 1,
     ),
 }  # fmt: skip
+
+_FPQ4_BLOCKS = {0: 32, 1: 32, 2: 64}  # by blk_quant_type. Only type 1 has zero points
 
 
 def _check_sizes(x: Value, K: int, N: int, block_size: int) -> None:
@@ -50,7 +52,6 @@ def matmul_nbits(
         return b.broadcast(fill, [b.shape(x, 0, -1), N])
     check_dtype(scales, FLOAT_TYPES, "the scale")
     count = -(-K // block_size)
-    blocks = ((0, 1), (1, block_size))
     codes = unpack_codes(b, b.reshape(data, [N, count * block_size * bits // 8]), bits, K)
     scale = b.cast(b.reshape(scales, [N, count]), FLOAT32)
     if zero_points is None:
@@ -64,14 +65,13 @@ def matmul_nbits(
         zero_point = b.reshape(zero_points, [N, count])
     real = b.cast(x, FLOAT32)
     if g_idx is None and zero_point.dtype == codes.dtype:
-        weights = b.dequantize(codes, scale, zero_point, blocks)
-        if accuracy_level == _INT8_ACTIVATIONS and not (bits == 2 and block_size in (16, 256)):
-            real = b.emit(p.ROUND_BLOCKS, real, block=min(block_size, 256))
+        rounds = accuracy_level == INT8_ACTIVATIONS and not (bits == 2 and block_size in (16, 256))
+        y = low_bit_product(b, real, codes, scale, zero_point, block_size, rounds)
     else:
         group = b.div(b.arange(K), block_size) if g_idx is None else _groups(b, g_idx, K)
         offset = b.gather(b.mul(b.cast(zero_point, FLOAT32), scale), group, 1)
         weights = b.sub(b.mul(b.cast(codes, FLOAT32), b.gather(scale, group, 1)), offset)
-    y = b.matmul(real, b.transpose(weights, (1, 0)))
+        y = b.matmul(real, b.transpose(weights, (1, 0)))
     return b.cast(b.add(y, bias and b.cast(bias, FLOAT32)), x.dtype)
 
 
@@ -101,3 +101,36 @@ def matmul_bnb4(
     weights = b.reshape(b.slice(b.flatten(blocks), 0, 0, size), [N, K])
     y = b.matmul(b.cast(x, FLOAT32), b.transpose(weights, (1, 0)) if transB else weights)
     return b.cast(y, x.dtype)
+
+
+@converter("MatMulFpQ4", versions=(1,), domain=MICROSOFT)
+def matmul_fp_q4(
+    b: Builder, x: Value, data: Value, shape: Value, /, *, blk_quant_type: int = 1
+) -> Value:
+    """Each block is stored as a float32 scale, a zero point if it has one, and then its codes."""
+    check_choice("blk_quant_type", blk_quant_type, list(_FPQ4_BLOCKS))
+    check_dtype(x, [FLOAT32], "the input")
+    check_dtype(data, [UINT8], "B")
+    check_rank(data, 1, "B")
+    check_dtype(shape, INDEX_TYPES, "B_shape")
+    if (sizes := shape.ints()) is None:
+        raise UnsupportedError("B_shape must be constant")
+    if len(sizes) != 2:
+        raise ModelError(f"B_shape={list(sizes)} must be that of a matrix")
+    (depth, width), block = sizes, _FPQ4_BLOCKS[blk_quant_type]
+    _check_sizes(x, depth, width, block)
+    count, header = -(-depth // block), 5 if blk_quant_type == 1 else 4
+    equal_dim(data.dim(0), width * count * (header + block // 2), "B's size and what B_shape needs")
+    blocks = b.reshape(data, [width, count, header + block // 2])
+    scale = b.reshape(floats_from_bytes(b, b.slice(blocks, 2, 0, 4), FLOAT32), [width, count])
+    zero_point = b.constant(8, UINT4)
+    if header == 5:
+        zero_point = b.cast(b.gather(blocks, 4, 2), UINT4)
+    packed = b.reshape(b.slice(blocks, 2, header), [width, count * block // 2])
+    # Codes i and i + 16 share a byte. Reordering the input instead lets them stay packed.
+    order = np.arange(count * block).reshape(-1, 2, 16).swapaxes(1, 2).ravel()
+    filler = b.broadcast(b.like(0, x), [b.shape(x, 0, -1), count * block - depth])
+    x = checked(b, x, b.equal(b.dim(x, -1), depth), "the input's width is not B's height")
+    x = b.gather(b.concat([x, filler], -1), b.constant(order), -1)
+    codes = unpack_codes(b, packed, 4, count * block)
+    return low_bit_product(b, x, codes, scale, zero_point, block)

@@ -4,10 +4,21 @@ import pytest
 from hypothesis import given
 
 import quantir
+from quantir.op_converters.quantized.gguf import FORMATS
+from tests.support.exporting import checked_export, reimported
 from tests.support.models import Case, assert_identical
 from tests.support.quantized import FLOAT8, assert_matches_onnxruntime, packed, repeated, samplers
 
 GATHER = "com.microsoft.GatherBlockQuantized"
+PACKED = "com.microsoft.GatherPacked"
+PACKED_TYPES = {0: (1, 4), 1: (1, 2), 30: (1, 2)} | {
+    number: FORMATS[f"gguf:{name}"][:2]
+    for number, name in zip(
+        (2, 6, 8, 13, 14, 20, 23, 42),
+        ("q4_0", "q5_0", "q8_0", "q5_k", "q6_k", "iq4_nl", "iq4_xs", "q2_0"),
+        strict=True,
+    )
+}
 
 
 def indices_into(s, size, smallest=1):
@@ -86,3 +97,26 @@ def test_refusals(index, counts, attributes, message):
     operands = np.zeros((5, 16), np.uint8), np.int64([index]), np.ones(counts, np.float32)
     with pytest.raises(quantir.QuantirError, match=message):
         Case(GATHER, *operands, fed=(1,), **{"block_size": 16} | attributes).quantir()
+
+
+@pytest.mark.covers(PACKED, oracle="onnxruntime")
+@pytest.mark.parametrize("packed_type", PACKED_TYPES)
+@pytest.mark.parametrize(("shape", "result"), [((2, 7), 1), ((), 10), ((0, 3), 1)])
+def test_packed_rows(rng, packed_type, shape, result):
+    elements, size = PACKED_TYPES[packed_type]
+    table = rng.integers(256, size=(5, 3 * size), dtype=np.uint8)
+    indices = np.asarray(rng.integers(-2, 7, shape), np.int32 if shape else np.int64)
+    options = {"K": 3 * elements, "packed_type": packed_type, "output_dtype": result}
+    case = Case(PACKED, table, indices, fed=(1,), symbolic=True, **options)
+    assert_identical(case.quantir(), case.onnxruntime())
+    assert_identical(reimported(checked_export(case.model), case.inputs), case.quantir())
+
+
+@pytest.mark.parametrize(
+    ("packed_type", "width", "message"),
+    [(16, 256, "packed_type=16 is not supported"), (2, 48, "whole blocks"), (2, 64, "K needs")],
+)
+def test_packed_rows_that_cannot_be_read(packed_type, width, message):
+    operands = np.zeros((2, 18), np.uint8), np.int32([0])
+    with pytest.raises(quantir.QuantirError, match=message):
+        Case(PACKED, *operands, K=width, packed_type=packed_type).quantir()

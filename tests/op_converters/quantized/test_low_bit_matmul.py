@@ -2,12 +2,15 @@ import ml_dtypes
 import numpy as np
 import pytest
 from hypothesis import given
+from onnxruntime.capi.onnxruntime_pybind11_state import Fail, RuntimeException
 
 import quantir
-from tests.support.models import Case, assert_identical
+from tests.support.exporting import checked_export, in_onnxruntime
+from tests.support.models import Case, assert_close, assert_identical
 from tests.support.quantized import Sampler, assert_matches_onnxruntime, packed, samplers
 
 NBITS, BNB4 = "com.microsoft.MatMulNBits", "com.microsoft.MatMulBnb4"
+FPQ4 = "com.microsoft.MatMulFpQ4"
 
 
 class Weights:
@@ -128,3 +131,40 @@ def test_bnb4_weights_match_onnxruntime_either_way_round(s):
     # ONNX Runtime transposes whatever transB says.
     case = s.case(BNB4, np.eye(columns, dtype=np.float16), *operands, transB=0, **attributes)
     assert_identical(case.quantir(), [transposed.T.astype(np.float16)])
+
+
+def fp_q4(rng, kind, block):
+    """A case whose last block is short, and its result."""
+    depth, width = 2 * block + 7, 5
+    codes, scales = rng.integers(16, size=(width, 3, block)), rng.random((width, 3, 1), np.float32)
+    zero_points = rng.integers(16, size=scales.shape) if kind == 1 else 8
+    halves = codes.reshape(width, 3, -1, 2, 16)
+    nibbles = (halves[..., 0, :] + 16 * halves[..., 1, :]).reshape(width, 3, -1)
+    fields = scales.view(np.uint8), *[zero_points] * (kind == 1), nibbles
+    blob = np.concatenate(fields, 2).astype(np.uint8).ravel()
+    x = rng.standard_normal((2, 3, depth), np.float32) / 64
+    weights = ((codes - zero_points) * scales).reshape(width, -1)[:, :depth]
+    case = Case(FPQ4, x, blob, np.array([depth, width]), blk_quant_type=kind, symbolic=kind == 1)
+    return case, [(x @ weights.T).astype(np.float32)]
+
+
+@pytest.mark.covers(FPQ4, oracle="numpy")
+@pytest.mark.parametrize(("kind", "block"), [(0, 32), (1, 32), (2, 64)])
+def test_fp_q4(rng, kind, block):
+    case, expected = fp_q4(rng, kind, block)
+    assert_close(case.quantir(), expected)
+    assert_close(in_onnxruntime(checked_export(case.model), case.inputs), expected)
+
+
+@pytest.mark.covers(FPQ4, oracle="onnxruntime")
+@pytest.mark.parametrize(("kind", "block"), [(0, 32), (1, 32)])
+def test_fp_q4_beside_onnxruntime(rng, kind, block):
+    """It lacks the schema's type 2."""
+    case, _ = fp_q4(rng, kind, block)
+    try:
+        expected = case.onnxruntime()
+    except (Fail, RuntimeException) as error:
+        if "hardware platform" not in str(error):
+            raise
+        pytest.skip("ONNX Runtime's kernel needs AVX-512")
+    assert_close(case.quantir(), expected)
