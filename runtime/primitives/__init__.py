@@ -63,6 +63,7 @@ from quantir.runtime.primitives.elementwise import (
     WHERE,
     XOR,
 )
+from quantir.runtime.primitives.experts import EXPERTS
 from quantir.runtime.primitives.fixed_point import QUANTIZE_AWAY, RESCALE, TABLE, Scales
 from quantir.runtime.primitives.fourier import DFT
 from quantir.runtime.primitives.indexing import (

@@ -63,6 +63,9 @@ def contrib_operators():
         ("GroupQueryAttention", [x, x[..., :32], x[..., 32:], past, past, lengths,
                                  np.int32(5), table, table],
          {"num_heads": 4, "kv_num_heads": 2, "do_rotary": 1, "outputs": 3}),
+        ("GroupQueryAttention", [x, x[..., :32], x[..., 32:], past, past, lengths, np.int32(5)],
+         {"num_heads": 4, "kv_num_heads": 2, "sliding_window_cache": 1, "local_window_size": 2,
+          "outputs": 3}),
         ("MatMulBnb4", [x, nibbles.ravel(), s.scales(64)], {**sizes, "quant_type": 1}),
         ("MatMulIntegerToFloat", [codes, w, pair[0], s.scales(192), pair[1]], {}),
         ("MatMulNBits", [x, nibbles, s.scales((32, 2)), s.codes(np.uint8, (32, 1))], sizes),
@@ -74,6 +77,8 @@ def contrib_operators():
         ("QLinearGlobalAveragePool", [codes, *pair, *pair], {}),
         ("QLinearReduceMean", [codes, *pair, *pair], {"axes": [1], "keepdims": 0}),
         ("QLinearWhere", [x > 0, codes, *pair, codes, *pair, *s.parameters(np.uint8)], {}),
+        ("QMoE", [x, table[:6, :2], nibbles.reshape(2, 16, 32), past[:, 0, 0], None,
+                  nibbles.reshape(2, 64, 8), x[:, 0]], {}),
         ("RotaryEmbedding", [x, ids.astype(np.int64), table, table], {"num_heads": 4}),
         ("SkipLayerNormalization", [x, x, gain, gain, gain], {}),
     ]  # fmt: skip
