@@ -6,11 +6,12 @@ from typing import Any
 import onnx
 from onnx import AttributeProto
 
+from quantir.importer.declarations import read_type
 from quantir.importer.operators import canonical_domain, is_internal
 from quantir.op_converters.registry import Converter, Floats, Strings, Subgraph, all_converters
 from quantir.runtime.errors import ModelError, UnsupportedError
 from quantir.runtime.ir.graph import Value
-from quantir.runtime.ir.types import Ints
+from quantir.runtime.ir.types import Ints, TensorType
 
 ATTRIBUTE_KINDS: dict[Any, int] = {
     int: AttributeProto.INT,
@@ -20,9 +21,15 @@ ATTRIBUTE_KINDS: dict[Any, int] = {
     Floats: AttributeProto.FLOATS,
     Strings: AttributeProto.STRINGS,
     Value: AttributeProto.TENSOR,
+    TensorType: AttributeProto.TYPE_PROTO,
     Subgraph: AttributeProto.GRAPH,
 }
 """The kind of attribute that each annotation in a converter's signature stands for."""
+
+
+def _dense(kind: int) -> int:
+    """A converter gets a sparse tensor as it gets any other."""
+    return AttributeProto.TENSOR if kind == AttributeProto.SPARSE_TENSOR else kind
 
 
 def attribute_faults(node: onnx.NodeProto, converter: Converter) -> Iterator[Exception]:
@@ -33,8 +40,8 @@ def attribute_faults(node: onnx.NodeProto, converter: Converter) -> Iterator[Exc
             yield ModelError(f"attribute '{name}' is given twice")
         elif name not in converter.attribute_types:
             yield UnsupportedError(f"attribute '{name}' is not supported")
-        elif attribute.type != (
-            kind := ATTRIBUTE_KINDS.get(converter.attribute_types[name], attribute.type)
+        elif (found := _dense(attribute.type)) != (
+            kind := ATTRIBUTE_KINDS.get(converter.attribute_types[name], found)
         ):
             expected, given = (AttributeProto.AttributeType.Name(k) for k in (kind, attribute.type))
             yield ModelError(f"attribute '{name}' must be {expected}, not {given}")
@@ -42,7 +49,9 @@ def attribute_faults(node: onnx.NodeProto, converter: Converter) -> Iterator[Exc
 
 
 def plain_value(attribute: AttributeProto) -> Any:
-    """A number, a string, or a tuple of them."""
+    """A type, a number, a string, or a tuple of numbers or strings."""
+    if attribute.type == AttributeProto.TYPE_PROTO:
+        return read_type(attribute.tp)
 
     def decoded(element: Any) -> Any:
         return element.decode(errors="replace") if isinstance(element, bytes) else element

@@ -15,14 +15,16 @@ import onnx
 
 from quantir.importer.attributes import attribute_faults, plain_value, with_arguments
 from quantir.importer.blockers import Blocker, Cause
-from quantir.importer.declarations import declared_shape, declared_type, read_metadata
+from quantir.importer.declarations import declared_shape, read_metadata, read_type
 from quantir.importer.formulas import mark_formula
-from quantir.importer.input_shapes import Shapes, fixed_shapes
+from quantir.importer.input_shapes import Shapes, fixed_shapes, with_shape
 from quantir.importer.loading import ModelFile
 from quantir.importer.operators import NoConverterError, Operator, canonical_domain, read_opsets
 from quantir.importer.ordering import sorted_nodes
+from quantir.importer.sparse import SparseReader
 from quantir.importer.tensors import TensorReader
 from quantir.op_converters.registry import Node, Results
+from quantir.op_converters.shared.containers import unwrapped
 from quantir.runtime.errors import (
     NUMERIC_ERRORS,
     LimitError,
@@ -32,6 +34,7 @@ from quantir.runtime.errors import (
     explain,
 )
 from quantir.runtime.ir.builder import Builder
+from quantir.runtime.ir.containers import Kind, kind_of
 from quantir.runtime.ir.dtypes import BOOL
 from quantir.runtime.ir.graph import Graph, Origin, Value
 from quantir.runtime.ir.types import Shape, TensorType
@@ -110,6 +113,8 @@ def convert(file: ModelFile, shapes: Shapes | None = None) -> tuple[Graph | None
 class _Conversion:
     def __init__(self, file: ModelFile) -> None:
         self.reader = TensorReader(file.path, file.detached)
+        self.constants = file.constants
+        self.sparse_reader = SparseReader(self.reader)
         self.functions = {
             (canonical_domain(function.domain), function.name, function.overload): function
             for function in file.proto.functions
@@ -133,8 +138,9 @@ class _Conversion:
         for info in inputs:
             _check_new_name(info.name, scope)
             try:
-                dtype = declared_type(info).dtype
-                scope.values[info.name] = b.input(info.name, dtype, fixed[info.name])
+                known = read_type(info.type)
+                scope.values[info.name] = value = b.input(info.name, known.dtype, fixed[info.name])
+                value.type = with_shape(known, value.shape, info.name)
             except QuantirError as error:
                 self.block(None, error, f"input '{info.name}': ")
                 scope.values[info.name] = _LOST
@@ -145,12 +151,11 @@ class _Conversion:
         return Graph(tuple(b.inputs), tuple(b.ops), tuple(outputs), names, tensors, metadata)
 
     def graph(self, b: Builder, proto: onnx.GraphProto, scope: _Scope) -> list[Value]:
-        if proto.sparse_initializer:
-            raise UnsupportedError("sparse initializers are not supported")
         for tensor in proto.initializer:
             _check_new_name(tensor.name, scope)
             try:
-                _bind(scope, tensor.name, self.reader.value(b, tensor))
+                read = self.constants.get(tensor.name) if scope.depth == 0 else None
+                _bind(scope, tensor.name, read or self.reader.value(b, tensor))
             except (QuantirError, *NUMERIC_ERRORS) as error:
                 self.block(None, error, f"tensor '{tensor.name}': ")
                 scope.values[tensor.name] = _LOST
@@ -237,6 +242,7 @@ class _Conversion:
             raise _BlockedError
         if _LOST in inputs:
             raise _BlockedError
+        inputs = [x and _accepted(b, x, operator, position) for position, x in enumerate(inputs)]
         if converter is None:
             present = _without_omitted_inputs(node, inputs)
             body = operator.function_body(present, inputs)
@@ -254,6 +260,8 @@ class _Conversion:
         return {
             attribute.name: self.reader.value(b, attribute.t)
             if attribute.type == onnx.AttributeProto.TENSOR
+            else self.sparse_reader.value(b, attribute.sparse_tensor)
+            if attribute.type == onnx.AttributeProto.SPARSE_TENSOR
             else graphs[attribute.name]
             if attribute.type == onnx.AttributeProto.GRAPH
             else plain_value(attribute)
@@ -283,6 +291,16 @@ class _Conversion:
         return self._body(b, function.node, function.output, inner)
 
 
+def _accepted(b: Builder, value: Value, operator: Operator, position: int) -> Value:
+    """Converters see only the containers that they take. An optional may stand for its element."""
+    kind = kind_of(value.dtype)
+    if kind is None or operator.takes(kind, position):
+        return value
+    if kind is Kind.SEQUENCE:
+        raise ModelError(f"input {position} ({value.label}) must be a tensor, not a sequence")
+    return _accepted(b, unwrapped(b, value), operator, position)
+
+
 def _without_omitted_inputs(node: onnx.NodeProto, inputs: Sequence[Value | None]) -> onnx.NodeProto:
     """Inside a function, an input can have a name and still be absent."""
     copy = onnx.NodeProto()
@@ -308,5 +326,5 @@ def _stand_in(name: str, scope: _Scope) -> Value:
     """A failed node's output. With a declared type, the nodes that read it can still be tried."""
     if name in scope.declared:
         with suppress(QuantirError):
-            return Value(declared_type(scope.declared[name]), name)
+            return Value(read_type(scope.declared[name].type), name)
     return _LOST

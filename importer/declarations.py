@@ -1,9 +1,12 @@
 """What a file declares about its inputs, its outputs and itself."""
 
+from dataclasses import replace
+
 import onnx
 
 from quantir.runtime.errors import ModelError, UnsupportedError
 from quantir.runtime.ir import dtypes
+from quantir.runtime.ir.containers import Kind, container_of, layers, without_sizes
 from quantir.runtime.ir.graph import Metadata
 from quantir.runtime.ir.types import MAX_RANK, Dim, Shape, TensorType
 
@@ -16,21 +19,43 @@ def _dim(dim: onnx.TensorShapeProto.Dimension) -> Dim:
     return None if dim.dim_param in _ANONYMOUS else str(dim.dim_param)
 
 
-def declared_shape(info: onnx.ValueInfoProto) -> Shape | None:
-    tensor = info.type.tensor_type
+def _shape(tensor: onnx.TypeProto.Tensor) -> Shape | None:
     return tuple(map(_dim, tensor.shape.dim)) if tensor.HasField("shape") else None
 
 
+def declared_shape(info: onnx.ValueInfoProto) -> Shape | None:
+    return _shape(info.type.tensor_type)
+
+
 def declared_type(info: onnx.ValueInfoProto) -> TensorType:
-    kind = info.type.WhichOneof("value")
+    """That of a tensor. Anything else is refused."""
+    return _tensor_type(info.type)
+
+
+def read_type(proto: onnx.TypeProto) -> TensorType:
+    """The type of a tensor, a sequence of tensors, or an optional one of those."""
+    if proto.HasField("optional_type"):
+        inner = proto.optional_type.elem_type
+        element = read_type(inner) if inner.HasField("sequence_type") else _tensor_type(inner)
+        return replace(container_of(Kind.OPTIONAL, element), declared=layers(element)[1].shape)
+    if proto.HasField("sequence_type"):
+        # Exporters declare the first tensor's sizes for all, and rank 0 where they know nothing.
+        element = _tensor_type(proto.sequence_type.elem_type)
+        trusted = without_sizes(TensorType(element.dtype, element.shape or None))
+        return replace(container_of(Kind.SEQUENCE, trusted), declared=element.shape)
+    return _tensor_type(proto)
+
+
+def _tensor_type(proto: onnx.TypeProto) -> TensorType:
+    kind = proto.WhichOneof("value")
     if kind is None:
         raise ModelError("no type is declared")
     if kind != "tensor_type":
         raise UnsupportedError(f"values of {kind.replace('_', ' ')} are not supported")
-    shape = declared_shape(info)
+    shape = _shape(proto.tensor_type)
     if len(shape or ()) > MAX_RANK:
         raise UnsupportedError(f"ranks above {MAX_RANK} are not supported")
-    return TensorType(dtypes.from_onnx(info.type.tensor_type.elem_type), shape)
+    return TensorType(dtypes.from_onnx(proto.tensor_type.elem_type), shape)
 
 
 def read_metadata(model: onnx.ModelProto) -> Metadata:

@@ -27,7 +27,7 @@ def data_locations(model: onnx.ModelProto) -> list[str]:
 
 def _tensors(attributes: Iterable[onnx.AttributeProto]) -> Iterator[onnx.TensorProto]:
     for attribute in attributes:
-        yield attribute.t
+        yield from (attribute.t, attribute.sparse_tensor.values, attribute.sparse_tensor.indices)
         yield from attribute.g.initializer
         for node in attribute.g.node:
             yield from _tensors(node.attribute)

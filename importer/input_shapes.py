@@ -5,6 +5,7 @@ from numbers import Integral
 from typing import TypeAlias
 
 from quantir.runtime.errors import InputError
+from quantir.runtime.ir.containers import kind_of
 from quantir.runtime.ir.graph import Graph, Value
 from quantir.runtime.ir.rewriting import rewrite
 from quantir.runtime.ir.types import MAX_RANK, Shape, TensorType, format_shape, shapes_conflict
@@ -57,8 +58,17 @@ def _size(name: str, size: object) -> int:
     return int(size)
 
 
+def with_shape(known: TensorType, shape: Shape | None, name: str) -> TensorType:
+    """An input's type, with the shape that `fixed_shapes` gave it."""
+    if not kind_of(known.dtype):
+        return TensorType(known.dtype, shape)
+    if shape:
+        raise InputError(f"input '{name}' is {known}, and cannot be given a shape")
+    return known
+
+
 def with_shapes(graph: Graph, shapes: Shapes) -> Graph:
     """A graph that is already converted, typed again. Nested graphs keep their types."""
     fixed = fixed_shapes({value.name: value.shape for value in graph.inputs}, shapes)
-    inputs = [Value(TensorType(v.dtype, fixed[v.name]), v.name) for v in graph.inputs]
+    inputs = [Value(with_shape(v.type, fixed[v.name], v.name), v.name) for v in graph.inputs]
     return rewrite(graph, (), inputs=inputs)

@@ -1,8 +1,8 @@
 """Reads a model's protobuf, leaving external weights on disk."""
 
 import os
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import BinaryIO, TypeAlias
 
@@ -11,8 +11,10 @@ from google.protobuf.message import DecodeError
 
 from quantir.importer.detaching import detach_weights
 from quantir.importer.hub import SCHEME, HubFile
+from quantir.importer.sparse import without_sparse_initializers
 from quantir.runtime.errors import InputError, ModelError
 from quantir.runtime.ir.dtypes import Array
+from quantir.runtime.ir.graph import Value
 
 Source: TypeAlias = str | os.PathLike[str] | bytes | onnx.ModelProto
 
@@ -24,6 +26,8 @@ class ModelFile:
     """Where external data is looked for. None for a model that was passed in memory."""
     detached: Sequence[Array] = ()
     """Weights that were cut out of `proto`, which only a `TensorReader` then finds."""
+    constants: Mapping[str, Value] = field(default_factory=dict)
+    """Initializers that have been read before, and whose data `proto` lacks."""
 
 
 def read_model(source: Source | ModelFile, *, detach: bool = False) -> ModelFile:
@@ -70,7 +74,7 @@ def _parse(data: bytes, what: str) -> onnx.ModelProto:
 def _with_graph(proto: onnx.ModelProto, what: str) -> onnx.ModelProto:
     if not proto.HasField("graph"):
         raise ModelError(f"{what} holds no graph: it is truncated, or is not an ONNX model")
-    return proto
+    return without_sparse_initializers(proto)
 
 
 def _other_kind_of_file(data: bytes) -> str | None:

@@ -6,9 +6,11 @@ from functools import cache
 
 import onnx
 
+from quantir.importer.remedies import remedy
 from quantir.op_converters.registry import Converter, all_converters
 from quantir.runtime.errors import ModelError, UnsupportedError
 from quantir.runtime.ir import dtypes
+from quantir.runtime.ir.containers import Kind
 from quantir.runtime.ir.graph import Value
 
 NEWEST_OPSET = 29
@@ -74,6 +76,14 @@ class Operator:
         registered = all_converters().get((self.domain, self.op_type), {})
         return max((version for version in registered if version <= self.opset), default=self.opset)
 
+    def takes(self, kind: Kind, position: int) -> bool:
+        """Whether an input may be such a container. A version that came before them may too."""
+        schema = find_schema(self.domain, self.op_type, NEWEST_OPSET)
+        if schema is None or not schema.inputs:
+            return False
+        formal = schema.inputs[min(position, len(schema.inputs) - 1)]
+        return any(name.startswith(kind) for name in formal.types)
+
     def converter(self) -> Converter | None:
         """None means that the operator has a function body instead."""
         registered = all_converters().get((self.domain, self.op_type), {})
@@ -86,7 +96,7 @@ class Operator:
         raise NoConverterError(
             f"there is no converter for this version, only for {sorted(registered)}"
             if registered
-            else "there is no converter for this operator"
+            else f"there is no converter for this operator{remedy(self.domain, self.op_type)}"
         )
 
     def _only_meaning(self, registered: Mapping[int, Converter]) -> Converter:

@@ -31,17 +31,23 @@ class TensorReader:
 
     def value(self, b: Builder, tensor: onnx.TensorProto) -> Value:
         dtype, shape = dtypes.from_onnx(tensor.data_type), tuple(tensor.dims)
-        data, count = self.stored_bytes(tensor), math.prod(shape)
         bits = dtypes.bit_width(dtype)
-        if bits >= 8:
-            array = data != 0 if dtype == BOOL else np.require(data.view(dtype), requirements="A")
-            return Value.of(array.reshape(shape))
-        if count <= _UNPACKED_ELEMENTS:
-            return Value.of(unpack(data, dtype=dtype, count=count).reshape(shape))
+        if bits >= 8 or (count := math.prod(shape)) <= _UNPACKED_ELEMENTS:
+            return Value.of(self.array(tensor))
+        data = self.stored_bytes(tensor)
         if shape[-1] * bits % 8 == 0:  # whole bytes per row, so that rows can be read alone
             rows = Value.of(data.reshape(*shape[:-1], -1))
             return b.emit(p.UNPACK, rows, dtype=dtype, count=shape[-1])
         return b.reshape(b.emit(p.UNPACK, Value.of(data), dtype=dtype, count=count), shape)
+
+    def array(self, tensor: onnx.TensorProto) -> Array:
+        """The elements, a byte or more each."""
+        dtype, shape = dtypes.from_onnx(tensor.data_type), tuple(tensor.dims)
+        data = self.stored_bytes(tensor)
+        if dtypes.bit_width(dtype) < 8:
+            return unpack(data, dtype=dtype, count=math.prod(shape)).reshape(shape)
+        array = data != 0 if dtype == BOOL else np.require(data.view(dtype), requirements="A")
+        return array.reshape(shape)
 
     def stored_bytes(self, tensor: onnx.TensorProto) -> Array:
         """The tensor's data as `raw_data` would hold it, wherever it is stored."""

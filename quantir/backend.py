@@ -8,11 +8,13 @@ import numpy as np
 import onnx
 from onnx.backend.base import Backend, BackendRep, namedtupledict
 
+from quantir.array_files import proto_data
 from quantir.importer.loading import Source
-from quantir.importer.operators import NEWEST_OPSET
+from quantir.importer.operators import NEWEST_OPSET, Operator
 from quantir.model import Model, load
 from quantir.runtime.errors import InputError, QuantirError, check_choice
 from quantir.runtime.ir import dtypes
+from quantir.runtime.ir.containers import Kind
 
 __all__ = ["is_compatible", "prepare", "run_model", "run_node", "supports_device"]
 
@@ -38,10 +40,29 @@ def _by_name(names: Sequence[str], inputs: Any) -> Mapping[str, Any]:
         if len(arrays) != len(names):
             raise InputError(f"expected {len(names)} inputs {list(names)}, not {len(arrays)}")
         inputs = dict(zip(names, arrays, strict=True))
-    return {
-        name: onnx.numpy_helper.to_array(data) if isinstance(data, onnx.TensorProto) else data
-        for name, data in inputs.items()
-    }
+    return {name: _from_proto(data) for name, data in inputs.items()}
+
+
+def _from_proto(data: Any) -> Any:
+    protos = onnx.TensorProto | onnx.SequenceProto | onnx.OptionalProto
+    return proto_data(data) if isinstance(data, protos) else data
+
+
+def _declared(name: str, data: Any) -> onnx.ValueInfoProto:
+    if isinstance(data, list):
+        code = dtypes.to_onnx(data[0].dtype)
+        return onnx.helper.make_tensor_sequence_value_info(name, code, None)
+    return onnx.helper.make_tensor_value_info(name, dtypes.to_onnx(data.dtype), data.shape)
+
+
+def _operand(node: onnx.NodeProto, name: str, data: Any) -> Any:
+    """A list of arrays is a sequence where the operator takes one, and otherwise a tensor."""
+    arrays = isinstance(data, list) and data and all(isinstance(x, np.ndarray) for x in data)
+    if arrays and name in node.input:
+        position = list(node.input).index(name)
+        if Operator.of(node, {}).takes(Kind.SEQUENCE, position):
+            return data
+    return np.asarray(data)
 
 
 class _Prepared(BackendRep):
@@ -86,11 +107,8 @@ class _Backend(Backend):
     ) -> tuple[Any, ...]:  # fmt: skip
         """Run one node, as of the opset `opset_version` or else the newest."""
         given = _by_name(list(filter(None, node.input)), inputs)
-        arrays = {name: np.asarray(data) for name, data in given.items()}
-        declared = [
-            onnx.helper.make_tensor_value_info(name, dtypes.to_onnx(array.dtype), array.shape)
-            for name, array in arrays.items()
-        ]
+        arrays = {name: _operand(node, name, data) for name, data in given.items()}
+        declared = [_declared(name, data) for name, data in arrays.items()]
         results = [onnx.helper.make_empty_tensor_value_info(name) for name in node.output if name]
         opset = onnx.helper.make_opsetid("", kwargs.get("opset_version", NEWEST_OPSET))
         graph = onnx.helper.make_graph([node], node.op_type, declared, results)

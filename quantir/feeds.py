@@ -1,29 +1,37 @@
-"""Checks the arrays that a caller passes against a graph's inputs."""
+"""Checks the arrays that a caller passes against a graph's inputs, and hands back the results."""
 
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from quantir.runtime.errors import InputError
+from quantir.runtime.ir.containers import Kind, element_of, kind_of
 from quantir.runtime.ir.dtypes import BOOL, UINT8, Array, DType, integer_range, is_float, is_integer
 from quantir.runtime.ir.graph import Graph
-from quantir.runtime.ir.types import format_shape, shapes_conflict
+from quantir.runtime.ir.types import TensorType, format_shape, shapes_conflict
+from quantir.runtime.primitives.containers import Elements, boxed, unboxed
 
 
-def checked_inputs(graph: Graph, inputs: Mapping[str, ArrayLike]) -> list[Array]:
+def checked_inputs(graph: Graph, inputs: Mapping[str, Any]) -> list[Array]:
     """Read-only, contiguous arrays of the declared types, in the graph's order."""
     if not isinstance(inputs, Mapping):
         raise InputError(f"inputs must be a dict from name to array, not {type(inputs).__name__}")
     if len(inputs) != len(graph.inputs) or any(value.name not in inputs for value in graph.inputs):
-        raise _wrong_names(graph, inputs)
+        omitted = {v.name: None for v in graph.inputs if kind_of(v.dtype) is Kind.OPTIONAL}
+        inputs = {**omitted, **inputs}
+        if inputs.keys() != {value.name for value in graph.inputs}:
+            raise _wrong_names(graph, inputs)
     arrays = []
     for value in graph.inputs:
         array, dtype, shape = inputs[value.name], value.type.dtype, value.type.shape
         if type(array) is np.ndarray and array.dtype is dtype is not BOOL and array.flags.carray:
             array = array.view()  # the short way, since a decoder has dozens of inputs per token
             array.setflags(write=False)
+        elif kind_of(dtype):
+            array = _container(array, value.type, f"input '{value.name}'")
         else:
             array = as_type(array, dtype, f"input '{value.name}'")
         if shapes_conflict(shape, array.shape):
@@ -32,6 +40,27 @@ def checked_inputs(graph: Graph, inputs: Mapping[str, ArrayLike]) -> list[Array]
             )
         arrays.append(array)
     return arrays
+
+
+def _container(given: object, expected: TensorType, what: str) -> Array:
+    """A sequence is given as a list, and an optional as its element or None."""
+    if kind_of(expected.dtype) is Kind.OPTIONAL:
+        named = {} if given is None else {what: given}
+    elif isinstance(given, list | tuple):
+        named = {f"element {index} of {what}": each for index, each in enumerate(given)}
+    else:
+        raise InputError(f"{what} must be a list of arrays, not {type(given).__name__}")
+    element = element_of(expected)
+    convert = _container if kind_of(element.dtype) else _tensor
+    arrays = (convert(each, element, name) for name, each in named.items())
+    return boxed(Elements.of(arrays), expected.dtype)
+
+
+def _tensor(given: Any, expected: TensorType, what: str) -> Array:
+    array = as_type(given, expected.dtype, what)
+    if shapes_conflict(expected.shape, array.shape):
+        raise InputError(f"{what} has shape {format_shape(array.shape)}; expected {expected}")
+    return array
 
 
 def _wrong_names(graph: Graph, inputs: Mapping[str, ArrayLike]) -> InputError:
@@ -44,6 +73,25 @@ def _wrong_names(graph: Graph, inputs: Mapping[str, ArrayLike]) -> InputError:
     faults += [f"input '{name}' is missing" for name in expected if name not in inputs]
     listed = ", ".join(f"'{name}' ({value.type})" for name, value in expected.items())
     return InputError(f"{', '.join(faults)}; the model takes {listed or 'no inputs'}")
+
+
+def handed_back(results: Iterable[Array]) -> list[Any]:
+    """Plain arrays, lists of them and None, which share memory with no input, weight or each other.
+
+    Inputs and weights are read-only during a run, and so is every view of them.
+    """
+    owners = set()
+    independent: list[Any] = []
+    for array in results:
+        if kind := kind_of(array.dtype):
+            elements = handed_back(unboxed(array))  # which are read-only too
+            independent.append(elements if kind is Kind.SEQUENCE else next(iter(elements), None))
+            continue
+        owner = id(array.base if isinstance(array.base, np.ndarray) else array)
+        shared = owner in owners or not (array.flags.writeable and array.flags.c_contiguous)
+        independent.append(np.array(array, order="C") if shared else array)
+        owners.add(owner)
+    return independent
 
 
 def as_type(given: ArrayLike, dtype: DType | None, what: str) -> Array:

@@ -6,21 +6,22 @@ from dataclasses import dataclass, replace
 from functools import cache, lru_cache, partial
 from typing import Any
 
-import numpy as np
 from numpy.typing import ArrayLike
 
 from quantir.accumulators import every_tensor
-from quantir.feeds import checked_inputs
+from quantir.feeds import checked_inputs, handed_back
+from quantir.importer.defaults import Defaults
 from quantir.importer.input_shapes import Shapes
-from quantir.importer.loading import ModelFile, Source
+from quantir.importer.loading import ModelFile, Source, read_model
 from quantir.importer.passes.dead_code import remove_dead_code
 from quantir.importer.pipeline import import_as_written, optimize
 from quantir.runtime.engine import Engine
 from quantir.runtime.errors import InputError
 from quantir.runtime.interpreter import Interpreter, Timer
+from quantir.runtime.ir.containers import kind_of, layers
 from quantir.runtime.ir.dtypes import Array, DType, is_integer
 from quantir.runtime.ir.graph import Graph
-from quantir.runtime.ir.types import Shape, format_shape, plain
+from quantir.runtime.ir.types import Shape, TensorType, format_shape, plain
 from quantir.runtime.limits import Limits, enforcing
 
 _KEPT_SELECTIONS = 4  # each selection of outputs has its own prepared weights
@@ -33,21 +34,33 @@ class TensorInfo:
     name: str
     dtype: DType
     shape: Shape | None
+    containers: tuple[str, ...] = ()
+    """What holds such tensors, from the outside in: "optional", "seq", or both."""
 
     def __str__(self) -> str:
-        return f"{self.name}: {self.dtype}{format_shape(self.shape)}"
+        text = f"{self.dtype}{format_shape(self.shape)}"
+        for kind in reversed(self.containers):
+            text = f"{kind}({text})"
+        return f"{self.name}: {text}"
+
+
+def _info(name: str, known: TensorType) -> TensorInfo:
+    kinds, tensor = layers(known)
+    return TensorInfo(name, tensor.dtype, plain(tensor.shape), tuple(map(str, kinds)))
 
 
 class Model:
     """A loaded model, made by `load`. It runs at any input size, from any number of threads."""
 
-    def __init__(self, graph: Graph, engine: Engine) -> None:
+    def __init__(self, graph: Graph, engine: Engine, reimport: "_Reimport | None" = None) -> None:
         self._whole_graph = graph  # with the dead code that other choices of outputs may need
         self._engine = engine
         self._interpreter = engine.compile(graph)
         # No lock guards these: one that another thread holds during a fork is held for ever.
         self._select = lru_cache(_KEPT_SELECTIONS)(partial(_compile_selection, graph, engine))
         self._live_graph = cache(partial(remove_dead_code, graph))
+        self._reimport = reimport
+        self._variant = reimport and lru_cache(_KEPT_SELECTIONS)(partial(reimport.model, engine))
 
     @property
     def graph(self) -> Graph:
@@ -56,7 +69,13 @@ class Model:
 
     @property
     def inputs(self) -> list[TensorInfo]:
-        return [TensorInfo(v.name, v.dtype, plain(v.shape)) for v in self._whole_graph.inputs]
+        return [_info(value.name, value.type) for value in self._whole_graph.inputs]
+
+    @property
+    def overridable_initializers(self) -> list[TensorInfo]:
+        """The stored tensors that the file also lists as inputs. `run` takes others for them."""
+        types = self._reimport.defaults.types if self._reimport else {}
+        return [_info(name, known) for name, known in types.items()]
 
     @property
     def outputs(self) -> list[TensorInfo]:
@@ -68,9 +87,12 @@ class Model:
         return self._engine.kernels
 
     def run(
-        self, inputs: Mapping[str, ArrayLike], outputs: Sequence[str] | None = None
-    ) -> dict[str, Array]:
-        """Compute the model's outputs in order, or the ONNX tensors that `outputs` names."""
+        self, inputs: Mapping[str, ArrayLike | None], outputs: Sequence[str] | None = None
+    ) -> dict[str, Any]:
+        """Compute the model's outputs in order, or the ONNX tensors that `outputs` names.
+
+        A sequence is a list of arrays, and an optional without an element is None.
+        """
         return self._run(inputs, outputs, None)
 
     def dump(
@@ -90,12 +112,21 @@ class Model:
         return Model(graph, self._engine).run(inputs)
 
     def _run(
-        self, inputs: Mapping[str, ArrayLike], outputs: Sequence[str] | None, timer: Timer | None
-    ) -> dict[str, Array]:
+        self, inputs: Mapping[str, Any], outputs: Sequence[str] | None, timer: Timer | None
+    ) -> dict[str, Any]:
+        if (model := self._taking(inputs)) is not self:
+            return model._run(inputs, outputs, timer)
         arrays = checked_inputs(self._whole_graph, inputs)
         interpreter = self._interpreter if outputs is None else self._selection(outputs)
         results = self._engine.run(interpreter, arrays, timer)
-        return dict(zip(interpreter.graph.output_names, _independent(results), strict=True))
+        return dict(zip(interpreter.graph.output_names, handed_back(results), strict=True))
+
+    def _taking(self, inputs: Mapping[str, Any]) -> "Model":
+        """This model has folded its initializers, so feeding some takes another."""
+        if not (self._reimport and self._variant and isinstance(inputs, Mapping)):
+            return self
+        fed = frozenset(filter(self._reimport.defaults.types.__contains__, inputs))
+        return self._variant(fed) if fed else self
 
     def _selection(self, outputs: Sequence[str]) -> Interpreter:
         names = (outputs,) if isinstance(outputs, str) else tuple(outputs)
@@ -111,11 +142,22 @@ class Model:
         return self._select(names)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Model, (self._whole_graph, self._engine)
+        return Model, (self._whole_graph, self._engine, self._reimport)
 
     def __repr__(self) -> str:
         inputs, outputs = (", ".join(map(str, infos)) for infos in (self.inputs, self.outputs))
         return f"<Model ({inputs}) -> ({outputs})>"
+
+
+@dataclass(frozen=True)
+class _Reimport:
+    defaults: Defaults
+    fuse_qdq: bool
+
+    def model(self, engine: Engine, fed: frozenset[str]) -> Model:
+        file = self.defaults.file_without(fed)
+        graph = import_whole(file, self.fuse_qdq, engine.limits, self.defaults.shapes)
+        return Model(graph, engine)
 
 
 def _compile_selection(graph: Graph, engine: Engine, names: tuple[str, ...]) -> Interpreter:
@@ -127,6 +169,9 @@ def output_infos(graph: Graph) -> list[TensorInfo]:
     """The inferred types. Where a size is unknown, the file's name for it is kept."""
     infos = []
     for name, value in zip(graph.output_names, graph.outputs, strict=True):
+        if kind_of(value.dtype):
+            infos.append(_info(name, value.type))
+            continue
         shape, declared = value.shape, graph.metadata.output_shapes.get(name)
         if shape is not None and declared is not None and len(shape) == len(declared):
             pairs = zip(shape, declared, strict=True)
@@ -135,21 +180,6 @@ def output_infos(graph: Graph) -> list[TensorInfo]:
             )
         infos.append(TensorInfo(name, value.dtype, plain(shape)))
     return infos
-
-
-def _independent(results: list[Array]) -> list[Array]:
-    """Plain arrays that share memory with no input, weight or each other.
-
-    Inputs and weights are read-only during a run, and so is every view of them.
-    """
-    owners = set()
-    independent = []
-    for array in results:
-        owner = id(array.base if isinstance(array.base, np.ndarray) else array)
-        shared = owner in owners or not (array.flags.writeable and array.flags.c_contiguous)
-        independent.append(np.array(array, order="C") if shared else array)
-        owners.add(owner)
-    return independent
 
 
 def import_whole(
@@ -191,4 +221,9 @@ def load(
     sizes at import: those of a named dimension, or an input's whole shape.
     """
     engine = Engine(kernels, threads, limits)
-    return Model(import_whole(source, fuse_qdq, limits, shapes), engine)
+    if isinstance(source, Graph):
+        return Model(import_whole(source, fuse_qdq, limits, shapes), engine)
+    file = read_model(source, detach=True)
+    graph = import_whole(file, fuse_qdq, limits, shapes)
+    defaults = Defaults.of(file, graph, shapes)
+    return Model(graph, engine, _Reimport(defaults, fuse_qdq) if defaults else None)

@@ -6,12 +6,14 @@ it. What a graph cannot tell, such as which input is a mask, is told by the usua
 
 import re
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 import numpy as np
 
 from quantir.importer.input_shapes import dimension_names, fixed_shapes
 from quantir.runtime import primitives as p
 from quantir.runtime.errors import InputError
+from quantir.runtime.ir.containers import Kind, kind_of, layers
 from quantir.runtime.ir.dtypes import BOOL, FLOAT64, Array, integer_range, is_float, is_integer
 from quantir.runtime.ir.graph import Graph, Op, Value
 from quantir.runtime.ir.types import Dim, Ints
@@ -19,19 +21,23 @@ from quantir.runtime.limits import reserve
 
 _USUAL_SIZES = {"batch": 1, "past": 0, "channel": 3, "height|width": 224}
 _OTHER_SIZE = 16
+_SEQUENCE_LENGTH = 3
 _TOTAL = re.compile(r"total|past.*\+", re.IGNORECASE)  # exporters write past + 1 for past + new
 
 
 def random_inputs(
-    graph: Graph, dims: Mapping[str, int], seed: int, given: Mapping[str, Array]
-) -> dict[str, Array]:
-    """The `given` arrays, and random ones for the other inputs. `dims` sizes named dimensions."""
+    graph: Graph, dims: Mapping[str, int], seed: int, given: Mapping[str, Any]
+) -> dict[str, Any]:
+    """The `given` arrays, and random ones for the other inputs. `dims` sizes named dimensions.
+
+    An optional gets an element, and a sequence a few of one shape.
+    """
     sizes = _sizes(graph, dims, given)
     past = next((size for name, size in sizes.items() if _is_past(name)), 0)
     tables = _table_sizes(graph)
     rng = np.random.default_rng(seed)
     arrays = dict(given)
-    for value in graph.inputs:
+    for whole, value in zip(graph.inputs, _tensors(graph), strict=True):
         if value.name in given:
             continue
         if value.shape is None:
@@ -41,9 +47,17 @@ def random_inputs(
             for dim in dimension_names(value.name, value.shape)
         )
         reserve(shape, FLOAT64)
-        contents = _contents(value, shape, tables.get(value), past, rng)
-        arrays[value.name] = np.broadcast_to(contents, shape).astype(value.dtype)
+        is_sequence = Kind.SEQUENCE in layers(whole.type)[0]
+        count = _SEQUENCE_LENGTH if is_sequence else 1
+        contents = (_contents(value, shape, tables.get(whole), past, rng) for _ in range(count))
+        made = [np.broadcast_to(each, shape).astype(value.dtype) for each in contents]
+        arrays[value.name] = made if is_sequence else made[0]
     return arrays
+
+
+def _tensors(graph: Graph) -> list[Value]:
+    """The inputs, with the type of a container's tensors in place of its own."""
+    return [Value(layers(value.type)[1], value.name) for value in graph.inputs]
 
 
 def _contents(
@@ -70,16 +84,17 @@ def _is_past(name: str) -> bool:
     return "past" in name.lower() and not _TOTAL.search(name)
 
 
-def _sizes(graph: Graph, dims: Mapping[str, int], given: Mapping[str, Array]) -> dict[str, int]:
+def _sizes(graph: Graph, dims: Mapping[str, int], given: Mapping[str, Any]) -> dict[str, int]:
     usual: dict[str, int] = {}
     chosen: dict[str, int] = {}
-    for value in graph.inputs:
+    inputs = _tensors(graph)
+    for value in inputs:
         for axis, name in enumerate(dimension_names(value.name, value.shape)):
             if isinstance(name, str):
                 usual.setdefault(name, _usual_size(name, axis, value.rank))
-                if value.name in given and given[value.name].ndim == value.rank:
+                if getattr(given.get(value.name), "ndim", None) == value.rank:
                     chosen[name] = given[value.name].shape[axis]
-    fixed_shapes({value.name: value.shape for value in graph.inputs}, dims)  # checks the names
+    fixed_shapes({value.name: value.shape for value in inputs}, dims)  # checks the names
     for op in graph.ops:
         for pair in _sizes_that_agree(op):
             for symbol, size in (pair, pair[::-1]):
@@ -130,7 +145,7 @@ def _table_sizes(graph: Graph) -> dict[Value, int]:
     sizes: dict[Value, int] = {}
 
     def limit(value: Value, size: Dim) -> None:
-        if isinstance(size, int) and is_integer(value.dtype):
+        if isinstance(size, int) and (is_integer(value.dtype) or kind_of(value.dtype)):
             sizes[value] = min(size, sizes.get(value, size))
 
     for op in reversed(graph.ops):
@@ -144,6 +159,9 @@ def _table_sizes(graph: Graph) -> dict[Value, int]:
         elif op.primitive in (p.GATHER, p.GATHER_ELEMENTS):
             limit(op["indices"], op["x"].dim(op.attributes["axis"]))
             limit(op["x"], sizes.get(op.output))
+        elif op.primitive is p.SEQUENCE_AT:
+            limit(op["position"], 1)  # the first is in any sequence that has one
+            limit(op["sequence"], sizes.get(op.output))
         elif op.primitive is not p.SHAPE:
             for operand in op.inputs:
                 limit(operand, sizes.get(op.output))

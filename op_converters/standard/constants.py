@@ -15,11 +15,11 @@ from quantir.runtime.ir.types import Ints
 def constant(
     b: Builder, /, *, value: Value | None = None, value_float: float | None = None,
     value_floats: Floats | None = None, value_int: int | None = None,
-    value_ints: Ints | None = None,
+    value_ints: Ints | None = None, sparse_value: Value | None = None,
 ) -> Value:  # fmt: skip
     forms = {FLOAT32: (value_float, value_floats), INT64: (value_int, value_ints)}
     given = [b.constant(np.array(x, t)) for t, pair in forms.items() for x in pair if x is not None]
-    given += [value] if value else []
+    given += filter(None, (value, sparse_value))
     if len(given) != 1:
         raise ModelError(f"exactly one value attribute is required, not {len(given)}")
     return given[0]

@@ -5,7 +5,8 @@ from itertools import compress
 
 from quantir.op_converters.registry import Results, Subgraph, converter
 from quantir.op_converters.shared.checks import checked
-from quantir.op_converters.shared.loop_builder import build_loop, repeat
+from quantir.op_converters.shared.containers import loop_with_containers, wrapped_like
+from quantir.op_converters.shared.loop_builder import repeat
 from quantir.runtime import primitives as p
 from quantir.runtime.errors import ModelError, UnsupportedError
 from quantir.runtime.ir.builder import END, Builder
@@ -15,9 +16,13 @@ from quantir.runtime.ir.primitive import check_dtype
 from quantir.runtime.ir.types import Ints, Shape, normalize_axis
 
 
-def _branch(b: Builder, subgraph: Subgraph) -> tuple[Graph, tuple[Value, ...]]:
-    inner = b.nested()
-    return inner.close(subgraph(inner, []))
+def _branch(
+    inner: Builder, results: Sequence[Value], others: Sequence[Value]
+) -> tuple[Graph, tuple[Value, ...]]:
+    if len(results) != len(others):
+        raise ModelError("the branches have different numbers of outputs")
+    pairs = zip(results, others, strict=True)
+    return inner.close([wrapped_like(inner, result, other.type) for result, other in pairs])
 
 
 @converter("If", versions=(1, 11, 13, 16, 19, 21, 23, 24, 25))
@@ -28,7 +33,10 @@ def if_(
     condition = b.scalar(condition, "the condition")
     if condition.constant is not None:  # the other branch need not even fit the types
         return (then_branch if condition.constant else else_branch)(b, [])
-    (first, first_reads), (second, second_reads) = _branch(b, then_branch), _branch(b, else_branch)
+    then_builder, else_builder = b.nested(), b.nested()
+    if_true, if_false = then_branch(then_builder, []), else_branch(else_builder, [])
+    first, first_reads = _branch(then_builder, if_true, if_false)
+    second, second_reads = _branch(else_builder, if_false, if_true)
     operands = (condition, *first_reads, *second_reads)
     return b.emit_many(p.IF, *operands, then_branch=first, else_branch=second)
 
@@ -53,7 +61,8 @@ def loop(
         return [inner.scalar(outputs[0], "the condition") if condition else always, *outputs[1:]]
 
     count = b.scalar(trips, "the trip count") if trips else b.constant(END, INT64)
-    results = build_loop(b, count, b.scalar(condition or always, "the condition"), initial, step)
+    start = b.scalar(condition or always, "the condition")
+    results = loop_with_containers(b, count, start, initial, step)
     return [*results[: len(initial)], *_declared_stacks(b, results[len(initial) :], body)]
 
 

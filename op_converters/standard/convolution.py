@@ -1,12 +1,11 @@
 """Float convolutions, and Col2Im, which the transposed one is built on."""
 
-import math
-
 from quantir.op_converters.registry import Results, converter
 from quantir.op_converters.shared.axes import product_of_dims, zero_padded
 from quantir.op_converters.shared.checks import checked
+from quantir.op_converters.shared.kernels import conv_window
 from quantir.op_converters.shared.precision import rounded_once, widen
-from quantir.op_converters.shared.windows import kernel_of, window_of
+from quantir.op_converters.shared.windows import window_of
 from quantir.op_converters.standard.activations import swish
 from quantir.op_converters.standard.resampling import grid_sample
 from quantir.runtime import primitives as p
@@ -16,7 +15,6 @@ from quantir.runtime.ir.dtypes import FLOAT64, INT64
 from quantir.runtime.ir.graph import Value
 from quantir.runtime.ir.primitive import check_rank, common_dtype
 from quantir.runtime.ir.types import Ints, equal_dim, shapes_conflict, static_shape
-from quantir.runtime.primitives.linear import conv_shape
 
 
 @converter("Conv", versions=(1, 11, 22))
@@ -25,8 +23,18 @@ def conv(
     dilations: Ints | None = None, group: int = 1, kernel_shape: Ints | None = None,
     pads: Ints | None = None, strides: Ints | None = None,
 ) -> Value:  # fmt: skip
-    window = window_of(kernel_of(w, kernel_shape), strides, dilations, pads, auto_pad)
-    return b.emit(p.CONV, x, w, bias, window=window, group=group)
+    window = conv_window(x, w, kernel_shape, strides, dilations, pads, auto_pad)
+    primitive = p.CONV_ANY_KERNEL if isinstance(window, p.OpenWindow) else p.CONV
+    return b.emit(primitive, x, w, bias, window=window, group=group)
+
+
+def _kernel(b: Builder, w: Value, window: p.Window) -> Value:
+    """The kernel's sizes, as a vector."""
+    if isinstance(window, p.OpenWindow):
+        return b.sizes([b.dim(w, axis + 2) for axis in range(window.rank)])
+    for axis, size in enumerate(window.kernel):
+        equal_dim(w.dim(axis + 2), size, "the kernel shape and the weight's shape")
+    return b.sizes(window.kernel)
 
 
 def _columns(b: Builder, x: Value, w: Value, group: int) -> Value:
@@ -46,20 +54,24 @@ def conv_transpose(
     output_padding: Ints = (), output_shape: Ints = (), pads: Ints | None = None,
     strides: Ints | None = None,
 ) -> Value:  # fmt: skip
-    window = window_of(kernel_of(w, kernel_shape), strides, dilations, pads, auto_pad)
+    window = conv_window(x, w, kernel_shape, strides, dilations, pads, auto_pad)
     rank, dtype = window.rank, common_dtype(x, w, bias)
     for operand in (x, w):
         check_rank(operand, rank + 2, operand.label)
     equal_dim(x.dim(1), w.dim(0), "the channels of the input and of the weight")
-    for axis, size in enumerate(window.kernel):
-        equal_dim(w.dim(axis + 2), size, "the kernel shape and the weight's shape")
+    kernel = _kernel(b, w, window)
     fits = len(output_padding) in (0, rank) and len(output_shape) in (0, rank, rank + 2)
     if group < 1 or not fits:
         raise ModelError(f"group, output_padding or output_shape does not fit {rank} spatial axes")
     sizes, steps = b.shape(x, 2, rank + 2), b.sizes(window.strides)
-    full = b.add(b.mul(b.sub(sizes, 1), steps), b.sizes([window.span(a) for a in range(rank)]))
+    spans = b.add(b.mul(b.sub(kernel, 1), b.sizes(window.dilations)), 1)
+    full = b.add(b.mul(b.sub(sizes, 1), steps), spans)
     unpadded = window_of(window.kernel, strides, dilations, None, "NOTSET")
-    y = b.emit(p.COL2IM, _columns(b, widen(b, x), widen(b, w), group), full, window=unpadded)
+    columns = _columns(b, widen(b, x), widen(b, w), group)
+    if kernel.constant is None:
+        y = _scattered_blocks(b, columns, full, kernel, unpadded)
+    else:
+        y = b.emit(p.COL2IM, columns, full, window=unpadded)
 
     extra = b.sizes(output_padding or [0] * rank)
     before, after = b.sizes(window.pads[:rank]), b.sizes(window.pads[rank:])
@@ -115,16 +127,17 @@ def col2im(
     return b.emit(p.COL2IM, columns, image_shape, window=window)
 
 
-def _deformed_grid(b: Builder, x: Value, offset: Value, window: p.Window, groups: int) -> Value:
+def _deformed_grid(
+    b: Builder, x: Value, offset: Value, kernel: Value, window: p.Window, groups: int
+) -> Value:
     """Where each kernel position reads: [batch * groups, positions, outputs..., coordinates]."""
     rank, outputs = window.rank, b.shape(offset, 2)
-    shifts = b.reshape(
-        offset, [b.mul(b.dim(x, 0), groups), math.prod(window.kernel), rank, outputs]
-    )
+    taps = b.reduce(kernel, p.Reduction.PROD)
+    shifts = b.reshape(offset, [b.mul(b.dim(x, 0), groups), taps, rank, outputs])
     coordinates = []
-    for axis, size in enumerate(window.kernel):
-        later = math.prod(window.kernel[axis + 1 :])
-        tap = b.binary(p.MOD, b.div(b.arange(math.prod(window.kernel)), later), size)
+    for axis in range(rank):
+        later = b.reduce(b.slice(kernel, 0, axis + 1), p.Reduction.PROD)
+        tap = b.binary(p.MOD, b.div(b.arange(taps), later), b.gather(kernel, axis, 0))
         tap = b.sub(b.mul(tap, window.dilations[axis]), window.pads[axis])
         start = b.mul(b.arange(b.dim(offset, 2 + axis)), window.strides[axis])
         regular = b.add(
@@ -143,15 +156,22 @@ def deform_conv(
     kernel_shape: Ints | None = None, offset_group: int = 1, pads: Ints | None = None,
     strides: Ints | None = None,
 ) -> Value:  # fmt: skip
-    window = window_of(kernel_of(w, kernel_shape), strides, dilations, pads, "NOTSET")
-    expected = conv_shape(x, w, bias, window, group)
+    window = conv_window(x, w, kernel_shape, strides, dilations, pads, "NOTSET")
+    (expected,) = p.CONV_ANY_KERNEL.result_types(
+        *filter(None, (x, w, bias)), window=window, group=group
+    )
+    kernel = _kernel(b, w, window)
     check_rank(offset, window.rank + 2, "the offsets")
-    if offset_group < 1 or shapes_conflict(offset.dims[2:], expected[2:]):
+    if offset_group < 1 or shapes_conflict(offset.dims[2:], expected.shape and expected.shape[2:]):
         raise ModelError(f"offsets {offset.type} with offset_group={offset_group} do not fit")
-    batch, pixels, taps = b.dim(x, 0), product_of_dims(b, offset, 2, END), math.prod(window.kernel)
+    batch, pixels, taps = (
+        b.dim(x, 0),
+        product_of_dims(b, offset, 2, END),
+        b.reduce(kernel, p.Reduction.PROD),
+    )
     images, depth = b.mul(batch, offset_group), b.div(b.dim(x, 1), offset_group)
     # In float64, the trip to GridSample's coordinates in [-1, 1] and back loses nothing.
-    grid = _deformed_grid(b, x, b.cast(offset, FLOAT64), window, offset_group)
+    grid = _deformed_grid(b, x, b.cast(offset, FLOAT64), kernel, window, offset_group)
     grid = b.reshape(grid, [images, b.mul(pixels, taps), *[1] * (window.rank - 1), window.rank])
     samples = grid_sample(b, b.reshape(widen(b, x), [images, depth, b.shape(x, 2)]), grid)
     samples = b.reshape(samples, [images, depth, taps, pixels])

@@ -9,6 +9,7 @@ from quantir.op_converters.registry import Results, converter
 from quantir.op_converters.shared.axes import axes_or
 from quantir.op_converters.shared.precision import widen
 from quantir.op_converters.shared.statistics import lp_norm
+from quantir.op_converters.standard.shapes import distinct_axes
 from quantir.runtime import primitives as p
 from quantir.runtime.ir.builder import Builder, Sizes
 from quantir.runtime.ir.dtypes import INT64, is_integer
@@ -51,13 +52,14 @@ def _log_sum_exp(b: Builder, x: Value, axes: Sizes | None, keep: bool) -> Value:
 def _register_reduction(op_type: str, reducer: _Reducer, older: Ints, newer: Ints) -> None:
     @converter(op_type, versions=older)
     def by_attribute(b: Builder, x: Value, /, *, axes: Ints = (), keepdims: int = 1) -> Value:
-        return reducer(b, x, axes or None, bool(keepdims))
+        return reducer(b, x, distinct_axes(b, x, axes) if axes else None, bool(keepdims))
 
     @converter(op_type, versions=newer)
     def by_input(
         b: Builder, x: Value, axes: Value | None = None, /, *, keepdims: int = 1,
         noop_with_empty_axes: int = 0,
     ) -> Value:  # fmt: skip
+        axes = axes and distinct_axes(b, x, axes, bool(keepdims))
         if noop_with_empty_axes:
             return reducer(b, x, axes or (), bool(keepdims))
         listed = axes and axes_or(b, axes, lambda: b.arange(b.dim(b.shape(x), 0)))

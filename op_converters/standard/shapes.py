@@ -4,10 +4,10 @@ from itertools import accumulate
 
 from quantir.op_converters.registry import Node, Results, converter
 from quantir.op_converters.shared.axes import axes_or, product_of_dims
-from quantir.op_converters.shared.checks import checked
+from quantir.op_converters.shared.checks import both, checked
 from quantir.runtime import primitives as p
 from quantir.runtime.errors import ModelError, check_choice
-from quantir.runtime.ir.builder import END, Builder
+from quantir.runtime.ir.builder import END, Builder, Sizes
 from quantir.runtime.ir.dtypes import INT64
 from quantir.runtime.ir.graph import Value
 from quantir.runtime.ir.primitive import check_rank
@@ -41,15 +41,32 @@ def flatten(b: Builder, x: Value, /, *, axis: int = 1) -> Value:
     return b.reshape(x, [product_of_dims(b, x, 0, axis), product_of_dims(b, x, axis, END)])
 
 
+def distinct_axes(b: Builder, x: Value, axes: Sizes, keepdims: bool = False) -> Value:
+    """An axis that is named twice counts once, as in onnxruntime.
+
+    Where a fixed number of axes is fed and removed, that number tells the result's rank. There a
+    repeat stays an error.
+    """
+    listed = b.sizes(axes)
+    if (known := listed.ints()) is not None:
+        rank = len(x.shape or ())
+        return b.sizes([*{axis + rank * (-rank <= axis < 0): axis for axis in known}.values()])
+    if listed.dim(0) in (0, 1) or (isinstance(listed.dim(0), int) and not keepdims):
+        return listed
+    shifted = b.add(listed, b.dim(b.shape(x), 0))
+    from_end = both(b, b.less(listed, 0), b.less(-1, shifted))
+    return b.emit_many(p.UNIQUE, b.where(from_end, shifted, listed), axis=0, sorted=True)[0]
+
+
 @converter("Squeeze", versions=(1, 11))
 def squeeze_by_attribute(b: Builder, x: Value, /, *, axes: Ints = ()) -> Value:
-    return b.squeeze(x, axes) if axes else b.emit(p.SQUEEZE, x)
+    return b.squeeze(x, distinct_axes(b, x, axes)) if axes else b.emit(p.SQUEEZE, x)
 
 
 @converter("Squeeze", versions=(13, 21, 23, 24, 25))
 def squeeze(b: Builder, x: Value, axes: Value | None = None, /) -> Value:
     listed = axes and axes_or(b, axes, lambda: b.flatten(b.emit(p.NONZERO, b.equal(b.shape(x), 1))))
-    return b.emit(p.SQUEEZE, x, listed)
+    return b.emit(p.SQUEEZE, x, listed and distinct_axes(b, x, listed))
 
 
 @converter("Unsqueeze", versions=(1, 11))
@@ -101,7 +118,9 @@ def slice_by_inputs(
     return b.emit(p.SLICE, x, *map(b.sizes, (starts, ends, axes, steps)))
 
 
-def _split(b: Builder, x: Value, axis: int, lengths: Value | None, count: int) -> Results:
+def split_in_parts(
+    b: Builder, x: Value, axis: int, lengths: Value | None, count: int
+) -> list[Value]:
     total = b.dim(x, axis)
     if lengths is None:  # equal parts, but for a shorter last one
         length = b.div(b.add(total, count - 1), count)
@@ -119,7 +138,7 @@ def _split(b: Builder, x: Value, axis: int, lengths: Value | None, count: int) -
 def split_by_attribute(
     b: Builder, x: Value, /, *, node: Node, axis: int = 0, split: Ints = ()
 ) -> Results:
-    return _split(b, x, axis, b.sizes(split) if split else None, len(node.outputs))
+    return split_in_parts(b, x, axis, b.sizes(split) if split else None, len(node.outputs))
 
 
 @converter("Split", versions=(13, 18))
@@ -129,7 +148,7 @@ def split_by_input(
 ) -> Results:  # fmt: skip
     if num_outputs not in (None, len(node.outputs)):
         raise ModelError(f"num_outputs={num_outputs}, but the node has {len(node.outputs)} outputs")
-    return _split(b, x, axis, split, len(node.outputs))
+    return split_in_parts(b, x, axis, split, len(node.outputs))
 
 
 def _pad_mode(mode: str) -> p.PadMode:

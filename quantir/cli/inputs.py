@@ -1,13 +1,16 @@
 """The ways in which `run` and `compare` are given a model's inputs and told how to run it."""
 
 import argparse
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from quantir.array_files import read_array, read_arrays
 from quantir.cli.options import add_dim_argument, add_fusion_argument
+from quantir.model import TensorInfo
 from quantir.random_inputs import random_inputs
 from quantir.runtime.engine import KERNEL_CHOICES
 from quantir.runtime.errors import InputError
+from quantir.runtime.ir.containers import Kind, kind_of
 from quantir.runtime.ir.dtypes import Array
 from quantir.runtime.ir.graph import Graph
 
@@ -40,27 +43,33 @@ def add_engine_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def gather_inputs(
-    arguments: argparse.Namespace, graph: Graph, fallback: Mapping[str, Array] | None = None
-) -> dict[str, Array]:
+    arguments: argparse.Namespace,
+    graph: Graph,
+    fallback: Mapping[str, Array] | None = None,
+    overridable: Sequence[TensorInfo] = (),
+) -> dict[str, Any]:
     """INPUTS, overridden by each --input, and completed by --random or else from `fallback`."""
     if not arguments.random and (arguments.dim or arguments.seed is not None):
         raise InputError("--dim and --seed only apply to --random")
     if (arguments.seed or 0) < 0:
         raise InputError(f"the seed must not be negative, but is {arguments.seed}")
     dtypes = {value.name: value.dtype for value in graph.inputs}
-    arrays = {} if arguments.inputs is None else read_arrays(arguments.inputs, dtypes)
+    stored = {info.name: info.dtype for info in overridable}
+    arrays = {} if arguments.inputs is None else read_arrays(arguments.inputs, dtypes, also=stored)
+    accepted = dtypes | stored
     for text in arguments.input:
         # Both a name and a path may hold an equals sign.
-        names = [name for name in dtypes if text.startswith(f"{name}=")]
+        names = [name for name in accepted if text.startswith(f"{name}=")]
         if not names:
             listed = ", ".join(map(repr, dtypes))
             raise InputError(f"--input takes NAME=FILE with one of {listed}, not '{text}'")
         name = max(names, key=len)
-        arrays[name] = read_array(text[len(name) + 1 :], name, dtypes[name])
+        arrays[name] = read_array(text[len(name) + 1 :], name, accepted[name])
     if arguments.random:
         return random_inputs(graph, dict(arguments.dim), arguments.seed or 0, arrays)
     arrays = {name: x for name, x in (fallback or {}).items() if name in dtypes} | arrays
-    if dtypes and not arrays and arguments.inputs is None:
+    required = any(kind_of(dtype) is not Kind.OPTIONAL for dtype in dtypes.values())
+    if required and not arrays and arguments.inputs is None:
         listed = ", ".join(f"'{value.name}' ({value.type})" for value in graph.inputs)
         raise InputError(f"give an inputs file, --input or --random; the model takes {listed}")
     return arrays

@@ -11,6 +11,7 @@ from quantir.exporter.opsets import lowest_opset
 from quantir.runtime import primitives as p
 from quantir.runtime.errors import NUMERIC_ERRORS, QuantirError, UnsupportedError, explain
 from quantir.runtime.ir.builder import END
+from quantir.runtime.ir.containers import kind_of
 from quantir.runtime.ir.dtypes import FLOAT32, INT32, INT64, DType, bit_width, is_float
 from quantir.runtime.ir.folding import evaluate
 from quantir.runtime.ir.graph import Graph, Op, Origin, Value
@@ -54,6 +55,8 @@ class Lowering(Writer):
         graph = self.graph
         formal = graph.inputs[: len(graph.inputs) - len(captured)]
         inputs = [self.input(value.name, value.dtype, value.shape) for value in formal]
+        for copy, value in zip(inputs, formal, strict=True):
+            copy.type = value.type if kind_of(value.dtype) else copy.type
         written = dict(zip(graph.inputs, [*inputs, *captured], strict=True))
         for op in graph.ops:
             self.origin, operands = op.origin, [written.get(value, value) for value in op.inputs]
@@ -156,7 +159,7 @@ class Lowering(Writer):
 
 def _carriers(op_type: str, dtypes: list[DType]) -> list[Callable[[DType], DType]]:
     """Where no version takes a narrow type, a node works in a wider one that holds it."""
-    if op_type in _KEEP_TYPES:
+    if op_type in _KEEP_TYPES or "Sequence" in op_type or "Optional" in op_type:
         return [_same]
     # The standard lets a few operators move elements of under 8 bits, but runtimes do not.
     return [_wider] if any(bit_width(dtype) < 8 for dtype in dtypes) else [_same, _wider]

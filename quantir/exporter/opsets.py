@@ -5,7 +5,8 @@ from functools import cache
 
 import onnx
 
-from quantir.runtime.ir.dtypes import DType, to_onnx
+from quantir.runtime.ir.containers import type_name
+from quantir.runtime.ir.dtypes import DType
 
 LOWEST_OPSET = 13
 """The first with per-axis quantization, and with today's Softmax, Squeeze and Unsqueeze."""
@@ -30,15 +31,11 @@ def lowest_opset(
 
 def _accepts(formals: Sequence[onnx.defs.OpSchema.FormalParameter], dtypes: _Types) -> bool:
     return all(
-        dtype is None or _type_name(dtype) in formals[min(index, len(formals) - 1)].types
+        dtype is None or type_name(dtype) in formals[min(index, len(formals) - 1)].types
         for index, dtype in enumerate(dtypes)
     )
 
 
-def _type_name(dtype: DType) -> str:
-    return f"tensor({onnx.TensorProto.DataType.Name(to_onnx(dtype)).lower()})"
-
-
 def opset_of_type(dtype: DType) -> int:
-    """The lowest in which a tensor of this type can exist."""
+    """The lowest in which a value of this type can exist."""
     return lowest_opset("Identity", (dtype,), (), frozenset(), LOWEST_OPSET) or LOWEST_OPSET

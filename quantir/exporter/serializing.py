@@ -16,6 +16,7 @@ from quantir.exporter.naming import name_nodes, name_values
 from quantir.exporter.nodes import Body, Node
 from quantir.files import atomic_write
 from quantir.model import output_infos
+from quantir.runtime.ir.containers import type_proto
 from quantir.runtime.ir.dtypes import UINT8, Array, bit_width, to_onnx
 from quantir.runtime.ir.graph import Graph, Value
 from quantir.runtime.primitives.casting import packed_bytes
@@ -85,6 +86,8 @@ class Serializer:
         for name, array in self.weights.items():
             graph.initializer.add(name=name, data_type=to_onnx(array.dtype), dims=array.shape)
         for info, output in zip(output_infos(self.source), graph.output, strict=True):
+            if info.containers:
+                continue
             shape = metadata.output_shapes.get(info.name) if info.shape is None else info.shape
             output.CopyFrom(helper.make_tensor_value_info(info.name, to_onnx(info.dtype), shape))
         opsets = [helper.make_opsetid("", self.opset)]
@@ -105,10 +108,7 @@ class Serializer:
         outputs = set(body.outputs)
         inner = [value for node in body.nodes for value in node.outputs if value not in outputs]
         inputs, results, value_info = (
-            [
-                helper.make_tensor_value_info(self.names[v], to_onnx(v.dtype), v.shape)
-                for v in values
-            ]
+            [helper.make_value_info(self.names[v], type_proto(v.type)) for v in values]
             for values in (body.inputs, body.outputs, inner)
         )
         nodes = [self._node(node) for node in body.nodes]

@@ -42,7 +42,8 @@ def from_onnx(code: int) -> DType:
     dtype = np.dtype(onnx.helper.tensor_dtype_to_np_dtype(code))
     if dtype.kind in "Oc":
         name = onnx.TensorProto.DataType.Name(code).lower()
-        raise UnsupportedError(f"tensors of type {name} are not supported")
+        advice = "; export the model without its tokenizer or text labels" * (name == "string")
+        raise UnsupportedError(f"tensors of type {name} are not supported{advice}")
     return dtype
 
 

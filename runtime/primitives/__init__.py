@@ -2,6 +2,11 @@
 
 from quantir.runtime.ir import primitive as _records
 from quantir.runtime.primitives.algebra import DET, EINSUM
+from quantir.runtime.primitives.any_kernel import (
+    CONV_ANY_KERNEL,
+    CONV_INTEGER_ANY_KERNEL,
+    OpenWindow,
+)
 from quantir.runtime.primitives.attention import ATTENTION, ROTARY
 from quantir.runtime.primitives.cache_update import UPDATE_CACHE
 from quantir.runtime.primitives.cached_attention import CACHED_ATTENTION
@@ -14,6 +19,18 @@ from quantir.runtime.primitives.channels_last import (
     MAX_POOL_NHWC,
 )
 from quantir.runtime.primitives.col2im import COL2IM
+from quantir.runtime.primitives.containers import (
+    CONCAT_FROM_SEQUENCE,
+    OPTIONAL,
+    OPTIONAL_GET_ELEMENT,
+    OPTIONAL_HAS_ELEMENT,
+    SEQUENCE,
+    SEQUENCE_AT,
+    SEQUENCE_ERASE,
+    SEQUENCE_INSERT,
+    SEQUENCE_LENGTH,
+    SPLIT_TO_SEQUENCE,
+)
 from quantir.runtime.primitives.control import CHECK, IF, LOOP
 from quantir.runtime.primitives.detection import NON_MAX_SUPPRESSION, ROI_ALIGN
 from quantir.runtime.primitives.elementwise import (

@@ -8,10 +8,11 @@ from typing import Protocol
 import numpy as np
 
 from quantir.runtime.errors import InputError, ModelError
+from quantir.runtime.ir.containers import either_type, kind_of
 from quantir.runtime.ir.dtypes import BOOL, INT64, Array
 from quantir.runtime.ir.graph import Graph, Value
-from quantir.runtime.ir.primitive import Primitive, Trait, check_dtype, check_rank, common_dtype
-from quantir.runtime.ir.types import TensorType, either_shape, plain, symbolic
+from quantir.runtime.ir.primitive import Primitive, Trait, check_dtype, check_rank
+from quantir.runtime.ir.types import TensorType, plain, symbolic
 from quantir.runtime.ir.writer import Writer
 from quantir.runtime.limits import active_limits, reserve
 
@@ -37,7 +38,7 @@ def _if_type(
     if len(then_branch.outputs) != len(else_branch.outputs):
         raise ModelError("the branches have different numbers of outputs")
     return tuple(
-        TensorType(common_dtype(first, second), either_shape(first.shape, second.shape))
+        either_type(first.type, second.type)
         for first, second in zip(then_branch.outputs, else_branch.outputs, strict=True)
     )
 
@@ -79,9 +80,12 @@ def _loop_type(
     for flag in (condition, body.outputs[0]):
         _check_scalar(flag, BOOL, "the condition")
     states = [
-        TensorType(common_dtype(first, later), either_shape(first.shape, later.shape))
+        either_type(first.type, later.type)
         for first, later in zip(operands[:carried], body.outputs[1:], strict=False)
     ]
+    for value in body.outputs[1 + carried :]:
+        if kind_of(value.dtype):
+            raise ModelError(f"only tensors can be stacked, not {value.type}")
     # With no iteration, a row's symbolic sizes come out as 0, so they prove nothing.
     rows = ((value.dtype, plain(value.shape)) for value in body.outputs[1 + carried :])
     stacks = [

@@ -1,4 +1,5 @@
 import io
+import json
 import pickle
 
 import ml_dtypes
@@ -6,9 +7,11 @@ import numpy as np
 import pytest
 from onnx import numpy_helper
 
+import quantir
 from quantir import InputError, LimitError, Limits
 from quantir.array_files import read_array, read_arrays, write_arrays
 from quantir.runtime.limits import enforcing
+from tests.support.containers import PASSING, assert_same_values
 from tests.support.models import assert_identical
 
 X = np.array([[0.1, -2], [3, 4e5]], np.float32)
@@ -161,3 +164,41 @@ def test_an_archive_is_measured_before_it_is_unpacked(tmp_path):
     np.savez_compressed(tmp_path / "a.npz", x=np.zeros(10_000))
     with enforcing(Limits(tensor_bytes=1000)), pytest.raises(LimitError, match="tensor_bytes"):
         read_arrays(tmp_path / "a.npz")
+
+
+CONTAINERS = {value.name: value.dtype for value in quantir.from_onnx(PASSING).inputs}
+
+
+@pytest.mark.parametrize(
+    "values",
+    [{"s": [X, X[:1]] * 6, "o": IDS, "both": [X[0, :1]]}, {"s": [], "o": None, "both": None}],
+)
+def test_sequences_and_optionals_in_every_format(tmp_path, values):
+    write_arrays(tmp_path / "a.npz", values)
+    (tmp_path / "a.json").write_text(json.dumps(values, default=np.ndarray.tolist))
+    for named in (False, True):
+        (folder := tmp_path / str(named)).mkdir()
+        for number, (name, value) in enumerate(values.items()):
+            convert = numpy_helper.from_list if name == "s" else numpy_helper.from_optional
+            proto = convert(value, name if named else None)
+            path = folder / f"input_{2 - number if named else number}.pb"
+            path.write_bytes(proto.SerializeToString())
+    for source in ("a.npz", "a.json", "False", "True"):
+        read = read_arrays(tmp_path / source, CONTAINERS)
+        assert read.keys() <= values.keys()
+        assert_same_values(map(read.get, values), values.values(), rtol=0, atol=0)
+    assert_same_values([read_array(tmp_path / "a.npz", "s", CONTAINERS["s"])], [values["s"]])
+
+
+def test_a_tensor_file_is_not_taken_for_an_empty_container(tmp_path):
+    (tmp_path / "x.pb").write_bytes(numpy_helper.from_array(IDS).SerializeToString())
+    for name, dtype in CONTAINERS.items():
+        with pytest.raises(InputError, match="cannot read"):
+            read_array(tmp_path / "x.pb", name, dtype)
+
+
+def test_a_sequence_is_not_written_where_it_would_be_lost(tmp_path):
+    with pytest.raises(InputError, match=r"name an \.npz file"):
+        write_arrays(tmp_path / "y.npy", {"y": [X]})
+    with pytest.raises(InputError, match="both a tensor and an element"):
+        write_arrays(tmp_path / "y.npz", {"y": [X], "y[0]": X})

@@ -21,9 +21,6 @@ with warnings.catch_warnings():
 # Every refusal, by a pattern of its reason. Any other fails the test, and so does a lost one.
 REFUSALS = {
     "tensors of type string": 26,
-    "values of sequence type": 17,
-    "values of optional type": 7,
-    r"\((Optional\w*|Sequence\w+|SplitToSequence)-\d+\): there is no converter": 10,
     r"\((ImageDecoder|TfIdfVectorizer)-\d+\): there is no converter": 16,
     r"\(ai\.onnx\.ml\.\w+-\d+\): there is no converter": 4,
     r"\(ai\.onnx\.preview\.training\.\w+-\d+\): there is no converter": 7,
@@ -64,15 +61,16 @@ def oracle_of(case):
     return next((name for p, name in others.items() if p.match(case.name)), "onnx node tests")
 
 
-def own_limit(case, error):
-    """Why a case is refused. An If or a Loop answers for the values that it passes on, and not
-    for the operators in its body."""
-    graph = case.model.graph
-    if any(attribute.HasField("g") for attribute in graph.node[0].attribute):
-        for info in (*graph.input, *graph.output):
-            if (kind := info.type.WhichOneof("value")) != "tensor_type":
-                return f"values of {kind.replace('_', ' ')} are not supported"
-    return str(error)
+def tensor_pairs(actual, expected):
+    """Sequences must be as long as expected, and optionals as empty."""
+    for ours, theirs in zip(actual, expected, strict=True):
+        if isinstance(theirs, list):
+            assert isinstance(ours, list)
+            yield from tensor_pairs(ours, theirs)
+        elif theirs is None:
+            assert ours is None
+        else:
+            yield ours, *arrays([theirs])
 
 
 def with_marks(case):
@@ -105,17 +103,17 @@ def test_node(case):
         prepared = backend.prepare(case.model)
     except quantir.QuantirError as error:
         assert refusal(error), error  # noqa: PT017 (only some cases raise)
-        pytest.xfail(reason=own_limit(case, error))
+        pytest.xfail(reason=str(error))
     for inputs, outputs in case.data_sets:
-        expected = arrays(outputs)
+        expected = outputs
         if DRAWN.match(case.name):
-            assert_bernoulli_distribution(case, prepared, *inputs, *expected)
+            assert_bernoulli_distribution(case, prepared, *inputs, *arrays(outputs))
             continue
         if NOT_WHAT_THE_GRAPH_COMPUTES.match(case.name):
             expected = ReferenceEvaluator(case.model).run(None, {"x": inputs[0]})
         if COUNTS_THE_OVERHANG.match(case.name):
             expected = exact_session(case.model, {}).run(None, {"x": inputs[0]})
-        for ours, theirs in zip(prepared.run(inputs), expected, strict=True):
+        for ours, theirs in tensor_pairs(prepared.run(inputs), expected):
             assert (ours.dtype, ours.shape) == (theirs.dtype, theirs.shape)
             if "float" not in ours.dtype.name:
                 np.testing.assert_array_equal(ours, theirs)
@@ -163,3 +161,9 @@ def test_devices_and_compatibility():
     assert backend.is_compatible(Case("Relu", x).model)
     assert not backend.is_compatible(Case("Relu", x).model, "CUDA")
     assert not backend.is_compatible(Case("example.Unknown", x).model)
+
+
+def test_a_sequence_is_a_list_or_a_proto():
+    node, parts = onnx.helper.make_node("SequenceLength", ["s"], ["n"]), [np.zeros(1), np.ones(2)]
+    for sequence in (parts, onnx.numpy_helper.from_list(parts)):
+        assert backend.run_node(node, [sequence])[0] == 2

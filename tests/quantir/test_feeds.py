@@ -7,6 +7,7 @@ from onnx import TensorProto, helper
 from onnx.reference import ReferenceEvaluator
 
 import quantir
+from tests.support.containers import PASSING, assert_same_values
 from tests.support.models import assert_identical, make_model
 
 X = np.arange(6, dtype=np.float32).reshape(2, 3)
@@ -164,3 +165,34 @@ def test_the_callers_array_stays_its_own():
     result = identity(X).run({"x": given})["y"]
     assert given.flags.writeable
     assert not np.shares_memory(result, given)
+
+
+def test_containers_are_lists_and_none_and_survive_pickling():
+    model, rows = pickle.loads(pickle.dumps(quantir.load(PASSING))), [np.ones((1, 2), np.float32)]
+    assert [(info.dtype, info.shape, info.containers) for info in model.inputs] == [
+        (np.float32, ("N", 2), ("seq",)),
+        (np.int64, (2,), ("optional",)),
+        (np.float32, (1,), ("optional", "seq")),
+    ]
+    results = model.run({"s": rows * 2, "both": []})
+    assert_same_values(results.values(), [rows * 2, None, []])
+    first, second = results["t"]
+    first += 1
+    assert (rows[0] == 1).all()
+    assert (second == 1).all()
+
+
+@pytest.mark.parametrize(
+    ("inputs", "message"),
+    [
+        ({}, "^input 's' is missing; the model takes 's' \\(seq"),
+        ({"s": None}, "input 's' must be a list of arrays, not NoneType"),
+        ({"s": np.zeros((1, 1, 2), np.float32)}, "must be a list of arrays, not ndarray"),
+        ({"s": [[[1, 2]], np.zeros((1, 2))]}, "element 1 of input 's' has type float64"),
+        ({"s": [[1, 2]]}, r"element 0 of input 's' has shape \[2\]"),
+        ({"s": [], "o": [1, 2, 3]}, r"input 'o' has shape \[3\]"),
+    ],
+)
+def test_containers_are_checked(inputs, message):
+    with pytest.raises(quantir.InputError, match=message):
+        quantir.load(PASSING).run(inputs)

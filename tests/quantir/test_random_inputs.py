@@ -4,6 +4,7 @@ from onnx import helper
 
 import quantir
 from quantir.random_inputs import random_inputs
+from tests.support.containers import PASSING
 from tests.support.models import assert_identical, make_model
 
 FLOATS, INTS = np.zeros((), np.float32), np.zeros((), np.int64)
@@ -67,3 +68,11 @@ def test_a_size_without_a_name_is_called_by_input_and_axis():
         random_inputs(graph, {"batch": 5}, 0, {})
     with pytest.raises(quantir.LimitError):
         random_inputs(graph, {"x:1": 2**40}, 0, {})
+
+
+def test_containers_are_filled_with_tensors_of_the_declared_shape():
+    model = quantir.load(PASSING)
+    results = model.run(random_inputs(model.graph, {"N": 5}, 0, {}))
+    assert [x.shape for x in (*results["t"], results["p"])] == [(5, 2)] * 3 + [(2,)]
+    assert not np.array_equal(*results["t"][:2])
+    assert [x.shape for x in results["either"]] == [(1,)] * 3

@@ -3,6 +3,9 @@ import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
+import quantir
+from tests.support.exporting import checked_export, in_onnxruntime
+from tests.support.models import Case, assert_close
 from tests.support.standard import assert_like_onnxruntime, normal
 
 
@@ -51,3 +54,37 @@ def test_deform_conv():
         "DeformConv", *operands, group=2, offset_group=2, strides=[2, 1], dilations=[1, 2],
         pads=[1, 0, 1, 1], opset=22,
     )  # fmt: skip
+
+
+@pytest.mark.parametrize("operator", ["Conv", "ConvTranspose"])
+@pytest.mark.parametrize("kernel", [(1, 2), (3, 2), (2, 4)])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"pads": [1, 0, 2, 1], "dilations": [2, 1], "group": 2},
+        {"auto_pad": "SAME_LOWER", "strides": [1, 2]},
+        {"auto_pad": "SAME_UPPER"},
+    ],
+)
+def test_a_kernel_whose_size_only_the_run_tells(operator, kernel, options):
+    depth = 4 // options.get("group", 1)
+    operands = (normal(2, 4, 6, 5), normal(4, depth, *kernel), normal(4))
+    assert_like_onnxruntime(operator, *operands, fed=(0, 1), **options)
+    case = Case(operator, *operands, fed=(0, 1), symbolic=True, **options)
+    exported = in_onnxruntime(checked_export(case.model), case.inputs)
+    assert_close(exported, case.onnxruntime(), atol=1e-5)
+
+
+def test_a_deformed_kernel_whose_size_only_the_run_tells():
+    operands = (normal(1, 2, 5, 4), normal(3, 2, 3, 2), normal(1, 12, 3, 3))
+    case = Case("DeformConv", *operands, fed=(0, 1), symbolic=True)
+    assert_close(case.quantir(), case.reference(), atol=1e-5)
+
+
+def test_one_model_takes_kernels_of_several_sizes():
+    model = quantir.load(Case("Conv", *[normal(1, 1, 4)] * 2, fed=(0, 1), symbolic=True).model)
+    x = np.float32([[[1, 2, 3, 4]]])
+    assert model.run({"x0": x, "x1": [[[1, 1]]]})["y0"].tolist() == [[[3, 5, 7]]]
+    assert model.run({"x0": x, "x1": [[[1, 1, 1]]]})["y0"].tolist() == [[[6, 9]]]
+    with pytest.raises(quantir.InputError, match="a window of 5 does not fit"):
+        model.run({"x0": x, "x1": [[[1] * 5]]})

@@ -360,7 +360,7 @@ def test_every_operator_that_is_expanded_from_its_body_has_a_formula():
         if has_function_body(schema)
         and schema.since_version not in all_converters().get((schema.domain, schema.name), {})
     }
-    assert expanded - FORMULAS.keys() == {"SequenceMap"}  # which needs sequences, and is refused
+    assert expanded <= FORMULAS.keys()
 
 
 def uses():

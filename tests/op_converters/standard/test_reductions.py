@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import quantir
-from tests.support.models import Case, assert_identical
+from tests.support.models import Case, assert_close, assert_identical
 from tests.support.standard import assert_like_onnxruntime, ints, normal
 
 KINDS = ["Sum", "Mean", "Prod", "Max", "Min", "L1", "L2", "SumSquare", "LogSum", "LogSumExp"]
@@ -60,3 +60,22 @@ def test_an_empty_axis_has_no_extreme(operator):
 def test_a_cumulation_names_an_axis_that_is_out_of_range():
     with pytest.raises(quantir.QuantirError, match="axis 2 is out of range"):
         Case("CumSum", normal(2, 3), np.int64(2), fed=(0, 1)).quantir()
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(("fed", "keepdims"), [((0,), 0), ((0,), 1), ((0, 1), 1)])
+def test_an_axis_that_is_named_twice_counts_once(kind, fed, keepdims):
+    x, operator = np.abs(normal(2, 3, 4)), f"Reduce{kind}"
+    twice, once = (
+        Case(operator, x, axes, fed=fed, keepdims=keepdims) for axes in (ints(2, 0, -1), ints(0, 2))
+    )
+    assert_close(twice.quantir(), once.onnxruntime())
+
+
+def test_squeeze_takes_an_axis_twice():
+    assert_like_onnxruntime("Squeeze", normal(1, 3, 1), ints(2, -1))
+
+
+def test_a_fed_axis_below_the_range_is_an_error():
+    with pytest.raises(quantir.InputError, match="axis -4 is out of range"):
+        Case("ReduceSum", normal(2, 3, 4), ints(0, -4), fed=(0, 1)).quantir()

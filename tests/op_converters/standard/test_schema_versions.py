@@ -124,7 +124,7 @@ def test_version(operator, operands, options):
 
 
 def test_every_tensor_operator_has_a_meaning_in_every_opset_from_7():
-    not_for_tensors = ("Sequence", "Optional", "String", "Regex", "ImageDecoder", "TfIdf")
+    not_for_tensors = ("String", "Regex", "ImageDecoder", "TfIdf")
     missing = set()
     for name in {schema.name for schema in onnx.defs.get_all_schemas() if not schema.domain}:
         for opset in range(7, onnx.defs.onnx_opset_version() + 1):

@@ -15,6 +15,7 @@ from quantir.runtime import primitives as p
 from quantir.runtime.ir.builder import Builder
 from quantir.runtime.ir.primitive import Primitive
 from quantir.runtime.primitives.elementwise import write_fma
+from tests.support.containers import assert_same_values
 from tests.support.exporting import checked_export, in_onnxruntime, reimported
 from tests.support.models import Case, assert_close, assert_identical
 from tests.support.quantized import Sampler, assert_within_one_step
@@ -47,9 +48,9 @@ def test_onnx_node_tests_survive_export_and_import():
         try:
             actual = reimported(checked_export(case.model), inputs, kernels="numpy")
             # The case's own tolerance, but at least two steps of a 16-bit float.
-            steps = {"float16": 2**-9, "bfloat16": 2**-6}.get(actual[0].dtype.name, 0)
+            steps = {"float16": 2**-9, "bfloat16": 2**-6}.get(model.outputs[0].dtype.name, 0)
             expected = model.run(inputs).values()
-            assert_close(actual, expected, rtol=max(case.rtol, steps), atol=case.atol)
+            assert_same_values(actual, expected, rtol=max(case.rtol, steps), atol=case.atol)
         except Exception as error:
             error.add_note(case.name)
             raise

@@ -1,0 +1,59 @@
+"""Initializers that are inputs too, and so only stand in until the caller feeds them."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+
+import onnx
+
+from quantir.importer.declarations import declared_shape
+from quantir.importer.input_shapes import Shapes
+from quantir.importer.loading import ModelFile
+from quantir.importer.tensors import TensorReader
+from quantir.runtime.ir.graph import Graph
+from quantir.runtime.ir.types import TensorType
+
+_KEPT_FIELDS = ("node", "input", "output", "value_info")
+
+
+@dataclass(frozen=True)
+class Defaults:
+    """What it takes to import a model again, with some of its initializers as inputs."""
+
+    types: dict[str, TensorType]
+    file: ModelFile
+    """Shares its weights with the graph that was imported first."""
+    shapes: Shapes | None
+
+    @staticmethod
+    def of(file: ModelFile, graph: Graph, shapes: Shapes | None) -> "Defaults | None":
+        """`graph` was imported from `file`. None if no initializer can be fed."""
+        proto = file.proto.graph
+        stored = {tensor.name: graph.tensors[tensor.name] for tensor in proto.initializer}
+        types = {
+            info.name: TensorType(stored[info.name].dtype, declared_shape(info))
+            for info in proto.input
+            if info.name in stored
+        }
+        if not types:
+            return None
+        light = onnx.ModelProto(opset_import=file.proto.opset_import)
+        light.functions.extend(file.proto.functions)
+        for name in _KEPT_FIELDS:
+            getattr(light.graph, name).extend(getattr(proto, name))
+        constants = {name: value for name, value in stored.items() if value.constant is not None}
+        reader = TensorReader(file.path, file.detached)
+        for tensor in proto.initializer:
+            copy = light.graph.initializer.add(
+                name=tensor.name, data_type=tensor.data_type, dims=tensor.dims
+            )
+            if tensor.name not in constants:  # it is packed
+                copy.raw_data = reader.stored_bytes(tensor).tobytes()
+        return Defaults(types, ModelFile(light, file.path, (), constants), shapes and dict(shapes))
+
+    def file_without(self, names: Collection[str]) -> ModelFile:
+        proto = onnx.ModelProto()
+        proto.CopyFrom(self.file.proto)
+        del proto.graph.initializer[:]
+        stored = self.file.proto.graph.initializer
+        proto.graph.initializer.extend(tensor for tensor in stored if tensor.name not in names)
+        return replace(self.file, proto=proto)
