@@ -8,6 +8,8 @@ from quantir.runtime import primitives as p
 from quantir.runtime.ir.graph import Graph, Op, Value
 from quantir.runtime.ir.uses import needed_ops
 
+_PRODUCTS = (p.MATMUL_INTEGER, p.CONV_INTEGER, p.CONV_INTEGER_ANY_KERNEL, p.CONV_INTEGER_NHWC)
+
 
 def accumulators(graph: Graph, dumped: Container[str] = ()) -> dict[str, dict[str, Value]]:
     """By each node's first output: its sums, as OUTPUT:accumulator, OUTPUT:accumulator2, ...
@@ -53,10 +55,7 @@ def fixed_point_constants(graph: Graph) -> dict[str, Value]:
 def _products(graph: Graph) -> dict[str, list[Op]]:
     products = defaultdict(list)
     for op in needed_ops(graph.ops, graph.tensors.values()):
-        if (
-            op.primitive in (p.MATMUL_INTEGER, p.CONV_INTEGER, p.CONV_INTEGER_NHWC)
-            and op.origin is not None
-        ):
+        if op.primitive in _PRODUCTS and op.origin is not None:
             products[op.origin.output].append(op)
     return products
 

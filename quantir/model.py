@@ -9,6 +9,7 @@ from typing import Any
 from numpy.typing import ArrayLike
 
 from quantir.accumulators import every_tensor
+from quantir.array_files import flattened
 from quantir.feeds import checked_inputs, handed_back
 from quantir.importer.defaults import Defaults
 from quantir.importer.input_shapes import Shapes
@@ -96,20 +97,23 @@ class Model:
         return self._run(inputs, outputs, None)
 
     def dump(
-        self, inputs: Mapping[str, ArrayLike], *, integers_only: bool = False
+        self, inputs: Mapping[str, ArrayLike | None], *, integers_only: bool = False
     ) -> dict[str, Array]:
         """The golden vectors: every named tensor, and the int32 sums of each integer product.
 
-        A lowered graph adds its multipliers, shifts and tables.
+        A lowered graph adds its multipliers, shifts and tables. The tensors of a sequence `s` are
+        `s[0]`, `s[1]` and so on.
         """
+        if (model := self._taking(inputs)) is not self:
+            return model.dump(inputs, integers_only=integers_only)
         tensors = {
             name: value
             for name, value in every_tensor(self._whole_graph).items()
-            if not integers_only or is_integer(value.dtype)
+            if not integers_only or is_integer(layers(value.type)[1].dtype)
         }
         values, names = tuple(tensors.values()), tuple(tensors)
         graph = replace(self._whole_graph, outputs=values, output_names=names)
-        return Model(graph, self._engine).run(inputs)
+        return flattened(Model(graph, self._engine).run(inputs))
 
     def _run(
         self, inputs: Mapping[str, Any], outputs: Sequence[str] | None, timer: Timer | None

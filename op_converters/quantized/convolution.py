@@ -7,7 +7,7 @@ from quantir.op_converters.shared.quant_params import (
     scale_of,
     zero_point_of,
 )
-from quantir.op_converters.shared.windows import kernel_of, window_of
+from quantir.op_converters.shared.windows import conv_window
 from quantir.runtime import primitives as p
 from quantir.runtime.ir.builder import Builder
 from quantir.runtime.ir.graph import Value
@@ -20,7 +20,8 @@ def _accumulators(
 ) -> Value:  # fmt: skip
     x_zero = b.scalar(zero_point_of(b, x_zero_point, x.dtype), "x_zero_point")
     w_zero = zero_point_of(b, w_zero_point, w.dtype)
-    return b.emit(p.CONV_INTEGER, x, x_zero, w, w_zero, bias, window=window, group=group)
+    conv = p.CONV_INTEGER_ANY_KERNEL if isinstance(window, p.OpenWindow) else p.CONV_INTEGER
+    return b.emit(conv, x, x_zero, w, w_zero, bias, window=window, group=group)
 
 
 @converter("ConvInteger", versions=(10,))
@@ -30,7 +31,7 @@ def conv_integer(
     dilations: Ints | None = None, group: int = 1, kernel_shape: Ints | None = None,
     pads: Ints | None = None, strides: Ints | None = None,
 ) -> Value:  # fmt: skip
-    window = window_of(kernel_of(w, kernel_shape), strides, dilations, pads, auto_pad)
+    window = conv_window(x, w, kernel_shape, strides, dilations, pads, auto_pad)
     return _accumulators(b, x, x_zero_point, w, w_zero_point, None, window, group)
 
 
@@ -43,7 +44,7 @@ def qlinear_conv(
     dilations: Ints | None = None, group: int = 1, kernel_shape: Ints | None = None,
     pads: Ints | None = None, strides: Ints | None = None,
 ) -> Value:  # fmt: skip
-    window = window_of(kernel_of(w, kernel_shape), strides, dilations, pads, auto_pad)
+    window = conv_window(x, w, kernel_shape, strides, dilations, pads, auto_pad)
     image = b.move_axis(x, -1, 1) if channels_last else x
     sums = _accumulators(b, image, x_zero_point, w, w_zero_point, bias, window, group)
     x_scale = b.scalar(scale_of(b, x_scale), "x_scale")

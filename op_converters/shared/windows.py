@@ -3,7 +3,7 @@
 from quantir.runtime import primitives as p
 from quantir.runtime.errors import ModelError, check_choice
 from quantir.runtime.ir.graph import Value
-from quantir.runtime.ir.types import Ints
+from quantir.runtime.ir.types import Ints, static_shape
 
 
 def window_of(
@@ -29,8 +29,21 @@ def window_of(
     )
 
 
-def kernel_of(w: Value, kernel_shape: Ints | None) -> Ints:
-    return kernel_shape or tuple(w.size(axis) for axis in range(2, w.rank))
+def conv_window(
+    x: Value,
+    w: Value,
+    kernel_shape: Ints | None,
+    strides: Ints | None,
+    dilations: Ints | None,
+    pads: Ints | None,
+    auto_pad: str,
+) -> p.Window:
+    """An `OpenWindow` if only the run tells the kernel's size."""
+    kernel = kernel_shape or static_shape(None if w.shape is None else w.shape[2:])
+    if kernel is not None:
+        return window_of(kernel, strides, dilations, pads, auto_pad)
+    rank = (x if w.shape is None else w).rank - 2
+    return p.OpenWindow(**vars(window_of((1,) * rank, strides, dilations, pads, auto_pad)))
 
 
 def spatial_axes(x: Value) -> Ints:

@@ -3,9 +3,8 @@
 from quantir.op_converters.registry import Results, converter
 from quantir.op_converters.shared.axes import product_of_dims, zero_padded
 from quantir.op_converters.shared.checks import checked
-from quantir.op_converters.shared.kernels import conv_window
 from quantir.op_converters.shared.precision import rounded_once, widen
-from quantir.op_converters.shared.windows import window_of
+from quantir.op_converters.shared.windows import conv_window, window_of
 from quantir.op_converters.standard.activations import swish
 from quantir.op_converters.standard.resampling import grid_sample
 from quantir.runtime import primitives as p
@@ -164,11 +163,8 @@ def deform_conv(
     check_rank(offset, window.rank + 2, "the offsets")
     if offset_group < 1 or shapes_conflict(offset.dims[2:], expected.shape and expected.shape[2:]):
         raise ModelError(f"offsets {offset.type} with offset_group={offset_group} do not fit")
-    batch, pixels, taps = (
-        b.dim(x, 0),
-        product_of_dims(b, offset, 2, END),
-        b.reduce(kernel, p.Reduction.PROD),
-    )
+    batch, pixels = b.dim(x, 0), product_of_dims(b, offset, 2, END)
+    taps = b.reduce(kernel, p.Reduction.PROD)
     images, depth = b.mul(batch, offset_group), b.div(b.dim(x, 1), offset_group)
     # In float64, the trip to GridSample's coordinates in [-1, 1] and back loses nothing.
     grid = _deformed_grid(b, x, b.cast(offset, FLOAT64), kernel, window, offset_group)

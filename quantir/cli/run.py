@@ -2,8 +2,9 @@
 
 import argparse
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -59,7 +60,7 @@ def execute(arguments: argparse.Namespace) -> int:
             model, said = loaded(graph), remarks(graph)
         else:
             model, said = loaded(arguments.model), ""
-            inputs = gather_inputs(arguments, model.graph)
+            inputs = gather_inputs(arguments, model.graph, None, model.overridable_initializers)
     outputs = model.run(inputs)
     if arguments.output is not None:
         write_arrays(arguments.output, outputs)
@@ -75,9 +76,20 @@ def execute(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _print_arrays(title: str, arrays: Mapping[str, Array]) -> None:
-    rows = ((name, str(x.dtype), format_shape(x.shape), _summary(x)) for name, x in arrays.items())
+def _print_arrays(title: str, values: Mapping[str, Any]) -> None:
+    rows = (row for name, value in values.items() for row in _rows(name, value))
     print_columns((title, "dtype", "shape", "values"), rows)
+
+
+def _rows(name: str, value: Array | list[Array] | None) -> Iterator[tuple[str, ...]]:
+    if value is None:
+        yield name, "optional", "", "no element"
+    elif isinstance(value, list):
+        yield name, "sequence", "", f"length {len(value)}"
+        for index, element in enumerate(value[:_LISTED_VALUES]):
+            yield from _rows(f"{name}[{index}]", element)
+    else:
+        yield name, str(value.dtype), format_shape(value.shape), _summary(value)
 
 
 def _summary(array: Array) -> str:
@@ -145,7 +157,7 @@ def _print_profile(model: Model, inputs: Mapping[str, Array]) -> None:
         ((*time(sum(times)), str(len(times)), kernel) for kernel, times in kernels),
         numeric=(0, 1, 2),
     )
-    if slow := model._interpreter.slow_nodes():
+    if slow := model._taking(inputs)._interpreter.slow_nodes():
         print()
         missed = ((o.op_type, o.name or o.output, reason) for o, reason in slow.items())
         print_columns(("operator", "node", "why it misses a faster kernel"), missed)

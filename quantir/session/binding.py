@@ -1,6 +1,7 @@
 """Inputs and outputs that are bound ahead of a run, some to the caller's own memory."""
 
 from collections.abc import Mapping, Sequence
+from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,6 +20,8 @@ from quantir.session.buffers import (
     require_cpu,
 )
 
+_NOT_RUN = object()  # None is an optional without an element
+
 
 @dataclass
 class BoundOutput:
@@ -26,8 +29,8 @@ class BoundOutput:
     """The caller's memory, which each run fills. It may be an input's too."""
     value: OrtValue = None
     """What `get_outputs` gives, once it is known."""
-    result: Array | None = None
-    """The last run's array, if there is no buffer."""
+    result: Any = _NOT_RUN
+    """The last run's result, if there is no buffer."""
 
 
 def deliver(outputs: Mapping[str, BoundOutput], results: Sequence[Array]) -> None:
@@ -110,8 +113,8 @@ class IOBinding:
     def get_outputs_as_ortvaluevector(self) -> Any:
         return ort_value_vector(self.get_outputs())
 
-    def copy_outputs_to_cpu(self) -> list[Array]:
-        return [self._array(name).copy() for name in self.outputs]
+    def copy_outputs_to_cpu(self) -> list[Any]:
+        return [deepcopy(self._array(name)) for name in self.outputs]
 
     def clear_binding_inputs(self) -> None:
         self.inputs.clear()
@@ -125,9 +128,9 @@ class IOBinding:
     def synchronize_outputs(self) -> None:
         """The CPU has no queue of copies to wait for."""
 
-    def _array(self, name: str) -> Array:
+    def _array(self, name: str) -> Any:
         output = self.outputs[name]
         array = output.result if output.buffer is None else output.buffer
-        if array is None:
+        if array is _NOT_RUN:
             raise InputError(f"output '{name}' has no value yet: call run_with_iobinding first")
         return array

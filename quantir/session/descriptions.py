@@ -2,10 +2,8 @@
 
 from dataclasses import dataclass
 
-import onnx
-
 from quantir.model import TensorInfo
-from quantir.runtime.ir.dtypes import to_onnx
+from quantir.runtime.ir.containers import Kind, type_name
 from quantir.runtime.ir.graph import Graph, Origin
 from quantir.runtime.ir.types import Dim, Shape, plain
 
@@ -14,7 +12,7 @@ from quantir.runtime.ir.types import Dim, Shape, plain
 class NodeArg:
     name: str
     type: str
-    """As in "tensor(float)"."""
+    """As in "tensor(float)" or "seq(tensor(float))"."""
     shape: list[Dim]
 
 
@@ -41,8 +39,11 @@ class AssignedSubgraph:
 
 
 def node_arg(info: TensorInfo, declared: Shape | None = None) -> NodeArg:
-    element = onnx.TensorProto.DataType.Name(to_onnx(info.dtype)).lower()
-    return NodeArg(info.name, f"tensor({element})", _merged(info.shape, plain(declared)))
+    name = type_name(info.dtype)
+    for kind in reversed(info.containers):
+        name = f"{kind}({name})"
+    shape = [] if Kind.SEQUENCE in info.containers else _merged(info.shape, plain(declared))
+    return NodeArg(info.name, name, shape)
 
 
 def _merged(inferred: Shape | None, declared: Shape | None) -> list[Dim]:

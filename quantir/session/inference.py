@@ -73,7 +73,7 @@ class InferenceSession:
         declared = model.graph.metadata.output_shapes
         self._inputs_meta = [node_arg(info) for info in model.inputs]
         self._outputs_meta = [node_arg(info, declared.get(info.name)) for info in model.outputs]
-        self._overridable_initializers: list[NodeArg] = []
+        self._overridable_initializers = list(map(node_arg, model.overridable_initializers))
         self._model_meta = model_metadata(model.graph)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -84,9 +84,9 @@ class InferenceSession:
     def run(
         self,
         output_names: Sequence[str] | None,
-        input_feed: Mapping[str, ArrayLike],
+        input_feed: Mapping[str, ArrayLike | None],
         run_options: object = None,
-    ) -> list[Array]:
+    ) -> list[Any]:
         """The named tensors in order, or all the outputs if none are named."""
         return self.__run(self.__names(output_names), input_feed, run_options)
 

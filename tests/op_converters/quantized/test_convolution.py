@@ -3,9 +3,11 @@ import pytest
 from hypothesis import given
 
 import quantir
+from tests.support.exporting import checked_export, in_onnxruntime
 from tests.support.models import Case, assert_identical
 from tests.support.quantized import (
     EIGHT_BIT,
+    Sampler,
     assert_matches_onnxruntime,
     centered,
     requantized,
@@ -82,3 +84,18 @@ def test_zero_points_must_match_the_output_channels():
     x, w = np.ones((1, 2, 3), np.uint8), np.ones((4, 2, 1), np.uint8)
     with pytest.raises(quantir.QuantirError, match="does not fit"):
         Case("ConvInteger", x, w, None, np.ones(2, np.uint8)).quantir()
+
+
+@pytest.mark.parametrize("kernel", [(1, 2), (3, 3)])
+@pytest.mark.parametrize("operator", ["ConvInteger", "QLinearConv"])
+def test_a_kernel_whose_size_only_the_run_tells(operator, kernel):
+    s = Sampler(0)
+    x, w = s.codes(np.uint8, (2, 4, 6, 5)), s.codes(np.uint8, (4, 2, *kernel))
+    zero, scale = np.uint8(120), np.float32(0.125)
+    operands, fed = (x, w, zero, zero), (0, 1)
+    if operator == "QLinearConv":
+        operands, fed = (x, scale, zero, w, scale, zero, np.float32(16), zero), (0, 3)
+    case = Case(operator, *operands, fed=fed, symbolic=True, group=2, auto_pad="SAME_UPPER")
+    assert_matches_onnxruntime(case)
+    assert_identical(in_onnxruntime(checked_export(case.model), case.inputs), case.onnxruntime())
+    assert "y0:accumulator" in quantir.load(case.model).dump(case.inputs)

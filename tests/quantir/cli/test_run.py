@@ -11,7 +11,9 @@ import quantir
 from quantir.array_files import read_arrays
 from quantir.cli.main import main
 from tests.support import digits
+from tests.support.containers import PASSING
 from tests.support.models import Case, assert_identical, make_model
+from tests.support.standard import parse
 
 
 @pytest.fixture(autouse=True)
@@ -124,3 +126,28 @@ def test_a_large_output_is_summarised_in_little_memory(capsys):
     tracemalloc.stop()
     assert "min -9, mean 3, max 8 at [1500, 9], 2001 not finite" in capsys.readouterr().out
     assert peak < 3 * x.nbytes  # the input and the output are two
+
+
+def test_sequences_and_optionals_go_through_files(capsys):
+    onnx.save(PASSING, "m.onnx")
+    np.savez("in.npz", **{"s[0]": np.float32([[1, 2]]), "s[1]": np.float32([[3, 4]]), "both[]": []})
+    assert main(["run", "m.onnx", "in.npz", "-o", "out.npz", "--dump", "all.npz"]) == 0
+    assert [line.split() for line in capsys.readouterr().out.splitlines()[1:]] == [
+        ["t", "sequence", "length", "2"],
+        ["t[0]", "float32", "[1,", "2]", "[1,", "2]"],
+        ["t[1]", "float32", "[1,", "2]", "[3,", "4]"],
+        ["p", "optional", "no", "element"],
+        ["either", "sequence", "length", "0"],
+    ]
+    assert list(np.load("out.npz")) == ["t[0]", "t[1]", "either[]"]
+    assert set(np.load("all.npz")) == {*np.load("in.npz"), *np.load("out.npz")}
+
+
+def test_an_initializer_that_is_an_input_can_be_given():
+    model = parse(
+        "g (float[2] x, float[2] w) => (float[2] y) <float[2] w = {1, 2}> {y = Mul(x, w)}"
+    )
+    onnx.save(model, "m.onnx")
+    np.savez("in.npz", x=np.float32([2, 2]), w=np.float32([5, 6]))
+    assert main(["run", "m.onnx", "in.npz", "-o", "out.npz", "--dump", "all.npz", "--profile"]) == 0
+    assert np.load("out.npz")["y"].tolist() == np.load("all.npz")["y"].tolist() == [10, 12]

@@ -14,8 +14,9 @@ import pytest
 import quantir
 from quantir.session.buffers import ort_value_vector
 from tests.support import digits
+from tests.support.containers import PASSING, assert_same_values
 from tests.support.models import assert_close, assert_identical
-from tests.support.standard import parse
+from tests.support.standard import normal, parse
 
 
 @pytest.fixture(scope="module")
@@ -157,3 +158,42 @@ def test_an_output_that_is_listed_twice_keeps_its_places():
     assert session.run(None, {"x": x}) == [-2, -2, 2]
     outputs = quantir.backend.run_model(model, [x])
     assert (*outputs, outputs["b"]) == (-2, -2, 2, 2)
+
+
+def both_runtimes(model):
+    return [each.InferenceSession(model.SerializeToString()) for each in (quantir, onnxruntime)]
+
+
+def described(arguments):
+    return [(x.name, x.type, x.shape) for x in arguments]
+
+
+@pytest.mark.parametrize("filled", [False, True])
+def test_sequences_and_optionals_are_lists_and_none(filled):
+    ours, theirs = both_runtimes(PASSING)
+    assert described(ours.get_inputs()) == described(theirs.get_inputs())
+    assert described(ours.get_outputs()) == described(theirs.get_outputs())
+    feed = {"s": [normal(1, 2), normal(3, 2)], "o": None, "both": None}
+    feed |= {"o": np.int64([1, 2]), "both": [normal(1)]} if filled else {}
+    assert_same_values(ours.run(None, feed), theirs.run(None, feed))
+
+    binding = ours.io_binding()
+    for name, value in feed.items():
+        binding.bind_cpu_input(name, value)
+    for output in ours.get_outputs():
+        binding.bind_output(output.name)
+    ours.run_with_iobinding(binding)
+    assert_same_values(binding.copy_outputs_to_cpu(), feed.values())
+    with pytest.raises(quantir.UnsupportedError, match="output 't' is not a tensor"):
+        binding.get_outputs()
+
+
+def test_an_initializer_that_is_an_input_can_be_fed():
+    model = parse(
+        "g (float[2] x, float[2] w) => (float[2] y) <float[2] w = {1, 2}> {y = Mul(x, w)}"
+    )
+    ours, theirs = both_runtimes(model)
+    for getter in ("get_inputs", "get_overridable_initializers"):
+        assert described(getattr(ours, getter)()) == described(getattr(theirs, getter)())
+    for feed in ({"x": normal(2), "w": np.float32([3, -1])}, {"x": normal(2)}):
+        assert_identical(ours.run(None, feed), theirs.run(None, feed))
