@@ -135,6 +135,11 @@ class _Counter:
             return self._loop(op)
         if op.primitive is p.REGION:
             return self.walk(op.attributes["body"], op.inputs)
+        if op.primitive is p.EXPERTS:
+            self.walk(expert := op.attributes["expert"], expert.inputs)
+            self._repeat(
+                expert, Unknown(reason=f"only a run tells the experts that {op.where} uses")
+            )
         if changed:
             with suppress(QuantirError):  # it may be in a branch that is never taken
                 return Builder().emit_many(op.primitive, *op.inputs, **op.attributes)

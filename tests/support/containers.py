@@ -16,6 +16,20 @@ APPENDING = parse("""g (int64 n, float[N, 2] x) => (float[2, ?, ?] y, seq(float[
     y = Transpose(stacked)
 }""")
 
+RECURRENT = parse("""g (int64 n, float[2, 3] x) => (bool has) {
+    none = Optional<type = float[?, ?]>()
+    state = Loop(n, , none) <body = b (int64 i, bool c, optional(float[?, ?]) old)
+        => (bool d, optional(float[?, ?]) new) {
+        d = Identity(c)
+        known = OptionalHasElement(old)
+        h = If(known) <
+            then_branch = t () => (float[?, ?] a) { g = OptionalGetElement(old)  a = Transpose(g) },
+            else_branch = e () => (float[?, ?] f) { f = Identity(x) }>
+        new = Optional(h)
+    }>
+    has = OptionalHasElement(state)
+}""")
+
 PASSING = parse("""g (seq(float[N, 2]) s, optional(int64[2]) o, optional(seq(float[1])) both)
     => (seq(float[N, 2]) t, optional(int64[2]) p, optional(seq(float[1])) either) {
     t = Identity(s)

@@ -7,9 +7,11 @@ import onnx
 from onnx.backend.test.loader import load_model_tests
 
 from tests.support import digits
+from tests.support.containers import APPENDING, RECURRENT
 from tests.support.models import Case
 from tests.support.quantized import Sampler
 from tests.support.random_graphs import RandomNetwork
+from tests.support.standard import parse
 
 
 def node_tests():
@@ -35,6 +37,27 @@ def networks():
     return corpus + [
         (onnx.load(path), digits.samples(2)) for path in (digits.MODEL, digits.FLOAT_MODEL)
     ]
+
+
+def exporters_leftovers():
+    """Sequences and optionals that last until run time, and kernels of open size."""
+    s = Sampler(0)
+    edits = parse("""g (int64 n, float[N, 3] x) => (float[?, ?] y, int64 length) {
+        rows = SplitToSequence(x)
+        fewer = SequenceErase(rows, n)
+        y = SequenceAt(fewer, n)
+        length = SequenceLength(fewer)
+    }""")
+    corpus = [
+        (model, {"n": np.array(1), "x": s.reals(shape)})
+        for model, shape in ((APPENDING, (3, 2)), (RECURRENT, (2, 3)), (edits, (4, 3)))
+    ]
+    codes = [s.codes(np.uint8, shape) for shape in ((1, 2, 5, 4), (3, 2, 2, 3))]
+    cases = [
+        Case("ConvInteger", *codes, fed=(0, 1), symbolic=True),
+        Case("Conv", *(x.astype(np.float32) for x in codes), fed=(0, 1), symbolic=True),
+    ]
+    return corpus + [(case.model, case.inputs) for case in cases]
 
 
 def contrib_operators():

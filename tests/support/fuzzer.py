@@ -18,6 +18,7 @@ import onnx
 from onnx import AttributeProto, TensorProto, numpy_helper
 
 import quantir
+from quantir.array_files import flattened
 from quantir.model import Model
 from quantir.runtime.engine import Engine
 from quantir.runtime.ir.dtypes import is_float
@@ -55,7 +56,8 @@ DTYPES = [np.bool_, np.int8, np.uint8, np.int32, np.int64, np.float16, np.float3
 @cache
 def corpus():
     """Groups that are drawn from equally often."""
-    return fuzz_corpus.node_tests(), fuzz_corpus.networks(), fuzz_corpus.contrib_operators()
+    others = fuzz_corpus.contrib_operators() + fuzz_corpus.exporters_leftovers()
+    return fuzz_corpus.node_tests(), fuzz_corpus.networks(), others
 
 
 class Mutant:
@@ -213,9 +215,13 @@ def run_mutant(graph, inputs, library):
         check_deliberate(error)
         return error
     for info in model.outputs:
-        assert info.dtype == results[info.name].dtype
-        assert not shapes_conflict(info.shape, results[info.name].shape)
-    return results
+        if (result := results[info.name]) is None:
+            assert "optional" in info.containers
+            continue
+        for tensor in result if "seq" in info.containers else [result]:
+            assert info.dtype == tensor.dtype
+            assert not shapes_conflict(info.shape, tensor.shape)
+    return flattened(results)
 
 
 def extreme_sizes(arrays):

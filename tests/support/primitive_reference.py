@@ -22,7 +22,8 @@ from quantir import ir
 from quantir.ir import primitives as p
 from quantir.runtime.ir import dtypes
 from quantir.runtime.ir.primitive import PRIMITIVES
-from tests.support import fuzz_corpus
+from quantir.runtime.primitives import containers
+from tests.support import fuzzer
 
 PAGE = Path(__file__).parents[2] / "docs" / "primitives.md"
 
@@ -71,9 +72,7 @@ def built_in():
 @cache
 def examples():
     found = defaultdict(list)
-    for model, _ in (
-        fuzz_corpus.node_tests() + fuzz_corpus.networks() + fuzz_corpus.contrib_operators()
-    ):
+    for model, _ in (each for group in fuzzer.corpus() for each in group):
         with suppress(quantir.UnsupportedError):
             for op in quantir.from_onnx(model).walk():
                 found[op.primitive].append(op)
@@ -202,6 +201,8 @@ def _section(primitive):
     kinds = _attributes(primitive)
     if ir.Graph in kinds.values():
         facts = ["The types follow from the nested graphs"]
+    elif primitive in vars(containers).values():
+        facts = ["The tensors may have any type"]
     else:
         fullest = kinds and max(_examples_of(primitive), key=lambda op: len(op.inputs)).attributes
         facts = list(type_lines(primitive, fullest))

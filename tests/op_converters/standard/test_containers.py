@@ -6,7 +6,7 @@ import quantir
 from quantir.comparison.exact_runtime import exact_session
 from quantir.runtime import primitives as p
 from quantir.runtime.ir.containers import kind_of
-from tests.support.containers import APPENDING, PASSING, assert_same_values
+from tests.support.containers import APPENDING, PASSING, RECURRENT, assert_same_values
 from tests.support.exporting import checked_export
 from tests.support.memory import peak_memory
 from tests.support.models import Case, make_model
@@ -153,24 +153,9 @@ def test_branches_give_sequences_of_different_lengths_and_ranks(condition):
     assert_like_onnxruntime(model, c=condition, x=normal(2), z=normal(2, 2))
 
 
-RECURRENT = """g (int64 n, float[2, 3] x) => (bool has) {
-    none = Optional<type = float[?, ?]>()
-    state = Loop(n, , none) <body = b (int64 i, bool c, optional(float[?, ?]) old)
-        => (bool d, optional(float[?, ?]) new) {
-        d = Identity(c)
-        known = OptionalHasElement(old)
-        h = If(known) <
-            then_branch = t () => (float[?, ?] a) { g = OptionalGetElement(old)  a = Transpose(g) },
-            else_branch = e () => (float[?, ?] f) { f = Identity(x) }>
-        new = Optional(h)
-    }>
-    has = OptionalHasElement(state)
-}"""
-
-
 @pytest.mark.parametrize("n", range(4))
 def test_an_optional_state_starts_empty(n):
-    x, model = normal(2, 3), parse(RECURRENT)
+    x, model = normal(2, 3), RECURRENT
     assert_like_onnxruntime(model, n=n, x=x)
     state = quantir.load(model).run({"n": n, "x": x}, ["state"])["state"]
     assert_same_values([state], [[None, x, x.T, x][n]])

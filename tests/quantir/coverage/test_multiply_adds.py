@@ -162,3 +162,10 @@ def test_both_branches_count_unless_the_condition_is_constant(condition, expecte
     }}""")
     placement = placed(model)
     assert (placement.multiply_adds, placement.both_branches) == (expected, condition == "flag")
+
+
+def test_a_mixture_of_experts_has_no_count():
+    case = Case("com.microsoft.MoE", ones(3, 4), ones(3, 2), ones(2, 8, 4), None, ones(2, 4, 8))
+    placement = placed(case.model)
+    assert placement.multiply_adds is None
+    assert "only a run tells the experts" in placement.uncounted[0]
