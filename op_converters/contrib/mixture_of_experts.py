@@ -32,15 +32,19 @@ def moe(
     use_sparse_mixer: int = 0,
 ) -> Value:  # fmt: skip
     check_choice("use_sparse_mixer", use_sparse_mixer, [0])
-    refuse_inputs(fc3_experts_weights=fc3, fc3_experts_bias=fc3_bias)
-    common_dtype(x, fc1, fc1_bias, fc2, fc2_bias)
+    common_dtype(x, fc1, fc1_bias, fc2, fc2_bias, fc3, fc3_bias)
     for weights in (fc1, fc2):
         check_rank(weights, 3, "the experts' weights")
     hidden = size if isinstance(size := x.dim(-1), int) else fc2.size(1)
     outputs, inputs = (w.size(1) * w.size(2) // max(hidden, 1) for w in (fc1, fc2))
     first = Layer(hidden, outputs, _product, [as_rows(b, fc1, outputs, hidden)], fc1_bias)
     second = Layer(inputs, hidden, _product, [as_rows(b, fc2, hidden, inputs)], fc2_bias)
+    third = None
+    if fc3 is None:
+        refuse_inputs(fc3_experts_bias=fc3_bias)
+    else:
+        third = Layer(hidden, outputs, _product, [as_rows(b, fc3, outputs, hidden)], fc3_bias)
     swiglu = swiglu_limit, swiglu_fusion, swiglu_limit_after_activation
     activation = Activation(activation_type, activation_alpha, activation_beta, *swiglu)
     shares = routing_shares(b, router_probs, None, k, normalize_routing_weights == 1)
-    return mixture(b, x, shares, first, activation, second)
+    return mixture(b, x, shares, activation, first, second, third)

@@ -155,8 +155,6 @@ def qmoe(
 ) -> Value:  # fmt: skip
     check_choice("use_sparse_mixer", use_sparse_mixer, [0])
     check_choice("quant_type", quant_type, ["int", *_FLOAT4_FORMATS])
-    refuse_inputs(fc3_experts_weights=fc3, fc3_scales=fc3_scales, fc3_experts_bias=fc3_bias)
-    refuse_inputs(fc3_zero_points=fc3_zero_points)
     bits, integers = expert_weight_bits, quant_type == "int"
     check_choice("expert_weight_bits", bits, [2, 3, 4, 8] if integers else [4])
     overrides = fc1_expert_weight_bits, fc2_expert_weight_bits, fc3_expert_weight_bits
@@ -173,6 +171,11 @@ def qmoe(
     form = _Format(quant_type, bits, block_size, prepacked, accuracy_level, x.dtype)
     first = form.layer(b, fc1, fc1_scales, fc1_bias, fc1_zero_points, fc1_global_scale)
     second = form.layer(b, fc2, fc2_scales, fc2_bias, fc2_zero_points, fc2_global_scale)
+    if fc3 is None:
+        refuse_inputs(fc3_scales=fc3_scales, fc3_bias=fc3_bias, fc3_zero_points=fc3_zero_points)
+    elif not integers:  # there is no input for its global scale
+        refuse_inputs(fc3_experts_weights=fc3)
+    third = form.layer(b, fc3, fc3_scales, fc3_bias, fc3_zero_points, None) if fc3 else None
     swiglu = swiglu_limit, swiglu_fusion, swiglu_limit_after_activation
     activation = Activation(activation_type, activation_alpha, activation_beta, *swiglu)
 
@@ -185,4 +188,4 @@ def qmoe(
     else:
         shares = routing_shares(b, router_probs, router_weights, k, normalize or not router_weights)
         shares = b.where(b.less(_LEAST_SHARE, shares), shares, 0)
-    return mixture(b, x, shares, first, activation, second)
+    return mixture(b, x, shares, activation, first, second, third)

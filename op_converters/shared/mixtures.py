@@ -1,4 +1,4 @@
-"""What float and quantized mixtures of experts share: the routing, and an expert's two layers."""
+"""What float and quantized mixtures of experts share: the routing, and an expert's layers."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -15,9 +15,11 @@ from quantir.runtime.ir.graph import Value
 from quantir.runtime.ir.primitive import check_dtype, check_rank
 from quantir.runtime.ir.types import equal_dim
 
+_ACTIVATIONS = ("relu", "relu2", "gelu", "geglu", "silu", "swiglu", "identity")
+
 
 class Layer(NamedTuple):
-    """One of the two linear layers, for all experts. Each tensor's first axis is the expert."""
+    """One of the linear layers, for all experts. Each tensor's first axis is the expert."""
 
     depth: int
     width: int
@@ -35,24 +37,42 @@ class Activation(NamedTuple):
     fusion: int
     limit_after: int
 
-    def check(self, first: Layer, second: Layer) -> None:
-        check_choice("activation_type", self.name, ["relu", "gelu", "silu", "swiglu", "identity"])
-        check_choice("swiglu_limit_after_activation", self.limit_after, [0])
-        if self.name == "swiglu":
-            check_choice("swiglu_fusion", self.fusion, [1])
-        width = second.depth * (2 if self.name == "swiglu" else 1)
+    def check(self, first: Layer, second: Layer, third: Layer | None) -> None:
+        check_choice("activation_type", self.name, ["swiglu", "silu"] if third else _ACTIVATIONS)
+        orders = [0, 1] if self.name == "swiglu" else [0]
+        check_choice("swiglu_limit_after_activation", self.limit_after, orders)
+        if gated := self.name in ("swiglu", "geglu"):
+            check_choice("swiglu_fusion", self.fusion, [0] if third else [1, 2])
+        width = second.depth * (2 if gated and not third else 1)
         equal_dim(first.width, width, f"FC1's outputs and what {self.name} and FC2 need")
+        if third:
+            equal_dim(first.depth, third.depth, "the inputs of FC1 and of FC3")
+            equal_dim(first.width, third.width, "the outputs of FC1 and of FC3")
 
-    def __call__(self, b: Builder, x: Value) -> Value:
-        if self.name == "swiglu":
-            gate, linear = (b.slice(x, 1, first, step=2) for first in (0, 1))
-            if self.limit < math.inf:
-                gate = b.clamp(gate, None, self.limit)
-                linear = b.clamp(linear, -self.limit, self.limit)
-            return b.mul(swish(b, gate, alpha=self.alpha), b.add(linear, self.beta or None))
-        if self.name == "gelu":
-            return gelu(b, x, approximate="tanh")
-        return relu(b, x) if self.name == "relu" else swish(b, x) if self.name == "silu" else x
+    def __call__(self, b: Builder, x: Value, linear: Value | None) -> Value:
+        """`x` comes from FC1 and `linear` from FC3, unless FC1 makes both."""
+        if self.name in ("swiglu", "geglu") and linear is None:
+            if self.fusion == 1:
+                x, linear = b.slice(x, 1, 0, step=2), b.slice(x, 1, 1, step=2)
+            else:
+                x, linear = b.slice(x, 1, 0, x.size(1) // 2), b.slice(x, 1, x.size(1) // 2)
+        if self.name == "swiglu" and linear:
+            return self._swiglu(b, x, linear)
+        if self.name in ("gelu", "geglu"):
+            x = gelu(b, x, approximate="tanh")
+        elif self.name != "identity":
+            x = swish(b, x) if self.name == "silu" else relu(b, x)
+        factor = x if self.name == "relu2" else linear
+        return b.mul(x, factor) if factor else x
+
+    def _swiglu(self, b: Builder, gate: Value, linear: Value) -> Value:
+        def capped(x: Value, wanted: bool) -> Value:
+            return b.clamp(x, None, self.limit) if wanted and self.limit < math.inf else x
+
+        gate = swish(b, capped(gate, not self.limit_after), alpha=self.alpha)
+        if self.limit < math.inf:
+            linear = b.clamp(linear, -self.limit, self.limit)
+        return b.mul(capped(gate, bool(self.limit_after)), b.add(linear, self.beta or None))
 
 
 def refuse_inputs(**inputs: Value | None) -> None:
@@ -93,13 +113,14 @@ def routing_shares(
 
 
 def mixture(
-    b: Builder, x: Value, shares: Value, first: Layer, activation: Activation, second: Layer
-) -> Value:
+    b: Builder, x: Value, shares: Value, activation: Activation, first: Layer, second: Layer,
+    third: Layer | None,
+) -> Value:  # fmt: skip
     """It computes in float32, and rounds to the type of `x` once."""
     check_dtype(x, FLOAT_TYPES, "the input")
     if x.shape is not None and x.rank not in (2, 3):
         raise ModelError(f"the input must have rank 2 or 3, but is {x.type}")
-    activation.check(first, second)
+    activation.check(first, second, third)
     equal_dim(first.depth, second.width, "FC1's inputs and FC2's outputs")
     inner, stacks = b.nested(), list[Value]()
 
@@ -112,8 +133,9 @@ def mixture(
         y = layer.product(inner, rows, *(stack and entry(stack) for stack in layer.weights))
         return inner.add(y, layer.bias and inner.cast(entry(layer.bias), FLOAT32))
 
-    hidden = linear(inner.input("", FLOAT32, (None, first.depth)), first)
-    expert, _ = inner.close([linear(activation(inner, hidden), second)])
+    tokens = inner.input("", FLOAT32, (None, first.depth))
+    hidden = activation(inner, linear(tokens, first), third and linear(tokens, third))
+    expert, _ = inner.close([linear(hidden, second)])
     rows = b.reshape(b.cast(x, FLOAT32), [product_of_dims(b, x, 0, -1), b.dim(x, -1)])
     y = b.emit(p.EXPERTS, rows, shares, *stacks, expert=expert)
     return b.cast(b.reshape(y, b.shape(x)), x.dtype)

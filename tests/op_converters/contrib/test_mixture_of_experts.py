@@ -41,6 +41,53 @@ def test_mixture(rng, activation):
     assert_close(exported, case.quantir(), **TOLERANCE)
 
 
+@covers("MoE")
+@pytest.mark.parametrize(("activation", "fusion"), [("swiglu", 0), ("swiglu", 2), ("silu", 0)])
+def test_gates_stored_apart_equal_interleaved_ones(rng, activation, fusion):
+    """ONNX Runtime's CPU kernel takes only the latter."""
+    inputs, down = (floats(rng, 5, 4), floats(rng, 5, 3)), (floats(rng, 3, 4, 6), None)
+    both = floats(rng, 3, 12, 4), floats(rng, 3, 12)
+    gate, linear = ([x[:, first::2] for x in both] for first in (0, 1))
+    halves = [np.concatenate(pair, 1) for pair in zip(gate, linear, strict=True)]
+    layers = (*halves, *down) if fusion else (*gate, *down, *linear)
+    options = {"k": 2, "swiglu_limit": 0.7 if activation == "swiglu" else None}
+    ours = Case(
+        OPERATOR, *inputs, *layers, activation_type=activation, swiglu_fusion=fusion, **options
+    )
+    theirs = Case(
+        OPERATOR, *inputs, *both, *down, activation_type="swiglu", swiglu_fusion=1, **options
+    )
+    assert_close(ours.quantir(), theirs.onnxruntime(), **TOLERANCE)
+
+
+def tanh_gelu(x):
+    return x / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3)))
+
+
+@pytest.mark.parametrize(
+    ("options", "formula"),
+    [
+        ({"activation_type": "relu2"}, lambda x: np.maximum(x, 0) ** 2),
+        (
+            {"activation_type": "geglu", "swiglu_fusion": 2, "swiglu_limit": 0.1},
+            lambda x: tanh_gelu(x[:, :3]) * x[:, 3:],
+        ),
+        (
+            {"activation_type": "swiglu", "swiglu_fusion": 1, "swiglu_limit": 0.5}
+            | {"swiglu_limit_after_activation": 1},
+            lambda x: np.minimum(x / (1 + np.exp(-x)), 0.5)[:, ::2] * x[:, 1::2].clip(-0.5, 0.5),
+        ),
+    ],
+    ids=["relu2", "geglu", "late limit"],
+)
+def test_activations_without_a_cpu_kernel_follow_the_schema(rng, options, formula):
+    x, first = floats(rng, 5, 4), floats(rng, 1, 6, 4)
+    hidden = formula(x @ first[0].T)
+    second = floats(rng, 1, 4, hidden.shape[1])
+    case = Case(OPERATOR, x, floats(rng, 5, 1), first, None, second, **options)
+    assert_close(case.quantir(), [np.float32(hidden @ second[0].T)], **TOLERANCE)
+
+
 def small(rng, tokens=2, router=None, third=None, **options):
     router = floats(rng, tokens, 3) if router is None else router
     layers = floats(rng, 3, 5, 4), None, floats(rng, 3, 4, 5), None, third
@@ -65,9 +112,9 @@ def test_a_router_that_does_not_fit_is_an_error(rng, shape, k, message, symbolic
     ("options", "name"),
     [
         ({"use_sparse_mixer": 1}, "use_sparse_mixer"),
-        ({"activation_type": "geglu"}, "activation_type"),
-        ({"activation_type": "swiglu", "swiglu_fusion": 2}, "swiglu_fusion"),
-        ({"third": np.ones((3, 5, 4), np.float32)}, "fc3_experts_weights"),
+        ({"activation_type": "swiglu", "swiglu_fusion": 0}, "swiglu_fusion"),
+        ({"swiglu_limit_after_activation": 1}, "swiglu_limit_after_activation"),
+        ({"third": np.ones((3, 5, 4), np.float32)}, "activation_type"),
     ],
 )
 def test_refuses_by_name(rng, options, name):

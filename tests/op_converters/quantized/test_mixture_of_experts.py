@@ -101,6 +101,19 @@ def test_other_formats(rng, bits, block, dtype, attributes):
     assert relative_error(ours, *reimported(checked_export(case.model), case.inputs)) < tolerance
 
 
+@covers("QMoE")
+def test_a_third_layer_equals_interleaved_gates(rng):
+    """ONNX Runtime's CPU kernel takes only the latter."""
+    inputs = floats(rng, 5, 32), floats(rng, 5, 3)
+    both = codes(rng, np.uint8, 3, 32, 16), floats(rng, 3, 32, 2) / 8, floats(rng, 3, 32)
+    down = codes(rng, np.uint8, 3, 32, 8), floats(rng, 3, 32, 1) / 8, None
+    gate, linear = ([x[:, first::2] for x in both] for first in (0, 1))
+    options = {"k": 2, "block_size": 16, "activation_type": "swiglu"}
+    ours = Case("com.microsoft.QMoE", *inputs, *gate, *down, *linear, **options)
+    theirs = Case("com.microsoft.QMoE", *inputs, *both, *down, swiglu_fusion=1, **options)
+    assert relative_error(*ours.quantir(), *theirs.onnxruntime()) < 1e-5
+
+
 def test_an_expert_has_the_product_of_matmul_nbits(rng):
     def product(graph):
         op = next(op for op in graph.walk() if op.primitive is p.MATMUL)
@@ -134,7 +147,6 @@ def test_only_the_chosen_experts_are_dequantized(rng, kernels):
     [
         {"use_sparse_mixer": 1},
         {"fc2_expert_weight_bits": 8},
-        {"swiglu_limit_after_activation": 1},
         {"quant_type": "fp8"},
         {"weights_prepacked": -1, "quant_type": "nvfp4"},
     ],
