@@ -25,6 +25,7 @@ PROVIDER = "CPUExecutionProvider"
 
 _ALLOWED_ENTRIES = {
     # Other arithmetic.
+    "ep.cpu.qmoe_deferred_scale": ("0",),
     "mlas.enable_gemm_fastmath_arm64_bfloat16": ("0",),
     "mlas.qnbit.force_fp32": ("0",),
     "mlas.use_lut_gemm": ("0",),

@@ -125,12 +125,13 @@ def test_qdq_is_fused_only_where_onnxruntime_would(options, level, entry, disabl
     assert any(op.primitive.name == "matmul_integer" for op in ops) == fused
 
 
-def test_entries_that_change_results_are_refused(model, options):
+@pytest.mark.parametrize("key", ["session.set_denormal_as_zero", "ep.cpu.qmoe_deferred_scale"])
+def test_entries_that_change_results_are_refused(model, options, key):
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     options.add_session_config_entry("optimization.enable_gelu_approximation", "0")
     quantir.InferenceSession(model, options)
-    options.add_session_config_entry("session.set_denormal_as_zero", "1")
-    with pytest.raises(quantir.UnsupportedError, match="set_denormal_as_zero='1'"):
+    options.add_session_config_entry(key, "1")
+    with pytest.raises(quantir.UnsupportedError, match=f"{key}='1'"):
         quantir.InferenceSession(model, options)
 
 
