@@ -1,4 +1,4 @@
-"""Small networks in the quantized dialects: fused, exported and compared."""
+"""Small networks in the quantized dialects: fused, lowered, exported and compared."""
 
 import numpy as np
 import pytest
@@ -102,6 +102,33 @@ def test_frequent_ties_keep_their_rounding(op_type):
     g.fake(g.node(op_type, *parts, **{"axis": 0} if op_type == "Concat" else {}), 2**-3, 8, 101)
     assert "moves ties" in fusion_outcome(g.model())[1][op_type]
     np.testing.assert_array_equal(*fused_and_unfused(g.model(), g.inputs))
+
+
+@each_dialect
+@pytest.mark.parametrize("zero_point", [0, 5, 6])
+@pytest.mark.parametrize(("rounding", "layout"), [("single", "nchw"), ("double", "nhwc")])
+def test_lowering_leaves_no_floats_and_keeps_the_narrow_range(
+    dialect, zero_point, rounding, layout
+):
+    g = Network(dialect)
+    g.fake(g.node("Add", g.conv(g.input()), g.normal(4, 1, 1)), STEP, 4, zero_point)
+    lowered = quantir.lower(g.model(), rounding=rounding, layout=layout)
+    assert not lowered.floats
+    (ours,), (written,) = (
+        quantir.load(each, fuse_qdq=False).run(g.inputs).values() for each in (lowered, g.model())
+    )
+    assert len(np.unique(ours)) == 16
+    assert np.abs(np.rint((ours - written) / STEP)).max() <= 1
+    assert np.mean(ours != written) < 0.02  # the bias and the product each round to 1/100 of a step
+
+
+def test_lowering_names_a_quantizer_that_stays_in_floats():
+    g = Network("qonnx")
+    g.node("BipolarQuant", g.conv(g.input()), STEP, domain=QONNX)
+    assert {origin.op_type for origin in quantir.lower(g.model()).floats} == {
+        "Conv",
+        "BipolarQuant",
+    }
 
 
 def test_compare_leaves_the_quantizers_unchecked_unless_it_has_a_dump():

@@ -1,3 +1,5 @@
+from itertools import combinations
+
 import numpy as np
 import pytest
 
@@ -91,6 +93,29 @@ def test_other_floats(dtype):
 def test_nan_becomes_the_lowest_code(low, high):
     case = Case(FAKE_QUANTIZE, F([np.nan]), *F([low, high] * 2), levels=high - low + 1)
     assert_identical(case.quantir(), [F([low])])
+
+
+@pytest.mark.other_compilers
+@pytest.mark.parametrize(
+    ("levels", "zero"), [(256, 0), (256, 128), (256, 37), (255, 127), (16, 8), (256, 20.3)]
+)
+def test_openvino_differs_only_beside_ties(levels, zero):
+    openvino, rng = pytest.importorskip("openvino"), np.random.default_rng(0)
+    scale = rng.uniform(0.01, 0.02, (4, 1, 1))
+    steps = rng.uniform(-3, levels + 2, (1, 4, 500, 500))
+    bounds = F(-zero * scale), F((levels - 1 - zero) * scale)
+    case = Case(FAKE_QUANTIZE, F((steps - zero) * scale), *bounds, *bounds, levels=levels)
+    (x,), core = case.inputs.values(), openvino.Core()
+    model = core.read_model(case.model.SerializeToString())
+    reference = openvino.Tensor(openvino.Type.f32, x.shape)
+    assert model.evaluate([reference], [openvino.Tensor(x)])
+    on_cpu = core.compile_model(model, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})(x)[0]
+    results = {"quantir": case.quantir()[0], "reference": reference.data, "CPU": on_cpu}
+    beside_tie = np.abs(steps % 1 - 0.5) <= 2.0**-22 * levels  # four roundings of the range
+    for one, other in combinations(results, 2):
+        moved = np.rint(np.abs(results[one] - results[other]) / scale)
+        print(f"{one} and {other} differ in {np.count_nonzero(moved)} of a million")
+        assert np.all(moved <= beside_tie)
 
 
 def test_one_level_is_refused():
