@@ -267,8 +267,10 @@ def test_a_dump_may_be_flat_wider_partial_or_unfused(qdq):
     dump = quantir_dump(*qdq, fuse_qdq=False)
     against = {"q1": dump["q1"].ravel(), "q2": dump["q2"].astype(np.int32), "other": 0}
     result = quantir.compare(*qdq, against=against)
-    checked = {name: status for name, status in statuses(result).items() if status != "unchecked"}
-    assert checked == {"quantize1": "close", "quantize2": "close"}
+    assert not np.array_equal(dump["q1"], quantir_dump(*qdq)["q1"])
+    # Whether the kernels and the definitions sum floats in one order depends on the processor.
+    passed = {name for name, x in statuses(result).items() if x in ("identical", "close")}
+    assert passed == {"quantize1", "quantize2"}
     assert result.notes == ("The model lacks 1 of the dumped tensors: 'other'",)
 
 
