@@ -16,6 +16,7 @@ import pytest
 import quantir
 from quantir import backend, ir, quantizer
 from quantir.cli.main import build_parser
+from quantir.comparison.diagnosis import Diagnosis, Example
 from quantir.comparison.differences import Difference
 from quantir.comparison.results import Comparison, NodeComparison
 from quantir.comparison.saturation import SaturatingLayer, Saturation
@@ -30,8 +31,8 @@ from quantir.runtime.ir.types import TensorType
 from quantir.session import ModelMetadata, NodeArg
 
 RESULTS = [
-    Blocker, Comparison, Difference, ModelMetadata, NodeArg, NodeComparison, NodeReport,
-    PlacedNode, Placement, Report, SaturatingLayer, Saturation,
+    Blocker, Comparison, Diagnosis, Difference, Example, ModelMetadata, NodeArg, NodeComparison,
+    NodeReport, PlacedNode, Placement, Report, SaturatingLayer, Saturation,
 ]  # fmt: skip
 FOR_CONVERTERS = [
     Builder,

@@ -11,6 +11,7 @@ from quantir.cli.columns import print_columns
 from quantir.cli.inputs import add_engine_arguments, add_input_arguments, gather_inputs
 from quantir.cli.options import add_model_arguments, limits_of
 from quantir.comparison.compare import compare
+from quantir.comparison.conventions import as_declared
 from quantir.comparison.differences import Difference
 from quantir.comparison.page import render_page
 from quantir.comparison.results import Comparison, NodeComparison, Status
@@ -21,6 +22,7 @@ from quantir.importer.pipeline import import_as_written
 from quantir.runtime.errors import QuantirError
 from quantir.runtime.ir.printer import printable
 from quantir.runtime.limits import enforcing
+from quantir.runtime.primitives.fixed_point import ROUNDINGS
 
 _LISTED = 10
 
@@ -30,6 +32,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_input_arguments(parser)
     parser.add_argument(
         "--against", metavar="FILE.npz", help="compare with these tensors instead of onnxruntime"
+    )
+    parser.add_argument(
+        "--rounding", choices=ROUNDINGS, help="hold the dump to the codes of integer-only hardware"
     )
     parser.add_argument(
         "--float",
@@ -54,11 +59,14 @@ def execute(arguments: argparse.Namespace) -> int:
         if arguments.against is not None:
             outputs = {name: graph.tensors[name].dtype for name in graph.output_names}
             against = read_arrays(arguments.against, outputs, role="output")
-        inputs = gather_inputs(arguments, graph, fallback=against)
+        dump = against or {}
+        dumped = {v.name: as_declared(dump[v.name], v) for v in graph.inputs if v.name in dump}
+        inputs = gather_inputs(arguments, graph, fallback=dumped)
     result = compare(
         file,
         inputs,
         against=against,
+        rounding=arguments.rounding,
         float_model=arguments.float_model,
         save_case=arguments.save_case,
         kernels=arguments.kernels,
@@ -86,6 +94,24 @@ def _print_paragraph(text: str) -> None:
 
 
 def _print_report(result: Comparison, everything: bool) -> None:
+    if result.dumped:
+        _print_verdict(result)
+        print()
+    _print_tables(result, everything)
+    if not result.dumped:
+        _print_saturation(result.saturation, everything)
+        _print_verdict(result)
+
+
+def _print_verdict(result: Comparison) -> None:
+    _print_paragraph(f"{result} Kernels: {result.kernels}.")
+    if (first := result.first_mismatch) and first.diagnosis:
+        _print_paragraph(f"Diagnosis: {first.diagnosis}")
+    for note in result.notes:
+        _print_paragraph(note)
+
+
+def _print_tables(result: Comparison, everything: bool) -> None:
     if nodes := result.nodes if everything else _notable(result):
         _print_nodes(nodes, len(result.nodes) - len(nodes))
     if layers := [node for node in result.nodes if node.quantization_error]:
@@ -94,10 +120,6 @@ def _print_report(result: Comparison, everything: bool) -> None:
         print()
     if result.outputs:
         _print_outputs("drift end to end", result.outputs, everything)
-    _print_saturation(result.saturation, everything)
-    for note in result.notes:
-        _print_paragraph(note)
-    _print_paragraph(f"{result} Kernels: {result.kernels}.")
 
 
 def _notable(result: Comparison) -> list[NodeComparison]:
@@ -116,7 +138,7 @@ def _print_nodes(nodes: Sequence[NodeComparison], left_out: int) -> None:
     marks = {note: f"[{number}]" for number, note in enumerate(notes, 1)}
     rows = (
         (
-            f"{node.status} {marks.get(node.note, '')}",
+            " ".join(filter(None, (node.status, _kind(node), marks.get(node.note)))),
             str(node.difference or ""),
             str(node.drift or ""),
             node.operator,
@@ -128,6 +150,10 @@ def _print_nodes(nodes: Sequence[NodeComparison], left_out: int) -> None:
     for note, mark in marks.items():
         _print_paragraph(f"{mark} {note}")
     _end_table(left_out)
+
+
+def _kind(node: NodeComparison) -> str:
+    return f"({node.diagnosis.kind})" if node.diagnosis else ""
 
 
 def _end_table(left_out: int) -> None:

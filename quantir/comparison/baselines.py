@@ -11,6 +11,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 from quantir.comparison.cases import Case
 from quantir.comparison.doubts import Doubt, NodeData, doubt_about_onnxruntime
+from quantir.comparison.dump_storage import Storage
 from quantir.comparison.exact_runtime import exact_session, import_onnxruntime
 from quantir.feeds import as_type
 from quantir.runtime.errors import InputError
@@ -91,6 +92,7 @@ class Dump:
         if not isinstance(arrays, Mapping):
             raise InputError(f"a dump must be a dict of arrays, not {type(arrays).__name__}")
         self.arrays = {name: as_type(x, None, f"dumped '{name}'") for name, x in arrays.items()}
+        self.storage = Storage()
 
     def results(self, cut: Callable[[], Case], ours: Mapping[str, Array]) -> dict[str, Array]:
         found = {name: self.like(name, x) for name, x in ours.items() if name in self.arrays}
@@ -100,7 +102,7 @@ class Dump:
 
     def like(self, name: str, ours: Array) -> Array:
         """Hardware often dumps a flat buffer, or a wider type. Neither changes a value."""
-        array = self.arrays[name]
+        array = self.storage.read(name, self.arrays[name], ours)
         if array.ndim == 1 and array.size == ours.size:
             array = array.reshape(ours.shape)
         if is_float(array.dtype) and is_float(ours.dtype):

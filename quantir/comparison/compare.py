@@ -8,6 +8,7 @@ from numpy.typing import ArrayLike
 from threadpoolctl import threadpool_limits
 
 from quantir.comparison.baselines import Dump, ExactRuntime
+from quantir.comparison.conventions import recast
 from quantir.comparison.differences import Difference, measure
 from quantir.comparison.float_original import quantization_errors
 from quantir.comparison.node_checks import Checking, NodeChecker
@@ -31,6 +32,7 @@ def compare(
     inputs: Mapping[str, ArrayLike],
     *,
     against: Mapping[str, ArrayLike] | None = None,
+    rounding: str | None = None,
     float_model: Source | None = None,
     save_case: str | os.PathLike[str] | None = None,
     kernels: str = "auto",
@@ -42,13 +44,19 @@ def compare(
 
     An IR graph is held against the model that it came from, tensor by tensor.
 
-    `against` takes onnxruntime's place with tensors from elsewhere, by ONNX name. `float_model`
-    adds each layer's quantization error. `save_case` names a new folder for the first node that
-    differs, as a model with test data. The other options are those of `load`.
+    `against` takes onnxruntime's place with tensors from elsewhere, by ONNX name. With a
+    `rounding`, those are held to the codes of `lower`. `float_model` adds each layer's quantization
+    error. `save_case` names a new folder for the first node that differs, as a model with test
+    data. The other options are those of `load`.
     """
+    if rounding is not None and against is None:
+        raise InputError(
+            "onnxruntime rescales in float32, so a rounding can only be compared with a dump:"
+            " give one with against= (--against), or leave the rounding out"
+        )
     engine = Engine(kernels, threads, limits)
     with enforcing(engine.limits), threadpool_limits(threads, "blas"):
-        subject = subject_of(source, dumped=against is not None)
+        subject = subject_of(source, against is not None, rounding)
         written, graph = subject.written, subject.given or subject.written
         names = [value.name for value in graph.inputs]
         arrays = dict(zip(names, checked_inputs(graph, inputs), strict=True))
@@ -60,9 +68,10 @@ def compare(
         errors: dict[str, Difference] = {}
         if float_model is not None:
             original = load(float_model, kernels=kernels, threads=threads, limits=limits)
-            errors = quantization_errors(graph, model, original, arrays)
+            described = written if subject.lowered else graph  # which still states the scales
+            errors = quantization_errors(described, model, original, arrays)
         notes = _notes_on_dump(baseline, checker, arrays) if isinstance(baseline, Dump) else []
-        notes += filter(None, [subject.note])
+        notes += subject.notes
         nodes = tuple(
             replace(
                 node, quantization_error=next(filter(None, map(errors.get, node.outputs)), None)
@@ -70,29 +79,42 @@ def compare(
             for node in checker.check_all()
         )
         saturation = Saturation()
-        if (failure := checker.free_run.error) is None:
+        if (failure := checker.free_run.error) is not None:
+            if not any(node.status is Status.MISMATCH for node in nodes):
+                raise failure
+            skipped = ", so saturation was not examined" * (against is None)
+            notes.append(f"The end-to-end run failed{skipped}: {failure}")
+        elif against is None:
             as_loaded = fuse_qdq and subject.given is None
             fused = model.graph if as_loaded else remove_dead_code(optimize(written).graph)
             saturation = diagnose(fused, arrays)
-        elif any(node.status is Status.MISMATCH for node in nodes):
-            notes.append(f"The end-to-end run failed, so saturation was not examined: {failure}")
-        else:
-            raise failure
     drift = tuple(checker.drift[name] for name in graph.output_names if name in checker.drift)
     origin = checker.nans.first_shared(graph.output_names)
-    return Comparison(baseline.name, model.kernels, nodes, drift, saturation, tuple(notes), origin)
+    found = nodes, drift, saturation, tuple(notes), origin
+    return Comparison(baseline.name, model.kernels, *found, dumped=against is not None)
 
 
 def _notes_on_dump(dump: Dump, checker: NodeChecker, inputs: Mapping[str, Array]) -> list[str]:
     """Refuses a dump of another model, or of other inputs."""
     tensors = checker.forms.tensor_names
-    if not any(name in tensors and name not in inputs for name in dump.arrays):
+    if (tensors - inputs.keys() - checker.forms.constants).isdisjoint(dump.arrays):
         examples = ", ".join(repr(info.name) for info in checker.model.outputs[:3])
         raise InputError(f"the dump has none of the model's tensors, such as {examples}")
     for name in filter(dump.arrays.__contains__, inputs):
-        difference = measure(name, inputs[name], dump.like(name, inputs[name]))
-        if difference.differing or difference.conflict:
+        ours, theirs = inputs[name], dump.like(name, inputs[name])
+        difference = measure(name, ours, theirs)
+        if not _is_equal(difference) and not _is_equal(
+            measure(name, ours, recast(theirs, ours, transposed=True))
+        ):
             raise InputError(f"the dump was made from another input '{name}': {difference}")
     unknown = [name for name in dump.arrays if name not in tensors]
+    notes = list(dump.storage.notes())
+    if not checker.forms.constants and any(name.endswith(":multiplier") for name in unknown):
+        notes.append("The dump has integer multipliers, so it may need rounding= (--rounding).")
     listed = ", ".join(map(repr, unknown[:5])) + ", ..." * (len(unknown) > 5)
-    return [f"The model lacks {len(unknown)} of the dumped tensors: {listed}"] if unknown else []
+    lacking = f"The model lacks {len(unknown)} of the dumped tensors: {listed}"
+    return notes + [lacking] * bool(unknown)
+
+
+def _is_equal(difference: Difference) -> bool:
+    return not (difference.differing or difference.conflict)

@@ -1,15 +1,33 @@
 """The same tensor stored in another way: channels last or first, and as int8 or uint8."""
 
+from typing import TypeAlias, TypeVar
+
 import numpy as np
 
 from quantir.runtime.ir.dtypes import EIGHT_BIT, INT64, Array, DType, integer_range
+from quantir.runtime.ir.graph import Graph, Value
+from quantir.runtime.ir.primitive import Trait
 from quantir.runtime.ir.types import Shape, shapes_conflict
 
+Size = TypeVar("Size")
+Move: TypeAlias = tuple[int, int]
+"""From which axis and to which the channels have been moved."""
 CHANNELS_LAST, CHANNELS_FIRST = (1, -1), (-1, 1)
-"""From where and to where the channels have been moved."""
 
 
-def moved_shape(shape: Shape, move: tuple[int, int]) -> Shape:
+def image_names(graph: Graph) -> set[str]:
+    """The results of convolutions and pools, and what is made from them element by element."""
+    images, variable = set[Value](), set(graph.inputs)
+    for op in graph.ops:
+        operands = variable.intersection(op.inputs)
+        variable.update(op.outputs if operands else ())
+        pointwise = op.primitive.traits & (Trait.ELEMENTWISE | Trait.CONVERTS)
+        if operands and ("window" in op.attributes or (pointwise and operands <= images)):
+            images.add(op.output)
+    return {name for name, value in graph.tensors.items() if value in images}
+
+
+def moved_shape(shape: tuple[Size, ...], move: Move) -> tuple[Size, ...]:
     if move == CHANNELS_LAST:
         return (shape[0], *shape[2:], shape[1])
     return (shape[0], shape[-1], *shape[1:-1])
@@ -48,3 +66,11 @@ def recast(array: Array, like: Array, transposed: bool) -> Array:
     forms = [array, *(np.moveaxis(array, *move) for move in (CHANNELS_LAST, CHANNELS_FIRST))]
     fitting = [form for form in forms if form.shape == like.shape] or [array]
     return min(fitting, key=lambda x: distance(x, like)) if fitting[1:] else fitting[0]
+
+
+def as_declared(array: Array, declared: Value) -> Array:
+    """A dumped input that fits the model only in another layout or signedness, so stored."""
+    if is_transposed(array.shape, declared.shape):
+        array = np.moveaxis(array, *CHANNELS_FIRST)
+    codes = shifted(array, declared.dtype) if array.dtype in EIGHT_BIT else None
+    return array if codes is None or np.array_equal(array.astype(codes.dtype), array) else codes

@@ -27,6 +27,15 @@ class Finding:
     status: Status
     difference: Difference | None = None
     note: str = ""
+    arrays: tuple[Array, Array] | None = None
+    """For a mismatch: what was expected, and what was found."""
+    trace: Trace | None = None
+    ties: Array | None = None
+    """For a mismatch: the codes that may be one step off all the same."""
+
+    @property
+    def tensor(self) -> str:
+        return self.difference.tensor if self.difference else ""
 
     @property
     def severity(self) -> tuple[int, float]:
@@ -57,6 +66,10 @@ def judge(
     if not (difference.differing or difference.conflict):
         return Finding(Status.IDENTICAL, difference)
     finding = _judge(difference, ours, theirs, leeway)
+    if finding.status is Status.MISMATCH:
+        finding = replace(finding, arrays=(ours, theirs))
+        if leeway is not None:
+            finding = replace(finding, trace=leeway.trace, ties=_ties(ours, leeway))
     if finding.status is Status.CLOSE or doubt is None or not doubt.touches(name, ours):
         return finding
     if doubt.elements is None:
@@ -95,6 +108,15 @@ def _judge(difference: Difference, ours: Array, theirs: Array, leeway: Leeway | 
         return mismatch
     status, note = _explain(ours, theirs, leeway)
     return Finding(status, difference, note or mismatch.note)
+
+
+def _ties(ours: Array, leeway: Leeway) -> Array | None:
+    if is_float(ours.dtype) or not leeway.trace.inexact:
+        return None
+    interval = leeway.trace.replay(leeway.intervals)
+    if interval is None or interval.value.shape != ours.shape:
+        return None
+    return np.asarray(interval.high.astype(FLOAT64) - interval.low.astype(FLOAT64) == 1)
 
 
 def _shape_may_differ(ours: Array, theirs: Array, leeway: Leeway) -> bool:

@@ -3,7 +3,11 @@
 import re
 from collections.abc import Callable, Mapping
 
+import numpy as np
+
+from quantir.comparison.conventions import recast
 from quantir.comparison.differences import Difference, measure
+from quantir.comparison.integer_only import is_lowered
 from quantir.model import Model
 from quantir.runtime import primitives as p
 from quantir.runtime.errors import InputError
@@ -23,9 +27,11 @@ def quantization_errors(
 ) -> dict[str, Difference]:
     """By the name that each tensor has in `model`, whose graph before any pass is `written`."""
     uses, floats = Uses(written), original._whole_graph.tensors
+    lowered = is_lowered(model._whole_graph)
     matches: dict[str, tuple[str, Callable[[Array], Array]]] = {}
     for name, value in written.tensors.items():
-        if (maker := uses.producers.get(value)) is None or _is_yet_to_be_clamped(value, uses):
+        maker, present = uses.producers.get(value), name in model._whole_graph.tensors
+        if maker is None or not present or _is_yet_to_be_clamped(value, uses):
             continue
         candidates = [name, _QUANTIZER_SUFFIX.sub("", name)]
         if maker.primitive is p.QUANTIZE:
@@ -44,11 +50,14 @@ def quantization_errors(
     except InputError as error:
         raise InputError(f"in the float model: {error}") from error
     actual = model.run(inputs, list(matches))
-    return {
-        name: measure(twin, decode(actual[name]).astype(expected[twin].dtype), expected[twin])
-        for name, (twin, decode) in matches.items()
-        if actual[name].shape == expected[twin].shape
-    }
+    errors = {}
+    for name, (twin, decode) in matches.items():
+        # A lowered model has its codes in int8, and may have its channels last.
+        reals, like = expected[twin], np.zeros(expected[twin].shape, written.tensors[name].dtype)
+        if (codes := recast(actual[name], like, transposed=False)).shape == reals.shape:
+            decoded = recast(decode(codes).astype(reals.dtype), reals, transposed=lowered)
+            errors[name] = measure(twin, decoded, reals)
+    return errors
 
 
 def _after_dropped_clamp(value: Value, uses: Uses, kept: set[str]) -> str | None:

@@ -10,9 +10,12 @@ from dataclasses import replace
 import numpy as np
 import onnx
 
-from quantir.accumulators import every_tensor
+from quantir.accumulators import every_tensor, fixed_point_constants
 from quantir.comparison.baselines import Baseline, Dump
+from quantir.comparison.conventions import image_names
+from quantir.comparison.diagnosis import Diagnosis
 from quantir.comparison.doubts import Doubt, NodeData, in_order, is_unordered
+from quantir.comparison.faults import Context, diagnose, diagnose_constant
 from quantir.comparison.findings import Finding, Leeway, judge, worst
 from quantir.comparison.fused_groups import fused_groups
 from quantir.comparison.intervals import Intervals
@@ -40,7 +43,12 @@ class Forms:
         self.fused = TracedStepper(fused, tensors, inputs, engine)
         self._groups = fused_groups(written, fused)
         self._intervals = Intervals(self._groups.biases)
-        self._unshared: set[str] = set()  # tensors that only one side has
+        self._unshared: dict[str, str] = {}
+        """The tensors that only one side has, each with the one to ask the other side for."""
+        self.constants = set(fixed_point_constants(fused))
+        """The names of a lowered graph's multipliers, shifts and tables."""
+        self._images = image_names(written)
+        self._sums_agree: dict[str, bool] = {}  # by the first output of their node
         self._inner: dict[str, list[str]] = {}  # OUTPUT:accumulator and the like, by OUTPUT
         for name in tensors:
             if self._dump and name not in written.tensors and ":" in name:
@@ -88,7 +96,9 @@ class Forms:
             in_group = self.written.tensors.get(name) in self._groups.floats
             shared = self._is_shared(name, theirs)
             if not shared and (self._dump or not in_group):
-                self._unshared.add(name)
+                self._unshared[name] = (
+                    name if self._can_have(name) else self._missing_input(data.node)
+                )
                 if doubt is not None and doubt.touches(name, own):
                     for stepper in (self.written, self.fused):
                         stepper.leave_open(name, f"{self._lacking} '{name}', and {doubt.reason}")
@@ -96,6 +106,12 @@ class Forms:
                 array = for_written.get(name, own)
                 self.written.take_over(name, array, keep_history=in_group or not shared)
                 self.fused.take_over(name, for_fused.get(name, own), keep_history=in_group)
+
+    def _can_have(self, name: str) -> bool:
+        return True
+
+    def _missing_input(self, node: onnx.NodeProto) -> str:
+        return next(filter(None, map(self._unshared.get, names_read(node))), "")
 
     def _is_shared(self, name: str, theirs: dict[str, Array]) -> bool:
         return name in theirs or not self._dump
@@ -107,9 +123,8 @@ class Forms:
     def judge(
         self, data: NodeData, ours: dict[str, Array], theirs: dict[str, Array], doubt: Doubt | None
     ) -> list[Finding]:
-        missing = next((name for name in names_read(data.node) if name in self._unshared), None)
-        gap = "its subgraph" * any(subgraphs(data.node))
-        if missing:
+        gap, missing = "its subgraph" * any(subgraphs(data.node)), self._missing_input(data.node)
+        if not self._unshared.keys().isdisjoint(names_read(data.node)):
             gap = "a gap in the dump" if self._dump else "the tensors that the graph lacks"
         fused = {name: self.fused[name] for name in theirs if name in self.fused.tensors}
         ours = {name: ours[name] for name in theirs}
@@ -117,11 +132,42 @@ class Forms:
         findings = []
         for name, array in theirs.items():
             finding = self._judge_tensor(name, ours[name], fused.get(name), array, gap, doubt)
-            if finding and finding.status is Status.MISMATCH and missing:
+            wrong = finding and finding.status is Status.MISMATCH
+            if finding and wrong and missing and name not in self.constants:
                 note = f"{self._lacking} its input '{missing}', so the cause may lie earlier"
                 finding = replace(finding, note="; ".join(filter(None, (finding.note, note))))
             findings += [finding] if finding else []
+            if finding and ":accumulator" in name and name not in self.written.tensors:
+                node = name.rpartition(":")[0]
+                self._sums_agree[node] = not wrong and self._sums_agree.get(node, True)
+        # A wrong accumulator or multiplier is the cause of whatever else is wrong in its node.
+        inner = (x for x in findings if x.arrays and x.tensor not in self.written.tensors)
+        if cause := next(inner, None):
+            return [cause]
+        if theirs and theirs.keys() <= self.constants and data.node.output[0] in self.fused.tensors:
+            return [Finding(Status.UNCHECKED, None, "its constants agree, but it is not dumped")]
         return findings
+
+    def diagnose(self, finding: Finding) -> Diagnosis | None:
+        if finding.arrays is None:
+            return None
+        name = finding.tensor
+        if name in self.constants:
+            return diagnose_constant(*finding.arrays, name.rpartition(":")[2])
+        node = name if name in self.written.tensors else name.rpartition(":")[0]
+        group = self._groups.operators.get(node)
+        context = Context(
+            finding.trace,
+            finding.ties,
+            image=node in self._images,
+            channels_last=self._is_channels_last(name, finding.arrays[0]),
+            dumped=self._dump is not None,
+            accumulator_agrees=self._sums_agree.get(group.output if group else node),
+        )
+        return diagnose(*finding.arrays, context)
+
+    def _is_channels_last(self, name: str, expected: Array) -> bool:
+        return False
 
     def _leeway(self, name: str, gap: str) -> Leeway:
         return Leeway(self._source_of(name).trace(name), gap, self._intervals)
@@ -143,7 +189,9 @@ class Forms:
             findings = (judge(name, form, theirs, leeway, doubt) for form in forms)
             return min(findings, key=lambda finding: finding.severity)
         finding = judge(name, written, theirs, None if group else leeway, doubt)
-        if finding.status is Status.MISMATCH or fused is None or _same(fused, written):
+        if finding.arrays:  # it is onnxruntime's result that is expected
+            return replace(finding, arrays=finding.arrays[::-1])
+        if fused is None or _same(fused, written):
             return finding
         # Here it is our result that must be explained. A fixed formula may favour one side of ties.
         other = judge(name, theirs, fused, replace(leeway, even_ties=not group), doubt)

@@ -10,11 +10,12 @@ import onnx
 
 from quantir.accumulators import every_tensor
 from quantir.comparison.baselines import Baseline
-from quantir.comparison.conventions import is_transposed, recast
+from quantir.comparison.conventions import CHANNELS_LAST, is_transposed, moved_shape, recast
 from quantir.comparison.doubts import Doubt, NodeData, doubt_about_anyone
 from quantir.comparison.findings import Finding, Leeway, judge, worst
 from quantir.comparison.forms import Forms
 from quantir.comparison.fused_groups import fused_groups
+from quantir.comparison.integer_only import with_other_ties
 from quantir.comparison.intervals import Intervals
 from quantir.comparison.regions import inlined
 from quantir.comparison.results import Status
@@ -39,6 +40,7 @@ class _GraphForms(Forms):
         self._intervals = Intervals(usual.biases)  # a bias that some pass has changed is no excuse
         if self._dump:  # whose maker may have fused what the graph has not
             self._groups = usual
+        self._engine = engine
         self._outputs = set(graph.output_names)
         self._transposed = any(
             is_transposed(value.shape, written.tensors[name].shape)
@@ -105,6 +107,13 @@ class GraphAgainstDump(_GraphForms):
     def as_written(self, theirs: dict[str, Array]) -> dict[str, Array]:
         return {name: self._like(self.written, name, x) for name, x in theirs.items()}
 
+    def _is_channels_last(self, name: str, expected: Array) -> bool:
+        if not self._transposed or name in self._outputs or expected.ndim < 3:
+            return False
+        if name not in self.written.tensors:
+            return name.rpartition(":")[0] in self._images
+        return bool(expected.shape == moved_shape(self.written[name].shape, CHANNELS_LAST))
+
     def _judge_tensor(
         self,
         name: str,
@@ -116,20 +125,43 @@ class GraphAgainstDump(_GraphForms):
     ) -> Finding | None:
         golden, trace = written if fused is None else fused, self.fused.trace(name)
         finding = judge(name, golden, theirs, Leeway(trace, gap), doubt)
-        if finding.status is not Status.MISMATCH or not trace.inexact:
+        if finding.status is not Status.MISMATCH or golden.dtype != theirs.dtype:
             return finding
-        if name not in self.written.tensors or golden.dtype != theirs.dtype:
+        verdict = self._second_opinion(name, golden, theirs, gap, doubt)
+        if verdict and verdict.status is not Status.MISMATCH:
+            return replace(verdict, difference=finding.difference)
+        if name not in self.written.tensors:
             return finding
-        # A fused group hides the error of its float sums. Both may be correct runs of the model.
+        return replace(finding, trace=self.written.trace(name))  # which any rounding can follow
+
+    def _second_opinion(
+        self, name: str, golden: Array, theirs: Array, gap: str, doubt: Doubt | None
+    ) -> Finding | None:
+        """A fused group hides the error of its float sums. Both may be right runs of the model."""
+        if name not in self.written.tensors or not self.fused.trace(name).inexact:
+            return None
         leeway, model = self._leeway(name, gap), self.written[name]
         own, other = (self._like(self.written, name, x) for x in (golden, theirs))
-        verdicts = [
-            judge(name, model, own, replace(leeway, even_ties=False)),
-            judge(name, own, other, leeway, doubt),
-        ]
-        if (verdict := worst(verdicts)).status is Status.MISMATCH:
-            return finding
-        return replace(finding, status=verdict.status, note=verdict.note)
+        ours = judge(name, model, own, replace(leeway, even_ties=False))
+        return worst([ours, judge(name, own, other, leeway, doubt)])
+
+
+class LoweredAgainstDump(GraphAgainstDump):
+    """Integer-only arithmetic has one right answer."""
+
+    def _can_have(self, name: str) -> bool:
+        """No chip has the floats inside a QDQ group."""
+        return name in self.fused.tensors and self.fused.tensors[name].constant is None
+
+    def _second_opinion(
+        self, name: str, golden: Array, theirs: Array, gap: str, doubt: Doubt | None
+    ) -> Finding | None:
+        if (found := with_other_ties(self.fused.trace(name), self._engine)) is None:
+            return None
+        verdict = judge(name, found[0], theirs, Leeway(found[1], gap), doubt)
+        if verdict.status not in (Status.IDENTICAL, Status.CLOSE):
+            return verdict
+        return Finding(Status.CLOSE, note="floats were quantized with the other rule for ties")
 
 
 def _in_order_of(written: Graph, graph: Graph, tensors: Mapping[str, Value]) -> Graph:

@@ -40,7 +40,7 @@ _PRODUCTS = {p.CONV: p.CONV, p.MATMUL: p.MATMUL, p.CONV_INTEGER: p.CONV, p.MATMU
 _MONOTONIC = {
     *p.ELEMENTWISE,
     *(p.AVERAGE_POOL, p.CAST, p.DEQUANTIZE, p.QUANTIZE, p.QUANTIZED_ADD, p.QUANTIZED_MEAN),
-    *(p.QUANTIZED_AVERAGE_POOL, p.QUANTIZED_MUL, p.REQUANTIZE),
+    *(p.QUANTIZED_AVERAGE_POOL, p.QUANTIZED_MUL, p.QUANTIZE_AWAY, p.REQUANTIZE, p.RESCALE),
 }
 """In each operand, at least across a narrow interval. The extremes are then at the corners."""
 _PROBES = 2
@@ -140,7 +140,7 @@ def _intervals(op: Op, operands: list[Interval]) -> list[Interval]:
     elif op.primitive is p.ROUND_BLOCKS:
         results = [_round_blocks(operands[0], values[0], **op.attributes)]
     else:
-        if op.primitive is p.QUANTIZE and not has_fixed_formula(op):
+        if op.primitive in (p.QUANTIZE, p.QUANTIZE_AWAY) and not has_fixed_formula(op):
             operands[0] = operands[0].widened(_quantize_error(op, *arrays))
         results = _at_corners(op, operands, values)
     if is_inexact(op) and not is_weight(op):

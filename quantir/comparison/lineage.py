@@ -15,7 +15,8 @@ from quantir.comparison.float_error import is_inexact, stands_in_for_floats
 from quantir.runtime import primitives as p
 from quantir.runtime.ir.dtypes import Array
 from quantir.runtime.ir.graph import Graph, Op, Value
-from quantir.runtime.ir.types import shapes_conflict
+from quantir.runtime.ir.rewriting import rewrite
+from quantir.runtime.ir.types import TensorType, shapes_conflict
 from quantir.runtime.ir.uses import needed_ops
 
 T = TypeVar("T")
@@ -71,6 +72,25 @@ class Trace(NamedTuple):
         """Whether the tensor's type leaves room for this shape."""
         op = self.call.op
         return isinstance(op, Op) and not shapes_conflict(op.outputs[self.position].shape, shape)
+
+    def graph(self) -> tuple[Graph, list[Array]]:
+        """The history as a graph of fixed sizes, and its inputs."""
+        pending, calls = [self.call], set()
+        while pending:
+            if (call := pending.pop()) not in calls:
+                calls.add(call)
+                pending += (operand.call for operand in call.operands)
+        ops = tuple(c.op for c in sorted(calls, key=lambda c: c.serial) if isinstance(c.op, Op))
+        made = {value for op in ops for value in op.outputs}
+        starts = (call.op for call in calls if isinstance(call.op, tuple))
+        shared = {v: array for v, array in starts if v.constant is None and v not in made}
+        last = self.call.op
+        result = last.outputs[self.position] if isinstance(last, Op) else last[0]
+        inputs = [
+            Value(TensorType(x.dtype, x.shape), str(n)) for n, x in enumerate(shared.values())
+        ]
+        graph = Graph(tuple(shared), ops, (result,), ("result",))
+        return rewrite(graph, (), inputs=inputs), list(shared.values())
 
     def replay(self, analysis: Analysis[T]) -> T:
         pending, calls = [self.call], set()

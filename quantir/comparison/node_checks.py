@@ -8,17 +8,18 @@ from itertools import count
 
 import onnx
 
-from quantir.comparison.baselines import Baseline, NoBaselineError
+from quantir.comparison.baselines import Baseline, Dump, NoBaselineError
 from quantir.comparison.bodies import body_runs
 from quantir.comparison.cases import Case, CaseCutter, is_constant
 from quantir.comparison.differences import Difference
 from quantir.comparison.doubts import Doubt, NodeData, doubt_about_anyone
+from quantir.comparison.dump_storage import recognise
 from quantir.comparison.findings import Finding, worst
 from quantir.comparison.forms import Forms
 from quantir.comparison.free_run import FreeRun
-from quantir.comparison.graph_forms import GraphAgainstDump, GraphAgainstRuntime
+from quantir.comparison.graph_forms import GraphAgainstDump, GraphAgainstRuntime, LoweredAgainstDump
 from quantir.comparison.nans import NanOrigins
-from quantir.comparison.regions import check_regions
+from quantir.comparison.regions import check_regions, inlined
 from quantir.comparison.results import NodeComparison, Status
 from quantir.comparison.sources import Subject
 from quantir.importer.ordering import names_read, sorted_nodes
@@ -72,14 +73,18 @@ class NodeChecker:
         """By tensor name."""
         self.nans = NanOrigins()
         baseline = checking.baseline
-        if given is None:
-            if not baseline.takes_inputs and not checking.fuse_qdq:
+        if isinstance(baseline, Dump):
+            if given is None and not checking.fuse_qdq:
                 graph = optimize(written).graph  # a dump's maker may have fused all the same
+            golden = inlined(graph, functions=False)
+            baseline.storage = recognise(baseline.arrays, written, golden, inputs, engine)
+        if given is None:
             self.forms = Forms(written, graph, inputs, baseline, engine)
         elif baseline.takes_inputs:
             self.forms = GraphAgainstRuntime(written, given, inputs, baseline, engine)
         else:
-            self.forms = GraphAgainstDump(written, graph, inputs, baseline, engine)
+            kind = LoweredAgainstDump if subject.lowered else GraphAgainstDump
+            self.forms = kind(written, graph, inputs, baseline, engine)
         self._regions = check_regions(given, inputs, engine) if given else {}
         self._checking, self._subject = checking, subject
         self._written, self._cutter = self.forms.written, CaseCutter(subject.file)
@@ -105,9 +110,9 @@ class NodeChecker:
     def _without_node(self) -> Iterator[NodeComparison]:
         """What a user's graph has, and its model has not."""
         for name, finding in self._regions.items():
-            yield NodeComparison(
-                name, "Region", (name,), finding.status, finding.difference, finding.note
-            )
+            verdict = finding.status, finding.difference, finding.note
+            diagnosis = self.forms.diagnose(finding)
+            yield NodeComparison(name, "Region", (name,), *verdict, diagnosis=diagnosis)
         for name in self.model._whole_graph.output_names:
             if name not in self._subject.written.tensors and name not in self._regions:
                 note = "the ONNX model has no tensor of this name"
@@ -142,6 +147,7 @@ class NodeChecker:
             self._checking.save_case = None
         origin = inside.nan_origin or self.nans.first(names_read(node))
         self.nans.record(origin or f"node '{name}' ({node.op_type})", ours, theirs)
+        diagnosis = self.forms.diagnose(finding)
         self.forms.hand_on(data, theirs, doubt)
         result = NodeComparison(
             name=name,
@@ -151,12 +157,14 @@ class NodeChecker:
             difference=finding.difference,
             note="; ".join(filter(None, (finding.note, inside.remark))),
             drift=next(iter(drift), None),
+            diagnosis=diagnosis,
         )
         if self._subject.given is None:
             return [*inside.nodes.values(), result]
         # The model's subgraphs, and the nodes that the graph has done away with, say nothing of it.
-        kept = not self.forms.fused.tensors.keys().isdisjoint(self.forms.made_by(node))
-        return [result] if kept or regions or faults else []
+        kept = not self.forms.fused.tensors.keys().isdisjoint(outputs)
+        dumped = theirs and not baseline.takes_inputs  # its sums, or its constants
+        return [result] if kept or dumped or regions or faults else []
 
     def _descend(self, data: NodeData, name: str) -> _Inside:
         inside, runs = _Inside(), body_runs(data)

@@ -6,7 +6,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from importlib.resources import files
 from string import Template
 
-from quantir.comparison.differences import Difference
+from quantir.comparison.diagnosis import Heatmap
+from quantir.comparison.differences import Difference, format_share
 from quantir.comparison.results import Comparison, NodeComparison, Status
 from quantir.comparison.saturation import REMEDY, Saturation
 from quantir.runtime.ir.printer import printable
@@ -16,6 +17,7 @@ _SERIES = {
     "drift": "drift",
     "quantization_error": "against the float model",
 }
+_DIAGNOSES = 10
 _WIDTH, _HEIGHT, _LEFT, _TOP, _BOTTOM = 1100, 330, 70, 12, 285
 _LEAST, _MOST = -9, 1  # the plot's range, in powers of ten
 
@@ -33,7 +35,10 @@ def render_page(result: Comparison, title: str) -> str:
         legend="".join(f'<span class="{key}">&#9679; {_SERIES[key]}</span>' for key in series),
         plot="".join(_plot(result.nodes, series)),
         outputs=_outputs("drift end to end", result.outputs),
-        saturation=_saturation(result.saturation),
+        diagnoses="".join(_diagnoses(result.nodes)),
+        saturation=""
+        if result.dumped
+        else f"<h2>16-bit saturation</h2>{_saturation(result.saturation)}",
         headings="".join(f"<th><button>{heading}</button></th>" for heading in headings),
         rows="\n".join(_row(number, node, series) for number, node in ranked),
     )
@@ -51,7 +56,8 @@ def _rank(node: NodeComparison) -> tuple[float, ...]:
 
 
 def _row(number: int, node: NodeComparison, series: Sequence[str]) -> str:
-    note = f"<small>{_text(node.note)}</small>" if node.note else ""
+    remarks = node.note, node.diagnosis and f"{node.diagnosis.kind}: {node.diagnosis.text}"
+    note = "".join(f"<small>{_text(remark)}</small>" for remark in remarks if remark)
     cells = [
         f'<td data-key="{number}">{number}</td>',
         f'<td class="name">{_text(node.name)}{note}</td>',
@@ -62,6 +68,39 @@ def _row(number: int, node: NodeComparison, series: Sequence[str]) -> str:
         key = min(error.relative, 1e300) if error else -1
         cells.append(f'<td data-key="{key}">{_text(error or "")}</td>')
     return f'<tr id="node{number}" class="{node.status}">{"".join(cells)}</tr>'
+
+
+def _diagnoses(nodes: Sequence[NodeComparison]) -> Iterator[str]:
+    """The first is open, and the next few are folded away."""
+    found = [(node, node.diagnosis) for node in nodes if node.diagnosis][:_DIAGNOSES]
+    yield "<h2>Diagnosis</h2>" * bool(found)
+    for place, (node, diagnosis) in enumerate(found):
+        yield f"<details{' open' * (place == 0)}><summary><strong>{diagnosis.kind}</strong> in"
+        yield f" {_text(node.name)}: {_text(node.difference)}</summary>"
+        yield f'<p>{_text(diagnosis.text)}</p><div class="where">'
+        yield from map(_heatmap, diagnosis.heatmaps)
+        if examples := [(list(x.index), x.expected, x.found) for x in diagnosis.examples]:
+            yield _table(("element", "expected", "found"), examples)
+        yield "</div></details>"
+
+
+def _heatmap(heatmap: Heatmap) -> str:
+    """Even one wrong element colours its cell, and the worst cell has the full colour."""
+    rows, most = heatmap.shares, max(map(max, heatmap.shares))
+    cells = "".join(
+        f'<rect x="{x}" y="{y}" width="1" height="1" opacity="{0.3 + 0.7 * share / most:.2f}"/>'
+        for y, row in enumerate(rows)
+        for x, share in enumerate(row)
+        if share
+    )
+    ways = zip(heatmap.axes, heatmap.sizes, ("down", "across")[-len(heatmap.axes) :], strict=True)
+    axes = ", ".join(f"axis {axis} {way} (0 to {size - 1})" for axis, size, way in ways)
+    return (
+        f'<figure class="{"plane" if heatmap.axes[1:] else "strip"}"><svg role="img"'
+        f' aria-label="Wrong elements" viewBox="0 0 {len(rows[0])} {len(rows)}"'
+        f' preserveAspectRatio="none">{cells}</svg>'
+        f"<figcaption>{axes}<br>strongest colour: {format_share(most)} wrong</figcaption></figure>"
+    )
 
 
 def _table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> str:

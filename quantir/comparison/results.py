@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass, field
 from enum import StrEnum
 from typing import Any
 
+from quantir.comparison.diagnosis import Diagnosis
 from quantir.comparison.differences import Difference
 from quantir.comparison.saturation import Saturation
 
@@ -35,6 +36,8 @@ class NodeComparison:
     """With each side on its own results. None where a fused kernel never makes the tensor."""
     quantization_error: Difference | None = None
     """Against the float original, in real values."""
+    diagnosis: Diagnosis | None = None
+    """For a mismatch: what kind of fault it looks like."""
 
 
 @dataclass(frozen=True)
@@ -49,6 +52,8 @@ class Comparison:
     notes: tuple[str, ...] = ()
     nan_origin: str = ""
     """If an output holds NaN on both sides: the node or the input at which that began."""
+    dumped: bool = False
+    """Whether the baseline is a dump. Then `saturation` is not examined, and stays empty."""
 
     @property
     def ok(self) -> bool:
@@ -93,7 +98,7 @@ class Comparison:
 
 
 def _plain(fields: list[tuple[str, Any]]) -> dict[str, Any]:
-    data = dict(fields)
+    data = {key: value for key, value in fields if key != "heatmaps"}
     if "differing" in data:
         data["snr_db"] = Difference(**data).snr_db
     return {

@@ -4,11 +4,13 @@ from dataclasses import dataclass, replace
 
 import onnx.inliner
 
+from quantir.comparison.integer_only import is_lowered, notes_on
 from quantir.exporter.export import export
 from quantir.importer.input_shapes import Shapes
 from quantir.importer.loading import ModelFile, Source, read_model
 from quantir.importer.pipeline import import_as_written
 from quantir.importer.snapshot import Snapshot
+from quantir.lowering.lower import lower_quietly
 from quantir.runtime.errors import QuantirError
 from quantir.runtime.ir.graph import Graph
 
@@ -25,10 +27,20 @@ class Subject:
     """The file's graph before any pass."""
     given: Graph | None = None
     """The graph that the verdict is about, if that is not the model itself."""
-    note: str = ""
+    notes: tuple[str, ...] = ()
+    lowered: bool = False
+    """Whether `given` is, so that its codes are the only right ones."""
 
 
-def subject_of(source: Source | ModelFile | Graph, dumped: bool) -> Subject:
+def subject_of(source: Source | ModelFile | Graph, dumped: bool, rounding: str | None) -> Subject:
+    subject = _as_given(source, dumped)
+    if rounding is None:
+        return replace(subject, lowered=isinstance(source, Graph) and is_lowered(source))
+    graph = lower_quietly(subject.given or subject.written, rounding)
+    return replace(subject, given=graph, notes=tuple(notes_on(graph, rounding)), lowered=True)
+
+
+def _as_given(source: Source | ModelFile | Graph, dumped: bool) -> Subject:
     if not isinstance(source, Graph):
         return _imported(read_model(source))
     graph = import_as_written(source)
@@ -42,7 +54,7 @@ def subject_of(source: Source | ModelFile | Graph, dumped: bool) -> Subject:
         file = read_model(export(graph, form="integer", fuse_qdq=False))
     except QuantirError as error:
         raise type(error)(f"a graph of no ONNX model is compared by its export: {error}") from error
-    return replace(_imported(file), given=graph, note="" if dumped else _EXPORTED)
+    return replace(_imported(file), given=graph, notes=() if dumped else (_EXPORTED,))
 
 
 def _inputs(graph: Graph) -> dict[str, object]:

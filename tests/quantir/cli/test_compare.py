@@ -7,6 +7,7 @@ import numpy as np
 import onnx
 import pytest
 
+import quantir
 from quantir.array_files import read_arrays, write_arrays
 from quantir.cli.main import main
 from tests.support import digits
@@ -66,6 +67,42 @@ def test_a_mismatch_exits_1_and_is_saved_as_a_case(capsys):
     assert main(["compare", "case/model.onnx", data, "--against", data]) == 1
     assert main(command) == 2
     assert "the folder is not empty" in capsys.readouterr().err
+
+
+def test_against_a_dump_the_verdict_and_its_diagnosis_come_first(capsys):
+    spoiled_dump(digits.MODEL)
+    capsys.readouterr()
+    command = ["compare", digits.MODEL, "--against", "dump.npz"]
+    assert main([*command, "--html", "p.html"]) == 1
+    printed, page = " ".join(capsys.readouterr().out.split()), Page("p.html")
+    assert printed.startswith("The first node that differs")
+    assert "saturat" not in printed + page.text
+    assert main([*command, "--json"]) == 1
+    nodes = json.loads(capsys.readouterr().out)["nodes"]
+    diagnosis = next(node["diagnosis"] for node in nodes if node["status"] == "mismatch")
+    assert diagnosis["accumulator_agrees"] is True
+    assert f"Diagnosis: {diagnosis['kind']}: {diagnosis['text']}" in printed
+    assert diagnosis["text"] in page.text
+    assert {"figure", "rect"} <= set(page.tags)
+
+
+def test_a_chips_dump_passes_with_its_own_rounding_only(capsys):
+    lowered = quantir.lower(digits.MODEL, rounding="single", layout="nhwc")
+    write_arrays("chip.npz", quantir.load(lowered).dump(digits.samples()))
+    command = ["compare", digits.MODEL, "--against", "chip.npz", "--rounding"]
+    assert main([*command, "single"]) == 0
+    assert main([*command, "double", "--save-case", "case"]) == 1
+    assert "would match with single rounding" in " ".join(capsys.readouterr().out.split())
+    case = [
+        "compare",
+        "case/model.onnx",
+        "case/test_data_set_0",
+        "--against",
+        "case/test_data_set_0",
+    ]
+    assert [main([*case, "--rounding", rounding]) for rounding in ("single", "double")] == [0, 1]
+    assert main(["compare", digits.MODEL, "x.npz", "--rounding", "double"]) == 2
+    assert "--against" in capsys.readouterr().err
 
 
 def test_names_stay_text_in_the_page_and_the_terminal(capsys):

@@ -1,0 +1,146 @@
+"""Recognises a dump that is stored in another layout or signedness throughout.
+
+A single tensor that departs from the rest is a fault, so the tensors vote.
+"""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from quantir.accumulators import every_tensor, fixed_point_constants
+from quantir.comparison.conventions import (
+    CHANNELS_FIRST,
+    CHANNELS_LAST,
+    Move,
+    distance,
+    image_names,
+    moved_shape,
+    shifted,
+)
+from quantir.comparison.stepping import Stepper
+from quantir.runtime.engine import Engine
+from quantir.runtime.errors import InputError
+from quantir.runtime.ir.dtypes import EIGHT_BIT, INT8, UINT8, Array, DType, is_integer
+from quantir.runtime.ir.graph import Graph
+
+
+@dataclass(frozen=True)
+class Storage:
+    """How a dump differs from the graph that it is compared with."""
+
+    move: Move | None = None
+    shifts: frozenset[DType] = frozenset()
+    """The graph's types of codes that the dump has in the other signedness."""
+    images: set[str] = field(default_factory=set)
+    """The tensors that must follow the layout. A compiler may leave any other as it was."""
+    computed: set[str] = field(default_factory=set)
+    """Those that must follow the signedness: all but the inputs, the outputs and the weights."""
+    constants: set[str] = field(default_factory=set)
+    """Multipliers and the like, which are lists whatever the layout."""
+
+    def read(self, name: str, array: Array, ours: Array) -> Array:
+        """A dumped tensor, stored as ours is."""
+        if ours.dtype in self.shifts and (codes := shifted(array, ours.dtype)) is not None:
+            array = codes if name in self.computed or _is_shifted(array, ours) else array
+        if name in self.constants:
+            return _as_list(array, ours)
+        if self.move is None or ours.ndim < 3:
+            return array
+        plain, moved = _undone(array, ours, None), _undone(array, ours, self.move)
+        must = name in self.images and ours.size > max(ours.shape[1], ours[:, :1].size)
+        if moved is None:
+            return np.moveaxis(array, *self.move[::-1]) if must and plain is not None else array
+        if plain is None or must or distance(moved, ours) < distance(plain, ours):
+            return moved
+        return plain
+
+    def notes(self) -> Iterator[str]:
+        if self.move:
+            end = "last" if self.move == CHANNELS_LAST else "first"
+            yield f"The dump has its channels {end}, and was compared as such."
+        for ours, theirs, offset in ((UINT8, INT8, "minus"), (INT8, UINT8, "plus")):
+            if ours in self.shifts:
+                yield (
+                    f"The dump has {theirs} codes for {ours} ones, each {offset} 128,"
+                    " and was compared as such."
+                )
+
+
+def recognise(
+    dump: Mapping[str, Array],
+    written: Graph,
+    graph: Graph,
+    inputs: Mapping[str, Array],
+    engine: Engine,
+) -> Storage:
+    """Flat buffers and wide types show neither layout nor sign, so the graph's own run is asked."""
+    variable = set(graph.inputs)
+    for op in graph.ops:
+        variable.update(() if variable.isdisjoint(op.inputs) else op.outputs)
+    tensors = {n: v for n, v in every_tensor(graph, dump).items() if n in dump and v in variable}
+    computed = tensors.keys() - inputs.keys() - set(graph.output_names)
+    convolved = image_names(written)
+    images = {n for n in computed if n in convolved or n.rpartition(":")[0] in convolved}
+    layouts, of_images, signs = Counter[Move | None](), Counter[Move | None](), Counter[DType]()
+    plan = engine.compile(replace(graph, outputs=(*tensors.values(),), output_names=(*tensors,)))
+    planned = dict(zip(tensors, plan.graph.outputs, strict=True))
+    stepper = Stepper(plan.steps, planned, {v: inputs[v.name] for v in plan.graph.inputs})
+    with suppress(InputError):  # which the comparison itself will meet
+        for name in tensors:
+            ours, array = stepper[name], dump[name]
+            stepper.release(name)
+            if (codes := shifted(array, ours.dtype)) is not None and _is_shifted(array, ours):
+                array = codes
+                signs[ours.dtype] += 1
+            elif ours.dtype in EIGHT_BIT and name in computed:
+                signs[ours.dtype] -= 1
+            layouts.update(votes := list(_likely_layouts(array, ours)))
+            of_images.update(votes if name in images else ())
+    move = max((CHANNELS_LAST, CHANNELS_FIRST), key=layouts.__getitem__)
+    agreed = layouts[move] > layouts[None] or (of_images[move] > 1 and not of_images[None])
+    constants = set(fixed_point_constants(graph))
+    return Storage(move if agreed else None, frozenset(+signs), images, computed, constants)
+
+
+def _as_list(array: Array, ours: Array) -> Array:
+    """One number for a whole tensor may be given once, or again for each channel."""
+    if array.size == ours.size:
+        return array.reshape(ours.shape)
+    if 1 in (array.size, ours.size) and np.unique(array).size == 1:
+        return np.full(ours.shape, array.flat[0])
+    return array
+
+
+def _is_shifted(array: Array, ours: Array) -> bool:
+    """Whether its mean is nearer to ours in the other signedness."""
+    if not (array.size and ours.size and is_integer(array.dtype)):
+        return array.dtype in EIGHT_BIT
+    gap = float(array.mean()) - float(ours.mean())
+    return gap < -64 if ours.dtype == UINT8 else gap > 64
+
+
+def _undone(array: Array, ours: Array, move: Move | None) -> Array | None:
+    """The array in our layout, if it can have been stored with its channels so moved."""
+    shape = ours.shape if move is None else moved_shape(ours.shape, move)
+    if array.shape not in (shape, (ours.size,)):
+        return None
+    whole = array.reshape(shape)
+    return whole if move is None else np.moveaxis(whole, *move[::-1])
+
+
+def _likely_layouts(array: Array, ours: Array) -> Iterable[Move | None]:
+    """Those that fit by shape, and by value far better than some other. None stands for ours."""
+    if ours.ndim < 3:
+        return ()
+    forms = {move: _undone(array, ours, move) for move in (None, CHANNELS_LAST, CHANNELS_FIRST)}
+    fitting = {move: form for move, form in forms.items() if form is not None}
+    if None not in fitting or len(fitting) == 1:
+        return list(fitting)
+    plain = distance(fitting.pop(None), ours)
+    gaps = {move: distance(form, ours) for move, form in fitting.items()}
+    if 2 * plain < max(gaps.values()) and plain <= min(gaps.values()):
+        return [None]
+    return [move for move, gap in gaps.items() if 2 * gap < plain]
