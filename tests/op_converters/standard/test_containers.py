@@ -25,6 +25,12 @@ def has_containers(model):
     return any(kind_of(v.dtype) for op in quantir.from_onnx(model).walk() for v in op.outputs)
 
 
+@pytest.mark.covers("SequenceAt", oracle="onnxruntime")
+@pytest.mark.covers("SequenceConstruct", oracle="onnxruntime")
+@pytest.mark.covers("SequenceErase", oracle="onnxruntime")
+@pytest.mark.covers("SequenceInsert", oracle="onnxruntime")
+@pytest.mark.covers("SequenceLength", oracle="onnxruntime")
+@pytest.mark.covers("ConcatFromSequence", oracle="onnxruntime")
 @pytest.mark.parametrize("known", [False, True])
 @pytest.mark.parametrize("seed", range(15))
 def test_random_edits_of_sequences_that_share_their_past(seed, known):
@@ -55,6 +61,7 @@ def test_random_edits_of_sequences_that_share_their_past(seed, known):
     assert has_containers(model) != known
 
 
+@pytest.mark.covers("SplitToSequence", oracle="onnxruntime")
 @pytest.mark.parametrize("symbolic", [False, True])
 @pytest.mark.parametrize("fed", [False, True])
 @pytest.mark.parametrize(
@@ -92,6 +99,7 @@ def test_a_qdq_group_is_fused_across_an_erased_sequence():
     assert p.MATMUL_INTEGER in {op.primitive for op in quantir.from_onnx(model).ops}
 
 
+@pytest.mark.covers("SequenceEmpty", oracle="onnxruntime")
 def test_a_loop_appends_and_the_result_has_a_rank():
     assert_like_onnxruntime(APPENDING, n=4, x=normal(3, 2))
     checked_export(APPENDING)
@@ -153,6 +161,9 @@ def test_branches_give_sequences_of_different_lengths_and_ranks(condition):
     assert_like_onnxruntime(model, c=condition, x=normal(2), z=normal(2, 2))
 
 
+@pytest.mark.covers("Optional", oracle="onnxruntime")
+@pytest.mark.covers("OptionalGetElement", oracle="onnxruntime")
+@pytest.mark.covers("OptionalHasElement", oracle="onnxruntime")
 @pytest.mark.parametrize("n", range(4))
 def test_an_optional_state_starts_empty(n):
     x, model = normal(2, 3), RECURRENT
@@ -177,6 +188,7 @@ MAPPED = """g (float[%s, 2] x, seq(int64[?]) given, float[2] w) => (seq(float) a
 }"""
 
 
+@pytest.mark.covers("SequenceMap", oracle="onnxruntime")
 @pytest.mark.parametrize("count", [1, 3])
 def test_sequence_map(count):
     model, given = parse(MAPPED % "N"), [np.arange(n) for n in range(count)]
