@@ -1,6 +1,6 @@
 """Initializers that are inputs too, and so only stand in until the caller feeds them."""
 
-from collections.abc import Collection
+from collections.abc import Container
 from dataclasses import dataclass, replace
 
 import onnx
@@ -27,6 +27,8 @@ class Defaults:
     @staticmethod
     def of(file: ModelFile, graph: Graph, shapes: Shapes | None) -> "Defaults | None":
         """`graph` was imported from `file`. None if no initializer can be fed."""
+        if not overridable_names(file):
+            return None
         proto = file.proto.graph
         stored = {tensor.name: graph.tensors[tensor.name] for tensor in proto.initializer}
         types = {
@@ -34,8 +36,6 @@ class Defaults:
             for info in proto.input
             if info.name in stored
         }
-        if not types:
-            return None
         light = onnx.ModelProto(opset_import=file.proto.opset_import)
         light.functions.extend(file.proto.functions)
         for name in _KEPT_FIELDS:
@@ -50,10 +50,19 @@ class Defaults:
                 copy.raw_data = reader.stored_bytes(tensor).tobytes()
         return Defaults(types, ModelFile(light, file.path, (), constants), shapes and dict(shapes))
 
-    def file_without(self, names: Collection[str]) -> ModelFile:
-        proto = onnx.ModelProto()
-        proto.CopyFrom(self.file.proto)
-        del proto.graph.initializer[:]
-        stored = self.file.proto.graph.initializer
-        proto.graph.initializer.extend(tensor for tensor in stored if tensor.name not in names)
-        return replace(self.file, proto=proto)
+
+def overridable_names(file: ModelFile) -> list[str]:
+    stored = {tensor.name for tensor in file.proto.graph.initializer}
+    return [info.name for info in file.proto.graph.input if info.name in stored]
+
+
+def with_fed_initializers(file: ModelFile, fed: Container[str]) -> ModelFile:
+    """The model in which those that are `fed` are plain inputs."""
+    if not (names := {name for name in overridable_names(file) if name in fed}):
+        return file
+    proto = onnx.ModelProto()
+    proto.CopyFrom(file.proto)
+    for index in reversed(range(len(proto.graph.initializer))):
+        if proto.graph.initializer[index].name in names:
+            del proto.graph.initializer[index]
+    return replace(file, proto=proto)

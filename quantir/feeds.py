@@ -31,7 +31,7 @@ def checked_inputs(graph: Graph, inputs: Mapping[str, Any]) -> list[Array]:
             array = array.view()  # the short way, since a decoder has dozens of inputs per token
             array.setflags(write=False)
         elif kind_of(dtype):
-            array = _container(array, value.type, f"input '{value.name}'")
+            array = as_container(array, value.type, f"input '{value.name}'")
         else:
             array = as_type(array, dtype, f"input '{value.name}'")
         if shapes_conflict(shape, array.shape):
@@ -42,7 +42,7 @@ def checked_inputs(graph: Graph, inputs: Mapping[str, Any]) -> list[Array]:
     return arrays
 
 
-def _container(given: object, expected: TensorType, what: str) -> Array:
+def as_container(given: object, expected: TensorType, what: str) -> Array:
     """A sequence is given as a list, and an optional as its element or None."""
     if kind_of(expected.dtype) is Kind.OPTIONAL:
         named = {} if given is None else {what: given}
@@ -51,7 +51,7 @@ def _container(given: object, expected: TensorType, what: str) -> Array:
     else:
         raise InputError(f"{what} must be a list of arrays, not {type(given).__name__}")
     element = element_of(expected)
-    convert = _container if kind_of(element.dtype) else _tensor
+    convert = as_container if kind_of(element.dtype) else _tensor
     arrays = (convert(each, element, name) for name, each in named.items())
     return boxed(Elements.of(arrays), expected.dtype)
 

@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 from quantir.accumulators import every_tensor
 from quantir.array_files import flattened
 from quantir.feeds import checked_inputs, handed_back
-from quantir.importer.defaults import Defaults
+from quantir.importer.defaults import Defaults, with_fed_initializers
 from quantir.importer.input_shapes import Shapes
 from quantir.importer.loading import ModelFile, Source, read_model
 from quantir.importer.passes.dead_code import remove_dead_code
@@ -159,7 +159,7 @@ class _Reimport:
     fuse_qdq: bool
 
     def model(self, engine: Engine, fed: frozenset[str]) -> Model:
-        file = self.defaults.file_without(fed)
+        file = with_fed_initializers(self.defaults.file, fed)
         graph = import_whole(file, self.fuse_qdq, engine.limits, self.defaults.shapes)
         return Model(graph, engine)
 

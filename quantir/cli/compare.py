@@ -17,6 +17,7 @@ from quantir.comparison.page import render_page
 from quantir.comparison.results import Comparison, NodeComparison, Status
 from quantir.comparison.saturation import REMEDY, Saturation
 from quantir.files import atomic_write
+from quantir.importer.defaults import overridable_names
 from quantir.importer.loading import read_model
 from quantir.importer.pipeline import import_as_written
 from quantir.runtime.errors import QuantirError
@@ -61,7 +62,8 @@ def execute(arguments: argparse.Namespace) -> int:
             against = read_arrays(arguments.against, outputs, role="output")
         dump = against or {}
         dumped = {v.name: as_declared(dump[v.name], v) for v in graph.inputs if v.name in dump}
-        inputs = gather_inputs(arguments, graph, fallback=dumped)
+        stored = {name: graph.tensors[name].dtype for name in overridable_names(file)}
+        inputs = gather_inputs(arguments, graph, dumped, stored)
     result = compare(
         file,
         inputs,

@@ -1,17 +1,16 @@
 """The ways in which `run` and `compare` are given a model's inputs and told how to run it."""
 
 import argparse
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 from quantir.array_files import read_array, read_arrays
 from quantir.cli.options import add_dim_argument, add_fusion_argument
-from quantir.model import TensorInfo
 from quantir.random_inputs import random_inputs
 from quantir.runtime.engine import KERNEL_CHOICES
 from quantir.runtime.errors import InputError
 from quantir.runtime.ir.containers import Kind, kind_of
-from quantir.runtime.ir.dtypes import Array
+from quantir.runtime.ir.dtypes import Array, DType
 from quantir.runtime.ir.graph import Graph
 
 
@@ -46,7 +45,7 @@ def gather_inputs(
     arguments: argparse.Namespace,
     graph: Graph,
     fallback: Mapping[str, Array] | None = None,
-    overridable: Sequence[TensorInfo] = (),
+    overridable: Mapping[str, DType] | None = None,
 ) -> dict[str, Any]:
     """INPUTS, overridden by each --input, and completed by --random or else from `fallback`."""
     if not arguments.random and (arguments.dim or arguments.seed is not None):
@@ -54,7 +53,7 @@ def gather_inputs(
     if (arguments.seed or 0) < 0:
         raise InputError(f"the seed must not be negative, but is {arguments.seed}")
     dtypes = {value.name: value.dtype for value in graph.inputs}
-    stored = {info.name: info.dtype for info in overridable}
+    stored = dict(overridable or {})
     arrays = {} if arguments.inputs is None else read_arrays(arguments.inputs, dtypes, also=stored)
     accepted = dtypes | stored
     for text in arguments.input:

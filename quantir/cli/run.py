@@ -60,7 +60,8 @@ def execute(arguments: argparse.Namespace) -> int:
             model, said = loaded(graph), remarks(graph)
         else:
             model, said = loaded(arguments.model), ""
-            inputs = gather_inputs(arguments, model.graph, None, model.overridable_initializers)
+            stored = {info.name: info.dtype for info in model.overridable_initializers}
+            inputs = gather_inputs(arguments, model.graph, overridable=stored)
     outputs = model.run(inputs)
     if arguments.output is not None:
         write_arrays(arguments.output, outputs)

@@ -10,11 +10,13 @@ from numpy.typing import ArrayLike
 from onnx import TensorProto, helper, numpy_helper
 
 from quantir.comparison.cases import Case
+from quantir.comparison.containers import as_fed
 from quantir.comparison.doubts import Doubt, NodeData, doubt_about_onnxruntime
 from quantir.comparison.dump_storage import Storage
 from quantir.comparison.exact_runtime import exact_session, import_onnxruntime
-from quantir.feeds import as_type
+from quantir.feeds import as_container, as_type
 from quantir.runtime.errors import InputError
+from quantir.runtime.ir.containers import any_of, kind_of
 from quantir.runtime.ir.dtypes import Array, DType, is_float
 from quantir.runtime.ir.graph import Graph
 
@@ -49,7 +51,7 @@ class ExactRuntime:
         case = cut()
         graph = case.model.graph
         # onnxruntime's Python interface takes and gives only numpy's own types.
-        feeds = {name: x for name, x in case.inputs.items() if not _is_narrow(x.dtype)}
+        feeds = {name: as_fed(x) for name, x in case.inputs.items() if not _is_narrow(x.dtype)}
         for info in [info for info in graph.input if info.name not in feeds]:
             graph.initializer.append(numpy_helper.from_array(case.inputs[info.name], info.name))
             graph.input.remove(info)
@@ -66,7 +68,9 @@ class ExactRuntime:
             reason = _NOISE.sub("", " ".join(str(error).split()))
             raise NoBaselineError(f"onnxruntime cannot run it: {reason[:300]}") from error
         return {
-            name: array.astype(narrow.get(name, array.dtype), copy=False)
+            name: as_container(array, any_of(ours[name].dtype), name)
+            if name in ours and kind_of(ours[name].dtype)
+            else array.astype(narrow.get(name, array.dtype), copy=False)
             for name, array in zip(names, arrays, strict=True)
         }
 

@@ -7,16 +7,18 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import onnx
-from google.protobuf.message import EncodeError
+from google.protobuf.message import EncodeError, Message
 from onnx import TensorProto, helper, numpy_helper
 
+from quantir.comparison.containers import as_proto, type_of
 from quantir.files import atomic_write
 from quantir.importer.loading import ModelFile
 from quantir.importer.operators import Operator, read_opsets
 from quantir.importer.ordering import names_read, subgraphs
 from quantir.importer.tensors import TensorReader
 from quantir.runtime.errors import InputError
-from quantir.runtime.ir.dtypes import Array, to_onnx
+from quantir.runtime.ir.containers import layers, type_proto, without_sizes
+from quantir.runtime.ir.dtypes import Array
 
 _SETTLED_OPSET = 21  # onnxruntime trails the standard, so a case asks for no more than it needs
 
@@ -33,10 +35,10 @@ class Case:
         del model.graph.output[:]
         model.graph.output.extend(_declared(name, array) for name, array in outputs.items())
         data = Path(folder, "test_data_set_0")
-        files: dict[Path, onnx.ModelProto | TensorProto] = {Path(folder, "model.onnx"): model}
+        files: dict[Path, Message] = {Path(folder, "model.onnx"): model}
         for role, arrays in (("input", self.inputs), ("output", outputs)):
             for number, (name, array) in enumerate(arrays.items()):
-                files[data / f"{role}_{number}.pb"] = numpy_helper.from_array(array, name)
+                files[data / f"{role}_{number}.pb"] = as_proto(name, array)
         try:
             # The folder's model.onnx could be the very model that is being compared.
             if os.path.isdir(folder) and os.listdir(folder):
@@ -101,9 +103,13 @@ class CaseCutter:
         model.opset_import.extend(self._proto.opset_import)
         model.functions.extend(self._proto.functions)
         graph, stored = model.graph, {tensor.name for tensor in body.initializer}
-        names = [info.name for info in body.input if info.name not in stored]
-        inputs = dict(zip(names, arguments, strict=True))
-        graph.input.extend(_declared(name, array) for name, array in inputs.items())
+        formal = [info for info in body.input if info.name not in stored]
+        inputs = {info.name: array for info, array in zip(formal, arguments, strict=True)}
+        for info, array in zip(formal, arguments, strict=True):
+            own = _declared(info.name, array)
+            # An empty container does not show the rank of its tensors, which the body may declare.
+            alike = info.type.WhichOneof("value") == own.type.WhichOneof("value")
+            graph.input.append(info if alike and layers(type_of(array))[1].shape is None else own)
         outer = names_read(helper.make_node("If", [], [], body=body))
         inputs |= self._provide(graph, outer, arrays, fixed, sized=True)
         graph.initializer.extend(body.initializer)
@@ -147,5 +153,5 @@ def stored_tensors(graph: onnx.GraphProto) -> Iterator[TensorProto]:
 
 
 def _declared(name: str, array: Array, sized: bool = True) -> onnx.ValueInfoProto:
-    shape = array.shape if sized else [None] * array.ndim
-    return helper.make_tensor_value_info(name, to_onnx(array.dtype), shape)
+    known = type_of(array)
+    return helper.make_value_info(name, type_proto(known if sized else without_sizes(known)))

@@ -8,6 +8,7 @@ from numpy.typing import ArrayLike
 from threadpoolctl import threadpool_limits
 
 from quantir.comparison.baselines import Dump, ExactRuntime
+from quantir.comparison.containers import dumped_containers
 from quantir.comparison.conventions import recast
 from quantir.comparison.differences import Difference, measure
 from quantir.comparison.float_original import quantization_errors
@@ -16,7 +17,8 @@ from quantir.comparison.results import Comparison, Status
 from quantir.comparison.saturation import Saturation, diagnose
 from quantir.comparison.sources import subject_of
 from quantir.feeds import checked_inputs
-from quantir.importer.loading import ModelFile, Source
+from quantir.importer.defaults import with_fed_initializers
+from quantir.importer.loading import ModelFile, Source, read_model
 from quantir.importer.passes.dead_code import remove_dead_code
 from quantir.importer.pipeline import optimize
 from quantir.model import load
@@ -29,7 +31,7 @@ from quantir.runtime.limits import Limits, enforcing
 
 def compare(
     source: Source | ModelFile | Graph,
-    inputs: Mapping[str, ArrayLike],
+    inputs: Mapping[str, ArrayLike | None],
     *,
     against: Mapping[str, ArrayLike] | None = None,
     rounding: str | None = None,
@@ -56,10 +58,15 @@ def compare(
         )
     engine = Engine(kernels, threads, limits)
     with enforcing(engine.limits), threadpool_limits(threads, "blas"):
+        if not isinstance(source, Graph) and isinstance(inputs, Mapping):
+            source = with_fed_initializers(read_model(source), inputs)
         subject = subject_of(source, against is not None, rounding)
         written, graph = subject.written, subject.given or subject.written
         names = [value.name for value in graph.inputs]
         arrays = dict(zip(names, checked_inputs(graph, inputs), strict=True))
+        left_out = dumped_containers(against, written) if isinstance(against, Mapping) else set()
+        if against and left_out:
+            against = {name: x for name, x in against.items() if name not in left_out}
         baseline = ExactRuntime(written) if against is None else Dump(against)
         checker = NodeChecker(subject, arrays, Checking(baseline, engine, fuse_qdq, save_case))
         for name, array in arrays.items():
@@ -69,9 +76,10 @@ def compare(
         if float_model is not None:
             original = load(float_model, kernels=kernels, threads=threads, limits=limits)
             described = written if subject.lowered else graph  # which still states the scales
-            errors = quantization_errors(described, model, original, arrays)
+            errors = quantization_errors(described, model, original, inputs)
         notes = _notes_on_dump(baseline, checker, arrays) if isinstance(baseline, Dump) else []
         notes += subject.notes
+        notes += ["The dump's sequences and optionals are not compared."] * bool(left_out)
         nodes = tuple(
             replace(
                 node, quantization_error=next(filter(None, map(errors.get, node.outputs)), None)

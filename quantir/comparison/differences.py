@@ -1,12 +1,14 @@
 """How far apart two arrays are: in steps for integers, and as signal to noise for floats."""
 
 import math
+import textwrap
 from dataclasses import dataclass
 
 import numpy as np
 
+from quantir.comparison.containers import joined, layout
+from quantir.runtime.ir.containers import kind_of
 from quantir.runtime.ir.dtypes import FLOAT64, INT64, Array, is_float
-from quantir.runtime.ir.types import format_shape
 
 
 @dataclass(frozen=True)
@@ -46,10 +48,12 @@ def format_share(share: float) -> str:
 
 
 def measure(tensor: str, ours: Array, baseline: Array) -> Difference:
-    size = baseline.size
-    if (ours.dtype, ours.shape) != (baseline.dtype, baseline.shape):
-        types = (f"{array.dtype}{format_shape(array.shape)}" for array in (ours, baseline))
-        return Difference(tensor, size, size, math.inf, math.inf, None, " against ".join(types))
+    size, types = baseline.size, (layout(ours), layout(baseline))
+    if types[0] != types[1]:
+        conflict = " against ".join(textwrap.shorten(each, 200) for each in types)
+        return Difference(tensor, size, size, math.inf, math.inf, None, conflict)
+    if kind_of(ours.dtype):
+        return measure(tensor, joined(ours), joined(baseline))
     floats = is_float(ours.dtype)
     with np.errstate(all="ignore"):
         unequal = np.asarray(ours != baseline)

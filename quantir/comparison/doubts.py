@@ -99,6 +99,22 @@ def in_order(data: NodeData, results: dict[str, Array]) -> dict[str, Array]:
     return {n: np.take_along_axis(x, indices.argsort(axis), axis) for n, x in results.items()}
 
 
+def without_spare_rows(data: NodeData, results: dict[str, Array]) -> dict[str, Array]:
+    """The rows that a sliding cache does not use may hold anything, so they count as our zeros."""
+    if data.node.op_type != "GroupQueryAttention" or not data.attribute("sliding_window_cache", 0):
+        return results
+    tokens, shape = data.real(5).reshape(-1, 1, 1, 1) + 1, data.real(3).shape
+    capacity, window = shape[2], data.attribute("local_window_size", 0)
+    used = np.where(tokens > capacity, window + (tokens - window) % (capacity - window + 1), tokens)
+    spare = np.arange(capacity)[:, None] >= used
+    return {
+        name: np.where(spare, np.zeros((), x.dtype), x)
+        if name in data.node.output[1:3] and x.shape == shape
+        else x
+        for name, x in results.items()
+    }
+
+
 def _masked_attention(data: NodeData) -> Doubt | None:
     if data.node.domain not in ("", "ai.onnx"):
         return None

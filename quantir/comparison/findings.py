@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from quantir.comparison.containers import joined
 from quantir.comparison.differences import Difference, measure
 from quantir.comparison.doubts import Doubt
 from quantir.comparison.intervals import Interval, Intervals
@@ -13,6 +14,7 @@ from quantir.comparison.lineage import Trace
 from quantir.comparison.results import Status
 from quantir.comparison.rivals import RIVALS
 from quantir.comparison.tolerance import errors, float_tolerance, typical_size, yardstick
+from quantir.runtime.ir.containers import kind_of
 from quantir.runtime.ir.dtypes import FLOAT64, Array, is_float
 
 _BIASED_CODES = 24  # by chance, this many fall into a pattern in three of a million tensors
@@ -65,6 +67,8 @@ def judge(
     difference = measure(name, ours, theirs)
     if not (difference.differing or difference.conflict):
         return Finding(Status.IDENTICAL, difference)
+    if kind_of(ours.dtype):
+        return _judge_container(difference, joined(ours), joined(theirs), leeway, doubt)
     finding = _judge(difference, ours, theirs, leeway)
     if finding.status is Status.MISMATCH:
         finding = replace(finding, arrays=(ours, theirs))
@@ -83,6 +87,17 @@ def judge(
         return rest
     status = Status.UNCHECKED if left_out.all() or rest.status is Status.UNCHECKED else Status.CLOSE
     return Finding(status, difference, f"{left_out.sum()} elements are left out: {doubt.reason}")
+
+
+def _judge_container(
+    difference: Difference, ours: Array, theirs: Array, leeway: Leeway | None, doubt: Doubt | None
+) -> Finding:
+    finding = _judge(difference, ours, theirs, None)
+    if finding.status is Status.MISMATCH and doubt and doubt.admits(difference):
+        return Finding(Status.UNCHECKED, difference, doubt.reason)
+    if finding.status is Status.MISMATCH and leeway and leeway.trace.inexact:
+        return Finding(Status.UNCHECKED, difference, "a sequence or optional has no error bound")
+    return finding
 
 
 def _judge(difference: Difference, ours: Array, theirs: Array, leeway: Leeway | None) -> Finding:

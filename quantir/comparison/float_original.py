@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import numpy as np
 
@@ -23,7 +24,7 @@ _QUANTIZER_SUFFIX = re.compile(
 
 
 def quantization_errors(
-    written: Graph, model: Model, original: Model, inputs: Mapping[str, Array]
+    written: Graph, model: Model, original: Model, inputs: Mapping[str, Any]
 ) -> dict[str, Difference]:
     """By the name that each tensor has in `model`, whose graph before any pass is `written`."""
     uses, floats = Uses(written), original._whole_graph.tensors

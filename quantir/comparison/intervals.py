@@ -23,6 +23,7 @@ from quantir.comparison.float_error import (
 from quantir.comparison.lineage import compute, replay_graph
 from quantir.runtime import primitives as p
 from quantir.runtime.errors import NUMERIC_ERRORS, QuantirError
+from quantir.runtime.ir.containers import kind_of
 from quantir.runtime.ir.dtypes import (
     FLOAT32,
     FLOAT64,
@@ -133,6 +134,8 @@ def _intervals(op: Op, operands: list[Interval]) -> list[Interval]:
         operands[scale] = operands[scale].widened(FUNCTION_ERROR * np.abs(arrays[scale]))
     if all(x.is_exact for x in operands):
         results = [*map(Interval.exactly, values)]
+    elif kind_of(op.outputs[0].dtype):
+        raise _UnboundedError
     elif op.primitive in _PRODUCTS:
         results = [_product(op, operands, values[0])]
     elif op.primitive is p.DYNAMIC_QUANTIZE:

@@ -12,7 +12,7 @@ from quantir.comparison.baselines import Baseline, Dump, NoBaselineError
 from quantir.comparison.bodies import body_runs
 from quantir.comparison.cases import Case, CaseCutter, is_constant
 from quantir.comparison.differences import Difference
-from quantir.comparison.doubts import Doubt, NodeData, doubt_about_anyone
+from quantir.comparison.doubts import Doubt, NodeData, doubt_about_anyone, without_spare_rows
 from quantir.comparison.dump_storage import recognise
 from quantir.comparison.findings import Finding, worst
 from quantir.comparison.forms import Forms
@@ -132,6 +132,7 @@ class NodeChecker:
             theirs, findings = baseline.results(lambda: self._case(node), ours), []
         except NoBaselineError as reason:
             theirs, findings = {}, [Finding(Status.UNCHECKED, None, str(reason))]
+        theirs = without_spare_rows(data, theirs)
         findings += self.forms.judge(data, ours, theirs, doubt)
         regions = [self._regions.pop(n) for n in outputs if n in self._regions]
         if not baseline.takes_inputs and {x.status for x in findings} == {Status.IDENTICAL}:

@@ -32,7 +32,7 @@ _ELEMENT_BYTES = 256  # about what an array takes beside its data, so that empty
 _TRAITS = Trait.MOVES | Trait.COSTLY
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, eq=False)
 class Elements:
     """What a container holds: the start of a list that longer containers may share."""
 
