@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from quantir.runtime.limits import Limits
     from quantir.session import InferenceSession
     from quantir.session.patching import patch_onnxruntime
+    from quantir.tflite.export import export_tflite
 
 __version__ = "0.1.0"
 
@@ -41,6 +42,7 @@ __all__ = [
     "check",
     "compare",
     "export",
+    "export_tflite",
     "from_onnx",
     "ir",
     "load",
@@ -65,6 +67,7 @@ _LAZY = {
     "check": "quantir.coverage.report",
     "compare": "quantir.comparison.compare",
     "export": "quantir.exporter.export",
+    "export_tflite": "quantir.tflite.export",
     "from_onnx": "quantir.model",
     "load": "quantir.model",
     "load_plugin": "quantir.op_converters.registry",

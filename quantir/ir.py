@@ -1,6 +1,6 @@
 """The typed IR, and the tools to write a pass or a back end on it. See docs/writing-a-pass.md."""
 
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -70,13 +70,18 @@ def _matches(graph: Graph, pattern: Pattern) -> Iterator[Match]:
             yield found
 
 
-def rewrite(graph: Graph, *rules: rewriting.Rewrite) -> Graph:
+def rewrite(
+    graph: Graph,
+    *rules: rewriting.Rewrite,
+    missed: Callable[[Origin | None, str], object] | None = None,
+) -> Graph:
     """A new, verified graph, in which each operation has met the first rule that accepts it.
 
     A rule's action takes a `Builder` and the match, and gives what replaces the results of the
     match's last operation. That inherits their tensor names. What is then unused is removed.
+    `missed` is told the node and the reason wherever a rule fitted, but declined.
     """
-    rewritten = rewriting.rewrite(graph, rules)
+    rewritten = rewriting.rewrite(graph, rules, missed=missed)
     verify(rewritten)
     return remove_dead_code(rewritten)
 

@@ -60,7 +60,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--target",
         metavar="FILE",
-        help="a TOML list of the primitives that a chip takes: show what stays on the host",
+        help="tflite, or a TOML list of a chip's primitives: show what stays on the host",
     )
     add_import_arguments(parser)
     add_fusion_argument(parser)

@@ -11,7 +11,7 @@ from quantir.runtime.ir.graph import Graph, Origin
 from quantir.runtime.ir.printer import printable
 from quantir.runtime.primitives.fixed_point import ROUNDINGS
 
-LISTED = 5
+_LISTED = 5
 
 
 def add_lowering_arguments(parser: argparse.ArgumentParser) -> None:
@@ -38,17 +38,22 @@ def lowered(arguments: argparse.Namespace, source: str | Graph, shapes: Shapes) 
     return lower_quietly(source, arguments.rounding, layout, shapes, limits_of(arguments))
 
 
-def remarks(graph: LoweredGraph, listed: int | None = LISTED) -> str:
+def remarks(
+    graph: LoweredGraph,
+    listed: int | None = _LISTED,
+    more: Mapping[str, Mapping[Origin, str]] | None = None,
+) -> str:
     kinds = {
         "Overflow": graph.overflows,
         "In floats": graph.floats,
         "May be more than one step from ONNX": graph.coarse,
+        **(more or {}),
     }
-    lines = (line for kind, nodes in kinds.items() for line in by_reason(kind, nodes, listed))
+    lines = (line for kind, nodes in kinds.items() for line in _by_reason(kind, nodes, listed))
     return "".join(f"{printable(line)}\n" for line in lines)
 
 
-def by_reason(kind: str, reasons: Mapping[Origin, str], listed: int | None) -> Iterator[str]:
+def _by_reason(kind: str, reasons: Mapping[Origin, str], listed: int | None) -> Iterator[str]:
     groups: dict[str, list[Origin]] = {}
     for origin, reason in reasons.items():
         groups.setdefault(reason, []).append(origin)

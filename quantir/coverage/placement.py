@@ -20,7 +20,14 @@ class Verdict:
     """Why it runs an operation in floats although it takes it."""
 
 
-Target: TypeAlias = Callable[[Graph], Verdict]
+@dataclass(frozen=True)
+class Compiler:
+    """A target that starts from the graph as written, and judges its own form of it."""
+
+    compile: Callable[[Graph], tuple[Graph, Verdict]]
+
+
+Target: TypeAlias = Callable[[Graph], Verdict] | Compiler
 
 
 @dataclass(frozen=True)
@@ -55,10 +62,9 @@ class Placement:
     """Whether the counts add up both branches of an If, of which a run takes one."""
 
 
-def place(graph: Graph, target: Target) -> Placement:
+def place(graph: Graph, verdict: Verdict) -> Placement:
     """`graph` has no dead code."""
-    verdict, counts = target(graph), multiply_adds(graph)
-    refused = dict(verdict.refused)
+    counts, refused = multiply_adds(graph), dict(verdict.refused)
     for op in graph.walk():  # a region would take its nested graphs along
         if any(inner in refused for nested in op.subgraphs().values() for inner in nested.walk()):
             refused.setdefault(op, "a part of its body stays on the host")

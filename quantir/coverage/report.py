@@ -4,7 +4,7 @@ import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from quantir.coverage.placement import Placement, place
+from quantir.coverage.placement import Compiler, Placement, place
 from quantir.coverage.target_file import TargetSource, read_target
 from quantir.importer import blockers as found
 from quantir.importer.conversion import convert
@@ -77,7 +77,8 @@ def check(
 ) -> Report:
     """Try the real import, subgraphs included, and report every blocker at once.
 
-    `target` lists what a chip takes: the path of a TOML file, or its content as a mapping.
+    `target` lists what a chip takes: the path of a TOML file, its content as a mapping,
+    or "tflite".
     A file that is no model at all, or that exceeds `limits`, raises as it does in `load`.
     """
     chip = None if target is None else read_target(target)
@@ -90,7 +91,10 @@ def check(
             return Report([_described(blocker) for blocker in blockers], [])
         imported = optimize(graph, fuse_qdq=fuse_qdq)
         live = remove_dead_code(imported.graph)
-        placement = None if chip is None else place(live, chip)
+        if isinstance(chip, Compiler):
+            placement: Placement | None = place(*chip.compile(graph))
+        else:
+            placement = None if chip is None else place(live, chip(live))
     with preparing(graph, 0):  # choosing the kernels needs no packed weights
         slow = Engine(limits=limits).compile(imported.graph).slow_nodes()
     ops: dict[Origin, list[Op]] = {}

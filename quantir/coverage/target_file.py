@@ -14,8 +14,9 @@ from typing import Any, TypeAlias
 import numpy as np
 import onnx
 
-from quantir.coverage.placement import Target
+from quantir.coverage.placement import Compiler, Target
 from quantir.coverage.primitive_list import DEPTHWISE, RESULT, Constraints, PrimitiveList, spelled
+from quantir.coverage.tflite_target import TFLITE
 from quantir.op_converters.registry import all_converters
 from quantir.runtime.errors import InputError
 from quantir.runtime.ir.graph import Graph
@@ -24,7 +25,7 @@ from quantir.runtime.ir.primitive import PRIMITIVES, Primitive, Trait
 FORMAT_VERSION = 1
 TargetSource: TypeAlias = str | os.PathLike[str] | Mapping[str, Any] | Target
 
-BUILT_IN: dict[str, Target] = {}
+BUILT_IN: dict[str, Target] = {"tflite": TFLITE}
 """By name. A file of such a name is reached as ./NAME."""
 
 _DTYPES = map(onnx.helper.tensor_dtype_to_np_dtype, onnx.helper.get_all_tensor_dtypes())
@@ -39,7 +40,7 @@ _LISTED_CHOICES = 30
 
 
 def read_target(source: TargetSource) -> Target:
-    if callable(source):
+    if callable(source) or isinstance(source, Compiler):
         return source
     if isinstance(source, Mapping):
         return _primitive_list(source, "the target")

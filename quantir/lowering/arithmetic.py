@@ -135,7 +135,7 @@ class FixedPoint:
         return self.rescale_sums(b, op["sums"], unit / scale, y, x_scale, w_scale)
 
     def requantize(self, b: Rewriter, match: Match) -> Value:
-        return self.to_scale(b, _codes(b, match.op("x")), _codes(b, match.root, "y"))
+        return self.to_scale(b, _codes(b, match.op("y")), _codes(b, match.root, "y"))
 
     def _operands(self, b: Rewriter, match: Match) -> list[_Codes]:
         """Those of the float operation as it has them, and last its result."""

@@ -148,6 +148,12 @@ def _pass_through(b: Rewriter, match: Match) -> Value | None:
         attributes["axes"] = moved(attributes["axes"])
     if "blocks" in attributes:
         attributes["blocks"] = tuple((place[axis], size) for axis, size in attributes["blocks"])
+    if scales := attributes.get("scales"):
+        *inputs, output = (
+            np.asarray(_last(b, Value.of(scale), rank).constant)
+            for scale in (*scales.inputs, scales.output)
+        )
+        attributes["scales"] = p.Scales(tuple(inputs), output)
     operands |= {name: _last(b, operands[name], rank) for name in images}
     if "axes" in operands:
         operands["axes"] = b.sizes(moved(op["axes"].ints()))

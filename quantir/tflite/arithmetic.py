@@ -1,0 +1,204 @@
+"""The operators on floats, and on integers that are not codes."""
+
+import math
+
+import numpy as np
+
+from quantir import ir
+from quantir.ir import primitives as p
+from quantir.tflite.instructions import (
+    BOOL,
+    FLOAT32,
+    INT8,
+    INT32,
+    INT64,
+    along_last,
+    emit,
+    indices,
+    require,
+    require_rank,
+    sizes,
+    stored,
+    typed,
+)
+from quantir.tflite.integer_layers import batch_matmul, bilinear
+from quantir.tflite.windows import any_average_pool, average_pool, float_convolution, max_pool
+
+_NUMBERS = FLOAT32, INT32, INT64
+_ELEMENTWISE = {
+    p.ADD: ("ADD", _NUMBERS),
+    p.SUB: ("SUB", _NUMBERS),
+    p.MUL: ("MUL", _NUMBERS),
+    p.DIV: ("DIV", (FLOAT32, INT32)),
+    p.MOD: ("FLOOR_MOD", _NUMBERS),
+    p.POW: ("POW", (FLOAT32,)),
+    p.MAX: ("MAXIMUM", (*_NUMBERS, INT8)),
+    p.MIN: ("MINIMUM", (*_NUMBERS, INT8)),
+    p.EQUAL: ("EQUAL", (*_NUMBERS, BOOL)),
+    p.LESS: ("LESS", _NUMBERS),
+    p.LESS_EQUAL: ("LESS_EQUAL", _NUMBERS),
+    p.AND: ("LOGICAL_AND", (BOOL,)),
+    p.OR: ("LOGICAL_OR", (BOOL,)),
+    p.XOR: ("NOT_EQUAL", (BOOL,)),
+    p.NOT: ("LOGICAL_NOT", (BOOL,)),
+    p.SIGMOID: ("LOGISTIC", (FLOAT32,)),
+    **{
+        each: (each.name.upper(), (FLOAT32,))
+        for each in (
+            p.ABS,
+            p.CEIL,
+            p.COS,
+            p.EXP,
+            p.FLOOR,
+            p.LOG,
+            p.NEG,
+            p.ROUND,
+            p.SIN,
+            p.SQRT,
+            p.TANH,
+        )
+    },
+}
+_REDUCTIONS = {
+    p.Reduction.SUM: ("SUM", _NUMBERS),
+    p.Reduction.MEAN: ("MEAN", (FLOAT32,)),
+    p.Reduction.PROD: ("REDUCE_PROD", _NUMBERS),
+    p.Reduction.MAX: ("REDUCE_MAX", (*_NUMBERS, INT8)),
+    p.Reduction.MIN: ("REDUCE_MIN", (*_NUMBERS, INT8)),
+}
+# Abramowitz and Stegun, 7.1.26. Its error is below 1.5e-7.
+_ERF_RATE = 0.3275911
+_ERF_SERIES = 1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592
+
+
+@ir.rule(ir.operation(_ELEMENTWISE, "x"))
+def _elementwise(b: ir.Builder, match: ir.Match) -> ir.Value:
+    op, (operator, types) = match.root, _ELEMENTWISE[match.root.primitive]
+    require(match["x"].dtype in types, f"TFLite has no {operator} of {match['x'].dtype}")
+    if len({value.shape for value in op.inputs}) > 1:
+        require_rank(
+            5 if op.output.dtype != BOOL and op.primitive not in (p.MOD, p.POW) else 4, op.output
+        )
+    return emit(b, operator, op.inputs, op.output.type)
+
+
+@ir.rule(p.POW("x", 2))
+def _square(b: ir.Builder, match: ir.Match) -> ir.Value:
+    return b.mul(match["x"], match["x"])
+
+
+@ir.rule(p.ERF("x"))
+def _erf(b: ir.Builder, match: ir.Match) -> ir.Value:
+    x = match["x"]
+    t = b.div(1, b.add(b.mul(b.emit(p.ABS, x), _ERF_RATE), 1))
+    series = b.mul(t, _ERF_SERIES[0])
+    for coefficient in _ERF_SERIES[1:]:
+        series = b.mul(b.add(series, coefficient), t)
+    size = b.sub(1, b.mul(series, b.emit(p.EXP, b.emit(p.NEG, b.mul(x, x)))))
+    return b.where(b.less(x, 0), b.emit(p.NEG, size), size)
+
+
+@ir.rule(p.EXPM1("x"))
+def _expm1(b: ir.Builder, match: ir.Match) -> ir.Value:
+    """Unlike `exp(x) - 1`, this keeps the precision of a small x."""
+    x = match["x"]
+    return b.mul(b.emit(p.TANH, b.mul(x, 0.5)), b.add(b.emit(p.EXP, x), 1))
+
+
+@ir.rule(p.LOG1P("x"))
+def _log1p(b: ir.Builder, match: ir.Match) -> ir.Value:
+    """The second term is what rounding took from `1 + x`."""
+    x = match["x"]
+    rounded = b.add(x, 1)
+    lost = b.where(b.less(b.emit(p.ABS, x), 0.5), b.sub(x, b.sub(rounded, 1)), 0)
+    return b.add(b.emit(p.LOG, rounded), lost)
+
+
+@ir.rule(p.CAST("x"))
+def _cast(b: ir.Builder, match: ir.Match) -> ir.Value:
+    return emit(b, "CAST", [match["x"]], match.root.output.type)
+
+
+@ir.rule(p.REDUCE("x"))
+def _reduce(b: ir.Builder, match: ir.Match) -> ir.Value:
+    op, x = match.root, match["x"]
+    operator, types = _REDUCTIONS[op.attributes["kind"]]
+    require(x.dtype in types, f"TFLite has no {operator} of {x.dtype}")
+    axes = stored(op["axes"], "an axis") if "axes" in op.operands else np.arange(x.rank)
+    if not axes.size:
+        return x
+    operands = x, indices(axes % x.rank)
+    return emit(b, operator, operands, op.output.type, KeepDims=op.attributes["keepdims"])
+
+
+@ir.rule(p.ARG_EXTREME("x", last=False))
+def _arg_extreme(b: ir.Builder, match: ir.Match) -> ir.Value:
+    x, attributes = match["x"], match.root.attributes
+    operator, axis = "ARG_MAX" if attributes["largest"] else "ARG_MIN", attributes["axis"] % x.rank
+    require(x.dtype in (FLOAT32, INT8, INT32), f"TFLite has no {operator} of {x.dtype}")
+    result = typed(INT64, np.delete(sizes(x), axis).tolist())
+    y = emit(b, operator, [x, indices(axis)], result, OutputType=INT64)
+    return b.reshape(y, sizes(match.root.output))
+
+
+@ir.rule(p.CUMULATE("x", ir.constant("axis"), product=False))
+def _cumulate(b: ir.Builder, match: ir.Match) -> ir.Value:
+    x, attributes = match["x"], match.root.attributes
+    require(x.dtype in _NUMBERS, f"TFLite has no CUMSUM of {x.dtype}")
+    operands = x, indices(stored(match["axis"]).item() % x.rank)
+    options = {"Exclusive": attributes["exclusive"], "Reverse": attributes["reverse"]}
+    return emit(b, "CUMSUM", operands, x.type, (), **options)
+
+
+@ir.rule(p.SOFTMAX("x"))
+def _softmax(b: ir.Builder, match: ir.Match) -> ir.Value:
+    x, order = along_last(b, match["x"], match.root.attributes["axis"])
+    if match.root.attributes["log"]:
+        return b.transpose(emit(b, "LOG_SOFTMAX", [x], x.type), order)
+    return b.transpose(emit(b, "SOFTMAX", [x], x.type, Beta=1.0), order)
+
+
+@ir.rule(p.MATMUL("x", "w"))
+def _matmul(b: ir.Builder, match: ir.Match) -> ir.Value:
+    x, w, y = match["x"], match["w"], match.root.output
+    require(x.dtype == FLOAT32, f"TFLite has no matrix product of {x.dtype}")
+    if w.constant is None or w.rank != 2:
+        return batch_matmul(b, x, w, y)
+    (depth, filters), rows = w.constant.shape, math.prod(sizes(x)[:-1])
+    operands = (
+        b.reshape(x, [rows, depth]),
+        b.constant(w.constant.T),
+        b.constant(np.zeros(filters, FLOAT32)),
+    )
+    return b.reshape(
+        emit(b, "FULLY_CONNECTED", operands, typed(FLOAT32, (rows, filters))), sizes(y)
+    )
+
+
+@ir.rule(p.AVERAGE_POOL_NHWC("x"))
+def _any_average_pool(b: ir.Builder, match: ir.Match) -> ir.Value:
+    return any_average_pool(b, match["x"], **match.root.attributes)
+
+
+@ir.rule(p.RESIZE("x", "target"))
+def _resize(b: ir.Builder, match: ir.Match) -> ir.Value | None:
+    op, x, y, how = match.root, match["x"], match.root.output, match.root.attributes["how"]
+    axes, target = list(op.attributes["axes"]), stored(match["target"], "the size")
+    old, new = (np.array(sizes(value))[axes] for value in (x, y))
+    coordinates = how.coordinate_transformation_mode
+    if coordinates == "pytorch_half_pixel" and (new[old != new] > 1).all():
+        coordinates = "half_pixel"
+    require(
+        (x.dtype, how.mode, how.antialias) == (FLOAT32, "linear", False)
+        and coordinates in ("half_pixel", "asymmetric", "align_corners")
+        and np.array_equal(new, target * old if target.dtype == FLOAT32 else target),
+        "TFLite resizes only linearly, by the ratio of the sizes, with three kinds of coordinates",
+    )
+    changed = np.array(axes)[old != new].tolist()
+    return bilinear(b, op, changed, coordinates) if changed else x
+
+
+RULES = (
+    *(_square, _elementwise, _erf, _expm1, _log1p, _cast, _reduce, _arg_extreme, _cumulate),
+    *(_softmax, _matmul, float_convolution, max_pool, average_pool, _any_average_pool, _resize),
+)

@@ -1,0 +1,85 @@
+"""Says in float32 the quantized arithmetic that TFLite has no operator for."""
+
+import numpy as np
+
+from quantir import ir
+from quantir.ir import primitives as p
+from quantir.tflite.instructions import FLOAT32, INT8, INT16, INT32, UINT8, require, stored
+from quantir.tflite.windows import any_average_pool
+
+_PRODUCT = ir.operation([p.CONV_INTEGER_NHWC, p.MATMUL_INTEGER])
+_CODES = INT8, UINT8, INT16, INT32
+
+
+def _centered(b: ir.Builder, codes: ir.Value, zero_point: ir.Value) -> ir.Value:
+    real = b.cast(codes, FLOAT32)
+    return real if zero_point.scalar() == 0 else b.sub(real, b.cast(zero_point, FLOAT32))
+
+
+def _sums(b: ir.Builder, op: ir.Op) -> ir.Value:
+    w_zero_point, is_matrix = op["w_zero_point"], op.primitive is p.MATMUL_INTEGER
+    if not is_matrix:
+        w_zero_point = b.reshape(w_zero_point, [-1, *[1] * (op["w"].rank - 1)])
+    operands = _centered(b, op["x"], op["x_zero_point"]), _centered(b, op["w"], w_zero_point)
+    sums = b.emit(p.MATMUL if is_matrix else p.CONV_NHWC, *operands, **op.attributes)
+    return b.add(sums, b.cast(op["bias"], FLOAT32) if "bias" in op.operands else None)
+
+
+def _codes(b: ir.Builder, steps: ir.Value, zero_point: ir.Value) -> ir.Value:
+    require(zero_point.dtype in _CODES, f"TFLite has no {zero_point.dtype} codes")
+    codes = b.add(b.emit(p.ROUND, steps), b.cast(zero_point, FLOAT32))
+    if zero_point.dtype != INT32:
+        codes = b.clamp(codes, np.iinfo(zero_point.dtype).min, np.iinfo(zero_point.dtype).max)
+    return b.cast(codes, zero_point.dtype)
+
+
+def _parameters(b: ir.Builder, codes: ir.Quantized) -> tuple[ir.Value, ir.Value]:
+    by_axis = len(codes.blocks) <= 1 and all(size == 1 for _, size in codes.blocks)
+    require(by_axis, "only stored tensors can be quantized in blocks")
+    return codes.broadcastable(b)
+
+
+@ir.rule(p.CAST(_PRODUCT.named("sums").shared(), dtype=FLOAT32))
+def _unrescaled(b: ir.Builder, match: ir.Match) -> ir.Value:
+    return _sums(b, match.op("sums"))
+
+
+@ir.rule(p.RESCALE(_PRODUCT.named("sums").shared() | "x"))
+def _rescale(b: ir.Builder, match: ir.Match) -> ir.Value:
+    op = match.root
+    x = _sums(b, match.op("sums")) if "sums" in match.values else op["x"]
+    factor = np.ldexp(stored(op["multiplier"]), op.attributes["left_shift"] - stored(op["shift"]))
+    steps = b.mul(_centered(b, x, op["x_zero_point"]), b.constant(factor, FLOAT32))
+    return _codes(b, steps, op["y_zero_point"])
+
+
+@ir.rule(p.REQUANTIZE(_PRODUCT.named("sums").shared() | "x"))
+def _requantize(b: ir.Builder, match: ir.Match) -> ir.Value:
+    op = match.root
+    sums = _sums(b, match.op("sums")) if "sums" in match.values else b.cast(op["sums"], FLOAT32)
+    factor = b.div(b.mul(op["x_scale"], op["w_scale"]), op["y_scale"])
+    return _codes(b, b.mul(sums, factor), op["y_zero_point"])
+
+
+@ir.rule(p.INTEGER_AVERAGE_POOL_NHWC("x"))
+def _average_pool(b: ir.Builder, match: ir.Match) -> ir.Value:
+    x = match["x"]
+    means = any_average_pool(b, b.cast(x, FLOAT32), match.root.attributes["window"], False)
+    return b.emit(p.QUANTIZE_AWAY, means, b.like(1, means), b.like(0, x), blocks=())
+
+
+@ir.rule(p.QUANTIZE("x"))
+def quantize(b: ir.Builder, match: ir.Match) -> ir.Value:
+    scale, zero_point = _parameters(b, ir.Quantized.of(match.root))
+    return _codes(b, b.div(match["x"], scale), zero_point)
+
+
+@ir.rule(p.DEQUANTIZE("x"))
+def dequantize(b: ir.Builder, match: ir.Match) -> ir.Value:
+    require(match["x"].dtype in _CODES, f"TFLite has no {match['x'].dtype} codes")
+    scale, zero_point = _parameters(b, ir.Quantized.of(match.root, "x"))
+    require(scale.dtype == FLOAT32, f"TFLite does not compute in {scale.dtype}")
+    return b.mul(_centered(b, match["x"], zero_point), scale)
+
+
+RULES = _unrescaled, _rescale, _requantize, _average_pool

@@ -1,0 +1,262 @@
+"""The int8 operators. Each is a group of the lowered graph, and computes the same codes.
+
+TFLite derives its multipliers from the tensors' scales, so a rule checks that those give the
+multipliers that the graph has.
+"""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from quantir import ir
+from quantir.ir import primitives as p
+from quantir.tflite.instructions import (
+    FLOAT32,
+    INT8,
+    INT16,
+    INT32,
+    UINT8,
+    Array,
+    Quantization,
+    along_last,
+    emit,
+    indices,
+    per_tensor,
+    require,
+    require_rank,
+    single,
+    sizes,
+    stored,
+    typed,
+)
+from quantir.tflite.windows import Plane, average_pool, convolution, layer_quantization
+
+_ADD_HEADROOM = 20
+
+
+def _rescaled(sums: ir.Pattern | str, zero_point: float | None = 0) -> ir.Pattern:
+    inner = sums.named("sums").shared() if isinstance(sums, ir.Pattern) else sums
+    return p.RESCALE(inner, *[ir.constant()] * 4, left_shift=0).where(
+        lambda m: (
+            m.root.attributes["scales"]
+            and m.root.output.dtype == INT8
+            and zero_point in (None, m.root["x_zero_point"].scalar())
+        ),
+        "it does not say which scales its multiplier comes from",
+    )
+
+
+def _scales(op: ir.Op) -> tuple[list[Array], Quantization]:
+    """The scales of a rescale's inputs, and its result's quantization."""
+    scales = op.attributes["scales"]
+    inputs = [scale.astype(np.float64) for scale in scales.inputs]
+    return inputs, per_tensor(scales.output, op["y_zero_point"])
+
+
+def _check_factor(op: ir.Op, factor: Array | float) -> None:
+    step = 0.5 ** stored(op["shift"]).astype(np.float64)
+    multiplier = stored(op["multiplier"])
+    factors = np.broadcast_to(np.ravel(factor), max(np.size(factor), multiplier.size))
+    error = np.abs((multiplier * step).ravel() - factors)
+    require((error <= factors * 2**-22 + 2**-31).all(), "its multiplier is not that of its scales")
+
+
+def _layer(match: ir.Match, axis: int) -> tuple[Array, Array, Quantization, Array, Quantization]:
+    """Weights, bias and the three quantizations. The filters are along `axis` of the weights."""
+    op, ((x_scale, w_scale), y) = match.op("sums"), _scales(match.root)
+    require(op["x"].dtype == op["w"].dtype == INT8, "TFLite's products are of 8-bit codes")
+    codes, zero_point = stored(op["w"], "the weight"), stored(op["w_zero_point"])
+    codes = codes[:, None] if codes.ndim == 1 else codes
+    filters = codes.shape[axis]
+    bias = stored(op["bias"], "the bias") if "bias" in op.operands else np.zeros((), INT32)
+    for array in (zero_point, bias, w_scale):
+        by_filter = array.size == 1 or array.shape[-1] == array.size == filters
+        require(by_filter, "its parameters vary by more than the output channel")
+    weights = np.moveaxis(codes, axis, 0)
+    if zero_point.any():
+        centered = weights.astype(INT16) - zero_point.reshape(-1, *[1] * (weights.ndim - 1))
+        require(
+            np.array_equal(weights := centered.astype(INT8), centered),
+            "TFLite's weights have no zero point: quantize them symmetrically",
+        )
+    x = per_tensor(x_scale, op["x_zero_point"])
+    _check_factor(match.root, x.scales[0] * w_scale / y.scales[0])
+    scales = np.broadcast_to(w_scale.ravel(), filters).astype(FLOAT32)
+    return weights, np.broadcast_to(bias.ravel(), filters), x, scales, y
+
+
+@ir.rule(_rescaled(p.CONV_INTEGER_NHWC("x")))
+def _convolution(b: ir.Builder, match: ir.Match) -> ir.Value:
+    weights, bias, x, scales, y = _layer(match, 0)
+    plane = Plane.of(b, match["x"], match.op("sums").attributes["window"])
+    return b.reshape(convolution(b, plane, weights, bias, (x, scales, y)), sizes(match["sums"]))
+
+
+@ir.rule(_rescaled(p.MATMUL_INTEGER("x", w="w")))
+def _product(b: ir.Builder, match: ir.Match) -> ir.Value:
+    if match["w"].constant is None or match["w"].rank > 2:
+        return _batch_product(b, match)
+    weights, bias, x, scales, y = _layer(match, 1)
+    (filters, depth), rows = weights.shape, math.prod(sizes(match["x"])[:-1])
+    if filters == 1:  # with a single scale, FULLY_CONNECTED rounds x_scale * w_scale to float32
+        column = p.Window((1,), (1,), (1,), (0, 0))
+        plane = Plane.of(b, b.reshape(match["x"], [1, rows, depth]), column)
+        result = convolution(b, plane, weights, bias, (x, scales, y))
+    else:
+        operands = b.reshape(match["x"], [rows, depth]), b.constant(weights), b.constant(bias)
+        stated = layer_quantization(x, scales, y)
+        result = emit(b, "FULLY_CONNECTED", operands, typed(INT8, (rows, filters)), stated)
+    return b.reshape(result, sizes(match["sums"]))
+
+
+def _batch_product(b: ir.Builder, match: ir.Match) -> ir.Value:
+    op, (scales, y) = match.op("sums"), _scales(match.root)
+    require(op["x"].dtype == op["w"].dtype == INT8, "TFLite's products are of 8-bit codes")
+    require("bias" not in op.operands, "TFLite adds a bias only to a product with stored weights")
+    x, w = (per_tensor(s, op[f"{name}_zero_point"]) for name, s in zip("xw", scales, strict=True))
+    _check_factor(match.root, x.scales[0] * w.scales[0] / y.scales[0])
+    return batch_matmul(b, op["x"], op["w"], match.root.output, [x, w, y])
+
+
+def batch_matmul(
+    b: ir.Builder, x: ir.Value, w: ir.Value, y: ir.Value, stated: Sequence[Quantization] = ()
+) -> ir.Value:
+    require_rank(5, x, w)
+    x, w = b.unsqueeze(x, [0] * (x.rank == 1)), b.unsqueeze(w, [1] * (w.rank == 1))
+    shape = *np.broadcast_shapes(sizes(x)[:-2], sizes(w)[:-2]), x.size(-2), w.size(-1)
+    return b.reshape(emit(b, "BATCH_MATMUL", [x, w], typed(y.dtype, shape), stated), sizes(y))
+
+
+def _widened(name: str, left_shift: int) -> ir.Pattern:
+    codes = ir.Pattern(test=lambda value: value.dtype == INT8)
+    return p.RESCALE(codes, *[ir.constant()] * 3, 0, left_shift=left_shift).named(name)
+
+
+def _pair(match: ir.Match) -> tuple[list[ir.Op], list[Quantization]]:
+    """The operands' rescales in the order as written, and the quantization of all three."""
+    rescales = [match.uses.producers[value] for value in match.op("sums").inputs]
+    scales, y = _scales(match.root)
+    require_rank(4, match["sums"])
+    pairs = zip(scales, rescales, strict=True)
+    return rescales, [*(per_tensor(scale, op["x_zero_point"]) for scale, op in pairs), y]
+
+
+_ADDENDS = _widened("a", _ADD_HEADROOM), _widened("b", _ADD_HEADROOM)
+
+
+@ir.rule(_rescaled(ir.operation([p.ADD, p.SUB], *_ADDENDS)))
+def _add(b: ir.Builder, match: ir.Match) -> ir.Value:
+    rescales, stated = _pair(match)
+    *scales, y_scale = (each.scales[0] for each in stated)
+    unit = 2 * max(scales)
+    factor = unit / 2**_ADD_HEADROOM / y_scale
+    require(factor < 1, "TFLite's sum cannot be 2^19 times finer than an addend")
+    for op, each in zip([*rescales, match.root], [*np.divide(scales, unit), factor], strict=True):
+        _check_factor(op, each)
+    operator = match.op("sums").primitive.name.upper()
+    return emit(b, operator, [op["x"] for op in rescales], match.root.output.type, stated)
+
+
+@ir.rule(_rescaled(p.MUL(_widened("a", 0), _widened("b", 0))))
+def _multiply(b: ir.Builder, match: ir.Match) -> ir.Value:
+    rescales, stated = _pair(match)
+    first, second, y_scale = (each.scales[0] for each in stated)
+    for op, each in zip([*rescales, match.root], [1, 1, first * second / y_scale], strict=True):
+        _check_factor(op, each)
+    return emit(b, "MUL", [op["x"] for op in rescales], match.root.output.type, stated)
+
+
+@ir.rule(_rescaled(p.REDUCE(p.CAST("x"), ir.constant("axes"), kind=p.Reduction.SUM), None))
+def _reduce(b: ir.Builder, match: ir.Match) -> ir.Value | None:
+    x, axes, ((scale, *share), y) = match["x"], stored(match["axes"]), _scales(match.root)
+    count = math.prod(map(x.size, axes.tolist()))
+    zero_point, rest = divmod(single(stored(match.root["x_zero_point"]), "zero point"), count)
+    if x.dtype != INT8 or rest:
+        return None
+    require_rank(4, x)
+    source = per_tensor(scale, b.like(zero_point, x))
+    _check_factor(match.root, source.scales[0] / y.scales[0] / (count if share else 1))
+    return emit(
+        b, "MEAN" if share else "SUM", [x, indices(axes)], match.root.output.type,
+        [source, None, y], KeepDims=match.op("sums").attributes["keepdims"],
+    )  # fmt: skip
+
+
+@ir.rule(_rescaled("x", None))
+def _requantize(b: ir.Builder, match: ir.Match) -> ir.Value | None:
+    if match["x"].dtype not in (INT8, INT16):
+        return None
+    (scale,), y = _scales(match.root)
+    x = per_tensor(scale, match.root["x_zero_point"])
+    _check_factor(match.root, x.scales[0] / y.scales[0])
+    return emit(b, "QUANTIZE", [match["x"]], match.root.output.type, [x, y])
+
+
+SIGN_CHANGE = (p.RESCALE("x", 0, 2**30, 30, 128) | p.RESCALE("x", 128, 2**30, 30, 0)).where(
+    lambda m: (
+        {m["x"].dtype, m.root.output.dtype} == {INT8, UINT8} and not m.root.attributes["left_shift"]
+    ),
+    "it does more than change the codes' type",
+)
+
+
+@ir.rule(SIGN_CHANGE)
+def _change_sign(b: ir.Builder, match: ir.Match) -> ir.Value:
+    return emit(b, "QUANTIZE", [match["x"]], match.root.output.type)
+
+
+@ir.rule(p.QUANTIZE_AWAY("x", "scale", "zero point"))
+def _quantize(b: ir.Builder, match: ir.Match) -> ir.Value:
+    y = per_tensor(stored(match["scale"], "a scale"), match["zero point"])
+    require(y.scales[0] > 0, "TFLite's scales are positive")
+    return emit(b, "QUANTIZE", [match["x"]], match.root.output.type, [None, y])
+
+
+@ir.rule(p.DEQUANTIZE("x", "scale", "zero point"))
+def _dequantize(b: ir.Builder, match: ir.Match) -> ir.Value | None:
+    if match["x"].dtype != INT8 or match["x"].constant is not None:
+        return None
+    x = per_tensor(stored(match["scale"], "a scale"), match["zero point"])
+    require(x.scales[0] > 0, "TFLite's scales are positive")
+    return emit(b, "DEQUANTIZE", [match["x"]], match.root.output.type, [x, None])
+
+
+@ir.rule(p.INTEGER_SOFTMAX("x"))
+def _softmax(b: ir.Builder, match: ir.Match) -> ir.Value:
+    attributes = match.root.attributes
+    x, order = along_last(b, match["x"], attributes["axis"])
+    low = np.iinfo(attributes["dtype"]).min
+    source = Quantization((attributes["x_scale"],), attributes["x_zero_point"])
+    stated = source, Quantization((-0.5 / low,), low)
+    y = emit(b, "SOFTMAX", [x], typed(attributes["dtype"], sizes(x)), stated, Beta=1.0)
+    return b.transpose(y, order)
+
+
+@ir.rule(p.INTEGER_RESIZE("x"))
+def _resize(b: ir.Builder, match: ir.Match) -> ir.Value | None:
+    attributes = match.root.attributes
+    return bilinear(b, match.root, attributes["axes"], attributes["coordinates"])
+
+
+def bilinear(b: ir.Builder, op: ir.Op, axes: Sequence[int], coordinates: str) -> ir.Value | None:
+    """Any two neighbouring axes can be seen as the rows and columns of an image."""
+    first = min(axis % op.output.rank for axis in axes)
+    if max(axis % op.output.rank for axis in axes) > first + 1:
+        return None
+    old, new = (
+        (math.prod(shape[:first]), *(*shape, 1)[first : first + 2], math.prod(shape[first + 2 :]))
+        for shape in (sizes(op["x"]), sizes(op.output))
+    )
+    y = emit(
+        b, "RESIZE_BILINEAR", [b.reshape(op["x"], old), indices(new[1:3])],
+        typed(op.output.dtype, new), AlignCorners=coordinates == "align_corners",
+        HalfPixelCenters=coordinates == "half_pixel",
+    )  # fmt: skip
+    return b.reshape(y, sizes(op.output))
+
+
+RULES = (
+    *(_convolution, _product, _add, _multiply, _reduce, _requantize, _change_sign),
+    *(_quantize, _dequantize, _softmax, _resize, average_pool),
+)

@@ -1,0 +1,154 @@
+"""The operators that only move elements, of any type."""
+
+import numpy as np
+
+from quantir import ir
+from quantir.ir import primitives as p
+from quantir.tflite.instructions import (
+    FLOAT32,
+    INT8,
+    emit,
+    indices,
+    require,
+    require_rank,
+    sizes,
+    stored,
+    typed,
+)
+
+_MOST_JOINED = 10  # in TFLite Micro
+
+
+def copy(b: ir.Builder, x: ir.Value, y: ir.Value) -> ir.Value:
+    """`x` in a new tensor with the shape of `y`."""
+    return emit(b, "RESHAPE", [x, indices(sizes(y))], y.type)
+
+
+@ir.rule(ir.operation([p.RESHAPE, p.SQUEEZE, p.UNSQUEEZE], "x"))
+def _reshape(b: ir.Builder, match: ir.Match) -> ir.Value:
+    return copy(b, match["x"], match.root.output)
+
+
+@ir.rule(p.TRANSPOSE("x"))
+def _transpose(b: ir.Builder, match: ir.Match) -> ir.Value:
+    x, y, order = match["x"], match.root.output, match.root.attributes["perm"]
+    if (moved := [axis for axis in order if x.size(axis) > 1]) == sorted(moved):
+        return copy(b, x, y)
+    require_rank(6, x)
+    return emit(b, "TRANSPOSE", [x, indices(order)], y.type)
+
+
+@ir.rule(p.CONCAT())
+def _concat(b: ir.Builder, match: ir.Match) -> ir.Value:
+    axis = match.root.attributes["axis"] % match.root.output.rank
+    parts = [part for part in match.root.inputs if part.size(axis)]
+    if not 1 < len(parts) <= _MOST_JOINED:
+        runs = (parts[n : n + _MOST_JOINED] for n in range(0, len(parts), _MOST_JOINED))
+        return b.concat([b.concat(run, axis) for run in runs], axis)
+    return emit(b, "CONCATENATION", parts, match.root.output.type, Axis=axis)
+
+
+@ir.rule(p.SLICE("x"))
+def _slice(b: ir.Builder, match: ir.Match) -> ir.Value:
+    op, x, y = match.root, match["x"], match.root.output
+    require_rank(5, x)
+    starts, steps = np.zeros(x.rank, int), np.ones(x.rank, int)
+    for axis, start, step in zip(
+        *(stored(op[n]) for n in ("axes", "starts", "steps")), strict=True
+    ):
+        size = x.size(axis)
+        starts[axis] = np.clip(int(start) + size * (start < 0), 0, size - 1)
+        steps[axis] = step if y.size(axis) > 1 else 1
+    if (steps == 1).all():
+        return emit(b, "SLICE", [x, indices(starts), indices(sizes(y))], y.type)
+    ends = starts + (np.array(sizes(y)) - 1) * steps + np.sign(steps)
+    ends = np.where(ends < 0, -1 - np.array(sizes(x)), ends)  # -1 would be the last element
+    return emit(b, "STRIDED_SLICE", [x, *map(indices, (starts, ends, steps))], y.type)
+
+
+@ir.rule(p.PAD("x", "pads", "fill"))
+def _pad(b: ir.Builder, match: ir.Match) -> ir.Value:
+    x, y, mode = match["x"], match.root.output, match.root.attributes["mode"]
+    pads = stored(match["pads"], "the padding").reshape(2, -1).T
+    if mode is not p.PadMode.CONSTANT:
+        for axis in np.flatnonzero(pads.any(1)).tolist():
+            places = b.emit(
+                p.PAD, b.arange(x.size(axis)), b.constant(pads[axis]), b.constant(0), mode=mode
+            )
+            x = b.gather(x, places, axis)
+        return x
+    if (pads < 0).any():
+        x = b.emit(p.PAD, x, b.constant(pads.clip(0).T.ravel()), match["fill"], mode=mode)
+        for axis in np.flatnonzero((pads < 0).any(1)).tolist():
+            start = max(-int(pads[axis, 0]), 0)
+            x = b.slice(x, axis, start, start + y.size(axis))
+        return x
+    require_rank(5, x)
+    return emit(b, "PADV2", [x, indices(pads), match["fill"]], y.type)
+
+
+_ROWS = p.GATHER("x", ir.constant("rows"), axis=1)
+
+
+@ir.rule(p.GATHER(_ROWS, ir.constant("columns"), axis=2))
+def nearest_neighbours(b: ir.Builder, match: ir.Match) -> ir.Value | None:
+    """`lower` has made the resize two gathers, but NPUs know only the resize."""
+    x, y = match["x"], match.root.output
+    if not x.rank == y.rank == 4 or x.dtype not in (INT8, FLOAT32):
+        return None
+    for offset in (0, 0.5):
+        read = (
+            (np.arange(new, dtype=FLOAT32) + offset) * (np.float32(old) / np.float32(new))
+            for old, new in zip(sizes(x)[1:3], sizes(y)[1:3], strict=True)
+        )
+        pairs = zip(read, ("rows", "columns"), strict=True)
+        if all(np.array_equal(np.floor(places), stored(match[name])) for places, name in pairs):
+            operands = x, indices(sizes(y)[1:3])
+            return emit(b, "RESIZE_NEAREST_NEIGHBOR", operands, y.type, HalfPixelCenters=offset > 0)
+    return None
+
+
+def _from_the_start(b: ir.Builder, places: ir.Value, size: ir.Value) -> ir.Value:
+    """TFLite has no negative indices."""
+    if places.constant is None:
+        return b.where(b.less(places, 0), b.add(places, b.cast(size, places.dtype)), places)
+    ends = stored(size)
+    require(((-ends <= places.constant) & (places.constant < ends)).all(), "an index is too large")
+    return indices(places.constant % ends)
+
+
+@ir.rule(p.GATHER("x", "indices"))
+def _gather(b: ir.Builder, match: ir.Match) -> ir.Value:
+    x, axis = match["x"], match.root.attributes["axis"]
+    operands = x, _from_the_start(b, match["indices"], b.constant(x.size(axis)))
+    return emit(b, "GATHER", operands, match.root.output.type, Axis=axis % x.rank)
+
+
+@ir.rule(p.GATHER_ND("x", "indices", batch_dims=0))
+def _gather_nd(b: ir.Builder, match: ir.Match) -> ir.Value:
+    x, places = match["x"], match["indices"]
+    places = _from_the_start(b, places, b.sizes(sizes(x)[: places.size(-1)]))
+    return emit(b, "GATHER_ND", [x, places], match.root.output.type)
+
+
+@ir.rule(p.TABLE("x", "entries"))
+def _table(b: ir.Builder, match: ir.Match) -> ir.Value:
+    places = b.add(b.cast(match["x"], np.dtype(np.int32)), 128)
+    return emit(b, "GATHER", [match["entries"], places], match.root.output.type, Axis=0)
+
+
+@ir.rule(p.BROADCAST("x"))
+def _broadcast(b: ir.Builder, match: ir.Match) -> ir.Value:
+    x, y = match["x"], match.root.output
+    require_rank(8, y)
+    return x if x.shape == y.shape else emit(b, "BROADCAST_TO", [x, indices(sizes(y))], y.type)
+
+
+@ir.rule(p.WHERE())
+def _where(b: ir.Builder, match: ir.Match) -> ir.Value:
+    y = match.root.output
+    require_rank(5, y)
+    return emit(b, "SELECT_V2", match.root.inputs, typed(y.dtype, sizes(y)))
+
+
+RULES = _reshape, _transpose, _concat, _slice, _pad, _gather, _gather_nd, _table, _broadcast, _where
