@@ -78,6 +78,8 @@ def check_edges(graph: ir.Graph) -> None:
     for name, value in zip(names, (*graph.inputs, *graph.outputs), strict=True):
         if value.dtype not in STORABLE:
             raise UnsupportedError(f"'{name}' is {value.dtype}, in which TFLite does not compute")
+        if 0 in (value.shape or ()):
+            raise UnsupportedError(f"'{name}' is empty, which no tensor in TFLite can be")
 
 
 def _listed(reasons: Mapping[ir.Origin, str]) -> str:

@@ -65,7 +65,7 @@ def select(graph: ir.Graph) -> Selection:
             lacking = (
                 _UNRESCALED
                 if op.primitive in _INTEGER_PRODUCTS
-                else f"TFLite has no {op.primitive} of this kind"
+                else f"no TFLite operator is written for this {op.primitive}"
             )
             found.refused.setdefault(op.origin or UNNAMED, refusals.get(op.origin, lacking))
     found.graph = graph
