@@ -203,6 +203,12 @@ def _low_bit_product(data: NodeData) -> Doubt | None:
     return None
 
 
+def _low_bit_experts(data: NodeData) -> Doubt | None:
+    tables = data.attribute("expert_weight_bits", 4) == 2 and data.attribute("block_size", 0)
+    reason = "onnxruntime may sum 2-bit blocks in tables of 8-bit numbers"
+    return Doubt(reason, relative=2e-2) if tables else None  # they cost about 0.8%
+
+
 def _quantize(data: NodeData) -> Doubt | None:
     if not is_float(data.output.dtype):
         return None
@@ -229,5 +235,6 @@ _ONNXRUNTIME: dict[str, Callable[[NodeData], Doubt | None]] = {
     "QAttention": lambda data: _wrong_if(data.attribute("do_rotary", 0), "for do_rotary=1"),
     "QLinearAdd": _add,
     "QLinearMul": _mul,
+    "QMoE": _low_bit_experts,
     "QuantizeLinear": _quantize,
 }

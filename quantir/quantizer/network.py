@@ -16,6 +16,7 @@ from quantir.importer.passes.constant_folding import fold_constants
 from quantir.importer.pipeline import import_as_written
 from quantir.importer.tensors import TensorReader
 from quantir.runtime.errors import UnsupportedError
+from quantir.runtime.ir.containers import type_proto
 from quantir.runtime.ir.dtypes import Array, is_float
 from quantir.runtime.ir.graph import Value
 
@@ -71,8 +72,7 @@ def attribute(node: onnx.NodeProto, name: str, default: Any = None) -> Any:
 
 
 def declaration(name: str, value: Value) -> onnx.ValueInfoProto:
-    code = helper.np_dtype_to_tensor_dtype(value.dtype)
-    return helper.make_tensor_value_info(name, code, value.shape)
+    return helper.make_value_info(name, type_proto(value.type))
 
 
 def graphs_within(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:

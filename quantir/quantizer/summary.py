@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx
 
+from quantir.array_files import flattened
 from quantir.model import Model
 from quantir.quantizer.data import Batch
 from quantir.quantizer.network import Network, graphs_within, key, operator
@@ -73,11 +74,11 @@ def signal_to_noise(original: Model, changed: Model, batches: Iterable[Batch]) -
     signal: dict[str, float] = defaultdict(float)
     noise: dict[str, float] = defaultdict(float)
     for batch in batches:
-        actual = changed.run(batch.inputs)
-        for name, expected in original.run(batch.inputs).items():
+        actual = flattened(changed.run(batch.inputs))
+        for name, expected in flattened(original.run(batch.inputs)).items():
             if is_float(expected.dtype):
                 wide = expected.astype(FLOAT64)
-                comparable = actual[name].shape == wide.shape
+                comparable = name in actual and actual[name].shape == wide.shape
                 signal[name] += np.square(wide).sum()
                 noise[name] += np.square(actual[name] - wide).sum() if comparable else math.nan
     return {

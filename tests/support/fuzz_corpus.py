@@ -72,9 +72,18 @@ def contrib_operators():
     )
     recurrent = [s.codes(np.int8, (1, size, 16)) for size in (64, 4)], (s.scales(1), np.int8([0]))
     sizes = {"K": 64, "N": 32, "block_size": 32}
+    cache, sliding = (
+        s.codes(np.int8, past.shape),
+        {"sliding_window_cache": 1, "local_window_size": 2},
+    )
+    sliding |= {"k_quant_type": "PER_TENSOR", "v_quant_type": "PER_TENSOR", "kv_cache_bit_width": 8}
     operators = [
         ("Attention", [x, s.reals((64, 192)), s.reals(192), ids], {"num_heads": 4}),
         ("BiasGelu", [x, gain], {}),
+        ("CausalConvWithState", [x, s.reals((3, 1, 3)), None, x[..., :2]], {"outputs": 2}),
+        ("DecoderMaskedMultiHeadAttention", [*[x[:, :1, :32]] * 3, None, None, past, past,
+                                             np.int32([1]), np.int32([2]), ids[None, :, :2]],
+         {"num_heads": 2, "past_present_share_buffer": 1, "outputs": 3}),
         ("DynamicQuantizeLSTM", [x, *recurrent[0], *[None] * 5, *recurrent[1] * 2],
          {"hidden_size": 4}),
         ("DynamicQuantizeMatMul", [x, w, s.scales(192), None, s.reals(192)], {}),
@@ -83,16 +92,23 @@ def contrib_operators():
         ("FusedMatMul", [x, x], {"transB": 1, "alpha": 0.5}),
         ("GatherBlockQuantized", [nibbles.reshape(32, 32), ids, s.scales((32, 2))],
          {"block_size": 32}),
+        ("GatherPacked", [nibbles.reshape(32, 32), ids], {"K": 16, "packed_type": 1}),
+        ("GroupQueryAttention", [x[..., :32], x[..., :32], x[..., 32:], cache, cache, lengths,
+                                 np.int32(5), *[None] * 5, s.scales(1), s.scales(1)],
+         {"num_heads": 2, "kv_num_heads": 2, "outputs": 3, **sliding}),
         ("GroupQueryAttention", [x, x[..., :32], x[..., 32:], past, past, lengths,
                                  np.int32(5), table, table],
          {"num_heads": 4, "kv_num_heads": 2, "do_rotary": 1, "outputs": 3}),
         ("GroupQueryAttention", [x, x[..., :32], x[..., 32:], past, past, lengths, np.int32(5)],
          {"num_heads": 4, "kv_num_heads": 2, "sliding_window_cache": 1, "local_window_size": 2,
           "outputs": 3}),
+        ("LinearAttention", [x, x, x, None, -np.abs(x), x[..., :4]],
+         {"q_num_heads": 4, "kv_num_heads": 4, "outputs": 2}),
         ("MatMulBnb4", [x, nibbles.ravel(), s.scales(64)], {**sizes, "quant_type": 1}),
         ("MatMulIntegerToFloat", [codes, w, pair[0], s.scales(192), pair[1]], {}),
         ("MatMulNBits", [x, nibbles, s.scales((32, 2)), s.codes(np.uint8, (32, 1))], sizes),
         ("MatMulNBits", [x[:1, :1], nibbles, s.scales((32, 2))], {**sizes, "accuracy_level": 4}),
+        ("MoE", [x, table[:6, :2], past.reshape(2, 1, 64), None, past.reshape(2, 64, 1)], {"k": 2}),
         ("MultiHeadAttention", [x, x, x, None, ids], {"num_heads": 4}),
         ("NhwcMaxPool", [codes], {"kernel_shape": [2]}),
         ("QAttention", [codes, w, s.reals(192), pair[0], pair[0], ids, pair[1]], {"num_heads": 4}),

@@ -76,6 +76,7 @@ def test_two_bits_in_whole_blocks(rng):
     """ONNX Runtime sums these in tables of 8-bit numbers, which costs it about 0.8%."""
     case = mixture(rng, 2, 32, zero_points=True)
     assert relative_error(*case.quantir(), *case.onnxruntime()) < 0.02
+    assert quantir.compare(case.model, case.inputs).first_mismatch is None
 
 
 @covers("QMoE")

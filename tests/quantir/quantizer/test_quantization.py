@@ -25,6 +25,7 @@ from tests.support.float_networks import (
     stored_arrays,
 )
 from tests.support.models import relative_error
+from tests.support.standard import parse
 
 DIGITS = Path(__file__).parents[3] / "examples" / "digits"
 FORMATS = ["qdq", "qoperator"]
@@ -325,3 +326,15 @@ def test_an_output_that_is_listed_twice_keeps_its_places(opset):
     model = quantir.quantize(net.model("a", "a", "b", opset=opset), net.batches(), report=str)
     check_standard(model)
     assert [output.name for output in model.graph.output] == ["a", "a", "b"]
+
+
+def test_a_sequence_stays_in_floats_and_is_measured():
+    model = parse("""g (float[2, 2] x) => (seq(float[1, 2]) s) <float[2, 2] w = {1, -1, 2, 3}> {
+        product = MatMul(x, w)
+        s = SplitToSequence(product)
+    }""")
+    inputs, summaries = {"x": np.float32([[1, 2], [3, -1]])}, []
+    quantized = quantir.quantize(model, [inputs], report=summaries.append)
+    rows = quantir.load(quantized).run(inputs)["s"]
+    np.testing.assert_allclose(rows, [[[5, 5]], [[1, -6]]], atol=0.1)  # a step is 11 / 255
+    assert "s[1]" in str(summaries[0])
