@@ -65,9 +65,8 @@ def fold_into_product(b: Rewriter, match: Match) -> Value | None:
         offset = numbers.reshape(*numbers.shape, *[1] * spatial)
     for step in steps:
         primitive, other = step.root.primitive, _numbers(step["other"], b.uses)
-        with np.errstate(all="ignore"):
-            offset = primitive.compute(offset, other)
-            gain = primitive.compute(gain, other) if primitive in (p.MUL, p.DIV) else gain
+        offset = primitive.compute(offset, other)
+        gain = primitive.compute(gain, other) if primitive in (p.MUL, p.DIV) else gain
     for array in (gain, offset):
         if array.size > 1 and array.shape[-1 - spatial :] != (array.size, *[1] * spatial):
             raise NoMatchError("what is added or multiplied varies by more than the channel")
@@ -95,9 +94,8 @@ def _layer(
     x_scale, w_scale = map(scale_of, product.scales)
     if x_scale.size > 1:
         raise NoMatchError("the input has a scale for each row")
-    with np.errstate(all="ignore"):
-        w_scale = (w_scale.ravel() * np.abs(gain)).astype(FLOAT32)
-        bias = np.rint(offset / (x_scale.astype(FLOAT32).ravel() * w_scale))
+    w_scale = (w_scale.ravel() * np.abs(gain)).astype(FLOAT32)
+    bias = np.rint(offset / (x_scale.astype(FLOAT32).ravel() * w_scale))
     if not np.all(np.abs(bias) < 2**62) or not np.all(np.isfinite(w_scale)):
         raise NoMatchError("the bias does not fit int32 in the units of the sums")
     w_scales = b.constant(w_scale.reshape((-1, *[1] * spatial) if w_scale.size > 1 else ()))

@@ -11,6 +11,7 @@ import numpy as np
 
 from quantir.runtime import primitives as p
 from quantir.runtime.ir.builder import Builder
+from quantir.runtime.ir.dtypes import INT32
 from quantir.runtime.ir.graph import Graph, Op, Value
 from quantir.runtime.ir.patterns import Match, constant, operation, rule
 from quantir.runtime.ir.primitive import Trait
@@ -101,8 +102,8 @@ def _last(b: Rewriter, value: Value, rank: int) -> Value:
     if value.constant is not None:
         full = value.constant.reshape((1,) * (rank - value.rank) + value.constant.shape)
         return Value.of(np.ascontiguousarray(channels_last(full)), value.name)
-    op = b.uses.producers.get(value)
-    if op and op.primitive is p.RESCALE and op["x"].constant is not None:
+    op = b.uses.made_by(value, p.RESCALE)
+    if op and value.dtype == INT32:  # an operand of a sum or a product, which is turned as codes
         return b.emit(p.RESCALE, *(_last(b, each, rank) for each in op.inputs), **op.attributes)
     return b.move_axis(b.unsqueeze(value, range(rank - value.rank)), 1, -1)
 

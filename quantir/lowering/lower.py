@@ -4,6 +4,8 @@ import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
 
+import numpy as np
+
 from quantir.importer.input_shapes import Shapes
 from quantir.importer.loading import ModelFile, Source
 from quantir.importer.passes.common_subexpressions import share_common_subexpressions
@@ -79,7 +81,10 @@ def lower_quietly(
     def apply(graph: Graph, *rules: Rewrite) -> Graph:
         return remove_dead_code(rewrite(graph, rules, missed=reasons.setdefault))
 
-    with enforcing(limits):
+    def signed(graph: Graph) -> Graph:
+        return _named_inside(rewrite(graph, [signs.make_signed]), signs.UNSIGNED, given)
+
+    with enforcing(limits), np.errstate(all="ignore"):
         graph = import_as_written(source, shapes)
         given = {value for op in graph.ops for value in op.outputs}
         if any(
@@ -93,14 +98,14 @@ def lower_quietly(
         graph = remove_dead_code(moves.quantize_early(moves.dequantize_late(graph)))
         imported = optimize(apply(fold_constants(graph), layers.fold_into_product))
         graph = apply(remove_dead_code(imported.graph), unfusing.unfuse)
-        graph = _named_inside(rewrite(graph, [signs.make_signed]), signs.UNSIGNED, given)
+        graph = signed(graph)
         graph = rewrite(remove_dead_code(graph), fixed_point.rules, missed=reasons.setdefault)
-        graph = _named_inside(rewrite(graph, [signs.make_signed]), signs.UNSIGNED, given)
+        graph = signed(graph)
         graph = apply(graph, *[_round_ties_away] * (rounding == "double"))
         overflowing = overflows(graph)
         if layout == "nhwc":
             graph = _named_inside(put_channels_last(graph), CHANNELS_FIRST, given)
-            graph = reshape_where_possible(remove_dead_code(graph))
+            graph = reshape_where_possible(remove_dead_code(signed(graph)))
         graph = remove_dead_code(share_common_subexpressions(graph))
     verify(graph)
     for origin, reason in imported.unfused.items():

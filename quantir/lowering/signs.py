@@ -13,6 +13,7 @@ from quantir.runtime.ir.rewriting import Rewriter
 _ZEROS = {INT8: 0, UINT8: 128}
 UNSIGNED = p.RESCALE("x", 0, 2**30, 30, 128, scales=None)
 """The uint8 form of the int8 codes x, which remains only where the model gives it out."""
+_THERE_AND_BACK = p.RESCALE(UNSIGNED.shared(), 128, 2**30, 30, 0, scales=None)
 
 
 def converted(b: Builder, x: Value, dtype: DType) -> Value:
@@ -34,8 +35,10 @@ def signed(b: Rewriter, x: Value) -> Value:
 @rule(operation())
 def make_signed(b: Rewriter, match: Match) -> Value | None:
     op, operands = match.root, match.root.operands
-    if op.primitive is p.SHAPE and (found := UNSIGNED.trace(op["x"], b.uses, 1))[1]:
-        return b.shape(found[0])
+    if op.primitive is p.SHAPE and (traced := UNSIGNED.trace(op["x"], b.uses, 1))[1]:
+        return b.shape(traced[0])
+    if found := _THERE_AND_BACK.match(op, b.uses):
+        return found["x"]
     if carried(op) and op.output.dtype == UINT8:
         return converted(b, carry(b, op, lambda x: signed(b, x)), UINT8)
     zero_points = {name: value for name, value in operands.items() if name.endswith("_zero_point")}

@@ -44,10 +44,10 @@ class Trait(Flag):
     """Each result is an element of the first operand, so codes keep their scale and zero point."""
     KEEPS_ALL = auto()
     """Each element of the first operand is in the result once."""
-    CHANNELS_LAST = auto()
-    """It decomposes into a twin for channels-first images, between transposes."""
     SELECTS = MOVES | KEEPS_CODES
     REARRANGES = SELECTS | KEEPS_ALL
+    CHANNELS_LAST = auto()
+    """It decomposes into a twin for channels-first images, between transposes."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -113,7 +113,9 @@ def write_shift(b: Builder, x: Value, power: Value | int) -> Value:
 def _decompose_rescale(
     b: Builder, x: Value, x_zero_point: Value, multiplier: Value, shift: Value, zero_point: Value,
     *, rounding: str, left_shift: int, scales: Scales | None,
-) -> Value:  # fmt: skip
+) -> Value | None:  # fmt: skip
+    if shift.constant is None:
+        return None
     shifts = np.asarray(shift.constant, INT64)
     right = np.maximum(shifts, 31)
     centered = b.sub(b.cast(x, INT64), b.cast(x_zero_point, INT64))

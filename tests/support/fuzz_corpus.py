@@ -6,12 +6,16 @@ import numpy as np
 import onnx
 from onnx.backend.test.loader import load_model_tests
 
+from quantir.lowering.lower import LAYOUTS, lower_quietly
 from tests.support import digits
 from tests.support.containers import APPENDING, RECURRENT
+from tests.support.integer_networks import IntegerNetwork
 from tests.support.models import Case
 from tests.support.quantized import Sampler
 from tests.support.random_graphs import RandomNetwork
 from tests.support.standard import parse
+
+_IMAGE = np.arange(18, dtype=np.float32).reshape(1, 2, 3, 3)
 
 
 def node_tests():
@@ -58,6 +62,19 @@ def exporters_leftovers():
         Case("Conv", *(x.astype(np.float32) for x in codes), fed=(0, 1), symbolic=True),
     ]
     return corpus + [(case.model, case.inputs) for case in cases]
+
+
+def every_primitive():
+    """Models, and graphs for the primitives that only `lower` makes."""
+    corpus = node_tests() + networks() + contrib_operators() + exporters_leftovers()
+    for network in map(IntegerNetwork, range(24)):
+        corpus += [
+            (lower_quietly(network.model, "double", each), network.inputs) for each in LAYOUTS
+        ]
+    window = {"kernel_shape": [2, 2]}
+    for case in (Case("Conv", _IMAGE, _IMAGE), Case("AveragePool", _IMAGE, **window)):
+        corpus.append((lower_quietly(case.model, "double", "nhwc"), case.inputs))
+    return corpus
 
 
 def contrib_operators():

@@ -23,7 +23,7 @@ from quantir.ir import primitives as p
 from quantir.runtime.ir import dtypes
 from quantir.runtime.ir.primitive import PRIMITIVES
 from quantir.runtime.primitives import containers
-from tests.support import fuzzer
+from tests.support import fuzz_corpus
 
 PAGE = Path(__file__).parents[2] / "docs" / "primitives.md"
 
@@ -72,7 +72,7 @@ def built_in():
 @cache
 def examples():
     found = defaultdict(list)
-    for model, _ in (each for group in fuzzer.corpus() for each in group):
+    for model, _ in fuzz_corpus.every_primitive():
         with suppress(quantir.UnsupportedError):
             for op in quantir.from_onnx(model).walk():
                 found[op.primitive].append(op)
@@ -84,21 +84,27 @@ class _UndecidedError(Exception):
 
 
 class _Probe(ir.Value):
-    """An operand of unknown rank, whose type is chosen only when the rule asks for it."""
+    """An operand whose type is chosen only when the rule asks for it.
 
-    shape = constant = contents = None
+    Its rank is unknown, unless it is `like` a real one.
+    """
 
-    def __init__(self, name, chosen):
-        self.name, self.chosen = name, chosen
+    contents = None
+
+    def __init__(self, name, chosen, like):
+        self.name, self.chosen, self.like = name, chosen, like
+
+    shape = property(lambda self: self.like and self.like.shape)
+    constant = property(lambda self: self.like and self.like.constant)
 
     @property
     def type(self):
         if self.name not in self.chosen:
             raise _UndecidedError(self.name)
-        return ir.TensorType(self.chosen[self.name], None)
+        return ir.TensorType(self.chosen[self.name], self.shape)
 
 
-def accepted_types(primitive, attributes):
+def accepted_types(primitive, attributes, like=None):
     """Each choice of types that the rule accepts, with the results' types.
 
     A refusal rules out every choice for the operands not yet asked about, so few are tried.
@@ -109,10 +115,11 @@ def accepted_types(primitive, attributes):
         chosen = pending.pop()
         given = {key: chosen[key] if key == "dtype" else each for key, each in attributes.items()}
         try:
-            results = primitive.result_types(*(_Probe(name, chosen) for name in names), **given)
+            probes = (_Probe(name, chosen, like and like.get(name)) for name in names)
+            results = primitive.result_types(*probes, **given)
         except _UndecidedError as operand:
             pending += [{**chosen, str(operand): each} for each in TYPES]
-        except quantir.ModelError:
+        except (quantir.ModelError, quantir.UnsupportedError):
             pass
         else:
             yield chosen, [result.dtype for result in results]
@@ -126,8 +133,10 @@ def _listed(types):
     return ", ".join([*(each.name for each in TYPES if each in types - named), *whole])
 
 
-def type_lines(primitive, attributes):
-    choices, results = zip(*accepted_types(primitive, attributes), strict=True)
+def type_lines(primitive, attributes, operands=None):
+    """`operands` are for a rule that needs sizes or constants."""
+    tried = (list(accepted_types(primitive, attributes, like)) for like in (None, operands))
+    choices, results = zip(*next(filter(None, tried)), strict=True)
     groups = defaultdict(list)  # by their types in every choice
     for name in [*primitive.operands, *["dtype"] * ("dtype" in attributes)]:
         groups[tuple(chosen.get(name) for chosen in choices)].append(f"`{name}`")
@@ -143,8 +152,14 @@ def type_lines(primitive, attributes):
     yield f"Result{'s' * (len(made) > 1)}: {', '.join(made)}"
 
 
+def _twin(primitive):
+    return getattr(p, primitive.name.removesuffix("_nhwc").upper())
+
+
 def _attributes(primitive):
     """Their annotations by name. The definition has those that a type rule leaves out."""
+    if ir.Trait.CHANNELS_LAST in primitive.traits:
+        return _attributes(_twin(primitive))
     typed, computed = (
         inspect.signature(f).parameters for f in (primitive.infer, primitive.compute)
     )
@@ -203,9 +218,13 @@ def _section(primitive):
         facts = ["The types follow from the nested graphs"]
     elif primitive in vars(containers).values():
         facts = ["The tensors may have any type"]
+    elif ir.Trait.CHANNELS_LAST in primitive.traits:
+        facts = [f"The types are those of {_links([_twin(primitive)])}"]
+    elif kinds:
+        fullest = max(_examples_of(primitive), key=lambda op: len(op.inputs))
+        facts = list(type_lines(primitive, fullest.attributes, fullest.operands))
     else:
-        fullest = kinds and max(_examples_of(primitive), key=lambda op: len(op.inputs)).attributes
-        facts = list(type_lines(primitive, fullest))
+        facts = list(type_lines(primitive, {}))
     if primitive.traits:
         facts.append(f"Traits: {', '.join(trait.name for trait in primitive.traits)}")
     items = "\n".join(_wrapped(fact, "- ") for fact in [*facts, _form(primitive)])

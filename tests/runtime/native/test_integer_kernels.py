@@ -201,3 +201,21 @@ def test_a_function_of_codes_is_one_look_up(rng, shape, dtype):
     b = Twins(rng)
     x = b.dequantize(b.fed(codes(rng, shape, dtype)), *parameters(b, dtype))
     b.check(b.quantize(b.mul(x, b.emit(p.SIGMOID, x)), *parameters(b, dtype)))
+
+
+@given(seeds, st.sampled_from(["double", "single"]), awkward, st.booleans())
+@pytest.mark.parametrize("source", [np.int8, np.int32])
+@pytest.mark.parametrize("target", [np.int8, np.int32])
+def test_rescale(source, target, rng, rounding, channels, by_channel):
+    b, shape = Twins(rng), (channels, 1) if by_channel else ()
+    x = codes(rng, (2, channels, 37), source) >> int(
+        rng.choice([0, 0, 7 if source is np.int8 else 20])
+    )
+    multiplier = np.where(rng.random(shape) < 0.5, 2**30, rng.integers(2**30, 2**31, shape))
+    y = b.emit(
+        p.RESCALE, b.fed(x), b.constant(codes(rng, shape, np.int8), source),
+        b.constant(multiplier, np.int32), b.constant(rng.integers(24, 63, shape), np.int32),
+        b.constant(codes(rng, shape, np.int8) * (target is np.int8), target),
+        rounding=rounding, left_shift=int(rng.choice([0, 20])), scales=None,
+    )  # fmt: skip
+    b.check(y)

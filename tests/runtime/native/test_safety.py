@@ -54,6 +54,15 @@ def valid_calls(rng):
         b.mul(b.emit(p.NORMALIZE, x, axes=(3,), epsilon=1e-5, center=True), x),
         b.emit(p.ATTENTION, x, x, x, b.constant(reals(rng, (7, 7))), scale=1.0),
         b.emit(p.SOFTMAX, x, axis=-1, log=False),
+        b.emit(
+            p.RESCALE,
+            sums,
+            *(b.constant(n, np.int32) for n in (0, 2**30, 38)),
+            b.constant(3, np.int8),
+            rounding="double",
+            left_shift=0,
+            scales=None,
+        ),
         b.emit(p.ROTARY, b.add(x, x), table, table, interleaved=False),
         b.quantize(b.emit(p.EXP, b.dequantize(image, scale, zero)), scale, zero),
     ]

@@ -21,8 +21,7 @@ SUMS = (p.ATTENTION, p.CACHED_ATTENTION, p.NORMALIZE, p.SOFTMAX)  # which may go
 def calls():
     """For each composite primitive, the operations of real graphs with the arrays that they get."""
     found = {primitive: [] for primitive in COMPOSITE}
-    corpus = fuzz_corpus.node_tests() + fuzz_corpus.networks() + fuzz_corpus.contrib_operators()
-    for model, inputs in corpus:
+    for model, inputs in fuzz_corpus.every_primitive():
         try:
             graph = quantir.from_onnx(model)
         except quantir.UnsupportedError:
@@ -74,7 +73,9 @@ def test_on_the_operands_of_real_graphs(primitive):
 
 
 @pytest.mark.parametrize(
-    "primitive", [each for each in COMPOSITE if each in p.ELEMENTWISE], ids=str
+    "primitive",
+    [each for each in COMPOSITE if each in p.ELEMENTWISE and len(each.operands) < 3],
+    ids=str,
 )
 def test_on_the_ends_of_each_type(primitive):
     reals = np.array([0, -0.0, 0.5, -0.5, -1.5, 90, -90, 1e-45, 6e4, np.inf, -np.inf, np.nan])
@@ -89,6 +90,17 @@ def test_on_the_ends_of_each_type(primitive):
             continue
         done += check(primitive, arrays, [False] * len(arrays), {})
     assert done >= 3
+
+
+@pytest.mark.parametrize("rounding", ["double", "single"])
+@pytest.mark.parametrize("dtype", [np.int8, np.int32])
+def test_rescale_on_the_ends_of_its_ranges(rounding, dtype, rng):
+    sums = np.array([0, 1, -1, 2**31 - 1, -(2**31), *rng.integers(-999, 999, 40)], np.int32)
+    shifts = np.arange(2, 63, dtype=np.int32)
+    for multiplier in (0, 2**30, 2**31 - 1):
+        arrays = [sums[:, None].repeat(61, 1), np.int32(0), np.int32(multiplier), shifts, dtype(3)]
+        attributes = {"rounding": rounding, "left_shift": 0, "scales": None}
+        assert check(p.RESCALE, list(map(np.asarray, arrays)), [True] * 5, attributes)
 
 
 def test_what_a_back_end_has_is_kept():
