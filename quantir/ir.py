@@ -6,7 +6,7 @@ from typing import Any
 
 from quantir.importer.passes.dead_code import remove_dead_code
 from quantir.runtime import primitives
-from quantir.runtime.errors import UnsupportedError
+from quantir.runtime.errors import InputError, UnsupportedError
 from quantir.runtime.ir import rewriting
 from quantir.runtime.ir.builder import Builder
 from quantir.runtime.ir.graph import Graph, Op, Origin, Value
@@ -58,7 +58,14 @@ __all__ = [
 
 def match(graph: Graph, pattern: Pattern) -> list[Match]:
     """Every match, in the order of their last operations, those of nested graphs included."""
+    _check(graph, Graph, "a graph from quantir.from_onnx")
+    _check(pattern, Pattern, "a pattern, such as primitives.ADD()")
     return list(_matches(graph, pattern))
+
+
+def _check(given: object, kind: type, expected: str) -> None:
+    if not isinstance(given, kind):
+        raise InputError(f"expected {expected}, not {type(given).__name__}")
 
 
 def _matches(graph: Graph, pattern: Pattern) -> Iterator[Match]:
@@ -81,6 +88,9 @@ def rewrite(
     match's last operation. That inherits their tensor names. What is then unused is removed.
     `missed` is told the node and the reason wherever a rule fitted, but declined.
     """
+    _check(graph, Graph, "a graph from quantir.from_onnx")
+    for each in rules:
+        _check(each, Rule, "each rule as an argument of its own, made with @rule(pattern)")
     rewritten = rewriting.rewrite(graph, rules, missed=missed)
     verify(rewritten)
     return remove_dead_code(rewritten)

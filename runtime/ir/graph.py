@@ -111,7 +111,13 @@ class Op:
     origin: Origin | None = None
 
     def __getitem__(self, operand: str) -> Value:
-        return self.inputs[self.primitive.operands.index(operand)]
+        try:
+            return self.inputs[self.primitive.operands.index(operand)]
+        except (ValueError, IndexError):
+            has = ", ".join(self.operands)
+            raise KeyError(
+                f"this {self.primitive} has no operand {operand!r}, only {has}"
+            ) from None
 
     @property
     def operands(self) -> dict[str, Value]:

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 from quantir.runtime import primitives as p
 from quantir.runtime.ir.graph import Graph, Op, Origin, Value
-from quantir.runtime.ir.patterns import Pattern
+from quantir.runtime.ir.patterns import Pattern, operation
 from quantir.runtime.ir.primitive import Primitive
 from quantir.runtime.ir.rewriting import rewrite
 from quantir.runtime.ir.uses import Uses, needed_ops
@@ -120,15 +120,20 @@ def _region(
     return rewrite(body, (), inputs=inputs), passed
 
 
-def partition(graph: Graph, claims: Claims | Primitive, compile: Compiler | None = None) -> Graph:
+def partition(
+    graph: Graph,
+    claims: Claims | Primitive | Collection[Primitive],
+    compile: Compiler | None = None,
+) -> Graph:
     """Put the operations that a back end claims into `region` operations, as few as can be.
 
-    `claims` is a pattern or a primitive, or says of an operation whether the back end takes it. A
-    region is connected and convex: no path leaves it and comes back. `compile` gets each region as
-    a graph, and gives a function from its input arrays to its outputs. Without it, quantir runs it.
+    `claims` is a pattern, or one or more primitives, or says of an operation whether the back end
+    takes it. A region is connected and convex: no path leaves it and comes back. `compile` gets
+    each region as a graph, and gives a function from its input arrays to its outputs. Without it,
+    quantir runs it.
     """
-    if isinstance(claims, Primitive):  # called as a test, it would accept every operation
-        claims = claims()
+    if isinstance(claims, Primitive | Collection):  # a primitive would pass for a test
+        claims = operation(claims)
     return _partition(graph, claims, compile, count())
 
 

@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import TypeAlias
 
-from quantir.runtime.errors import ModelError, QuantirError
+from quantir.runtime.errors import InputError, ModelError, QuantirError
 from quantir.runtime.ir.builder import Builder
 from quantir.runtime.ir.graph import Graph, Op, Origin, Value
 from quantir.runtime.ir.patterns import Rule, apply_rules
@@ -117,6 +117,8 @@ def rewrite(
             continue
         found = apply_rules(rules, op, b.uses, b, misses=misses)
         results = (found,) if isinstance(found, Value) else op.outputs if found is None else found
+        if not isinstance(results, Sequence) or not all(isinstance(v, Value) for v in results):
+            raise InputError(f"{op.where}: a rule must give values or None, not {found!r:.60}")
         if tuple(results) == op.outputs:
             b.ops.append(op)
             if missed and misses:

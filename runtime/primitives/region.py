@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from quantir.runtime.errors import ModelError
+from quantir.runtime.errors import InputError, ModelError
 from quantir.runtime.ir.dtypes import Array
 from quantir.runtime.ir.graph import Graph, Value
 from quantir.runtime.ir.primitive import Primitive, Trait
@@ -31,7 +31,15 @@ def _region(
         return tuple(body(inputs))
     # A driver may write into what it is given, and may reuse the buffers that it returns.
     results = function(*(np.array(x, order="C") for x in inputs))
-    return tuple(map(np.array, results if isinstance(results, tuple | list) else [results]))
+    arrays = tuple(map(np.array, results if isinstance(results, tuple | list) else [results]))
+    if len(arrays) != len(body.graph.outputs) or any(
+        x.dtype != y.dtype or shapes_conflict(x.shape, y.shape)
+        for x, y in zip(arrays, body.graph.outputs, strict=True)
+    ):
+        given = ", ".join(str(TensorType(x.dtype, x.shape)) for x in arrays)
+        expected = ", ".join(str(y.type) for y in body.graph.outputs)
+        raise InputError(f"the back end's function gave {given}; the region gives {expected}")
+    return arrays
 
 
 REGION = Primitive(

@@ -55,14 +55,7 @@ def test_random_qoperator_networks(seed):
 @pytest.mark.parametrize("seed", range(20))
 def test_uint8_edges_and_onnx_runtimes_operators(seed):
     network = RandomNetwork(Sampler(seed))
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        file = quantir.export_tflite(
-            network.model(), shapes={k: x.shape for k, x in network.inputs.items()}
-        )
-    expected = quantir.load(quantir.lower(network.model())).run(network.inputs)
-    actual = run_micro(file, network.inputs)
-    assert caught or all(map(np.array_equal, actual, expected.values()))
+    check(network.model(), network.inputs)
 
 
 @pytest.mark.parametrize("operator", ["QLinearAdd", "QLinearMul"])

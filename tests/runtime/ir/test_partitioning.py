@@ -96,7 +96,7 @@ def test_a_back_end_may_write_into_its_inputs_and_reuse_its_buffer():
 
 def test_a_result_of_the_wrong_type_is_refused():
     cut = ir.partition(quantir.from_onnx(digits.MODEL), p.CONV_INTEGER(), lambda _: lambda x: x)
-    with pytest.raises(quantir.QuantirError, match=r"region0.*promises int32"):
+    with pytest.raises(quantir.QuantirError, match=r"region0.*gave uint8.*gives int32"):
         quantir.load(cut).run(digits.samples(1))
 
 
@@ -112,3 +112,10 @@ def test_a_long_network_with_skips_needs_no_recursion():
 def test_a_bare_primitive_claims_only_its_own_operations():
     graph = ir.partition(quantir.from_onnx(digits.MODEL), p.CONV_INTEGER)
     assert [[op.primitive for op in each.ops] for each in regions(graph)] == [[p.CONV_INTEGER]] * 2
+
+
+def test_several_primitives_can_be_claimed():
+    (region,) = regions(
+        ir.partition(quantir.from_onnx(digits.MODEL), {p.CONV_INTEGER, p.REQUANTIZE})
+    )[:1]
+    assert [op.primitive for op in region.ops] == [p.CONV_INTEGER, p.REQUANTIZE] * 2

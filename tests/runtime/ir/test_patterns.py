@@ -226,3 +226,17 @@ def test_codes_know_their_parameters_behind_moves_and_as_weights():
         assert w.scale.constant.ravel().tolist() == match.root["w_scale"].constant.ravel().tolist()
         assert w.axis in (None, -4 if w.codes.rank == 4 else -1)
     assert ir.quantized(graph.inputs[0], uses) is None
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        (lambda graph: ir.match(graph, p.QUANTIZE), "a pattern"),
+        (lambda graph: ir.match(digits.MODEL, p.QUANTIZE()), "a graph"),
+        (lambda graph: ir.rewrite(graph, [ir.Rule(p.QUANTIZE(), print)]), "of its own"),
+        (lambda graph: ir.rewrite(graph, ir.Rule(p.QUANTIZE(), lambda b, m: 3)), "values or None"),
+    ],
+)
+def test_a_beginners_mistake_is_named(mistake, message):
+    with pytest.raises(quantir.InputError, match=message):
+        mistake(quantir.from_onnx(digits.MODEL))
