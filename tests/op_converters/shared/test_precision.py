@@ -11,6 +11,7 @@ from tests.support.models import Case, assert_identical, make_model
 from tests.support.standard import ints, normal
 
 NOT_ARITHMETIC = {"Bernoulli", "BitCast", "Dropout", "Loop", "RandomUniformLike"}
+NOT_ARITHMETIC |= {"SequenceInsert", "SequenceMap", "SplitToSequence"}
 
 
 def node_test_uses():

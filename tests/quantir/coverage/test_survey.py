@@ -99,7 +99,8 @@ def test_the_names_of_tensors_do_not_keep_a_blocker_apart(tmp_path):
         model.graph.input.append(helper.make_tensor_value_info(name * 2, TensorProto.STRING, []))
         onnx.save(model, tmp_path / f"{name}.onnx")
     assert {b.reason: len(b.models) for b in survey([str(tmp_path)], quantir.check).blockers} == {
-        "tensors of type string are not supported": 2,
+        "tensors of type string are not supported; export the model without its tokenizer or text"
+        " labels": 2,
         "input 1 is not supported": 2,
     }
 

@@ -47,7 +47,7 @@ def test_status_comes_from_outcomes_and_limits_from_schemas():
     assert rows["com.microsoft", "CDist"].status == "missing"
     limits = rows["com.microsoft", "Attention"].limits
     assert {"no input past_sequence_length", "only do_rotary=0"} <= set(limits)
-    assert "qk_norm_epsilon" in rows["com.microsoft", "GroupQueryAttention"].limits[1]
+    assert "no attributes value_string, value_strings" in rows["", "Constant"].limits
     assert tuple(table.grouped(list(rows.values())))[:4] == QUANTIZED_GROUPS
 
 
