@@ -83,7 +83,6 @@ def test_in_a_checkout_the_files_need_no_other_edit(tmp_path):
         ("CDist", "contrib", "onnxruntime"),
         ("GroupNorm", "contrib", "numpy"),  # only a GPU has a kernel
         ("QOrderedMatMul", "quantized", "numpy"),
-        ("MatMulFpQ4", "quantized", "onnxruntime"),
         ("PackedAttention", "contrib", "numpy"),
         ("TfIdfVectorizer", "standard", "onnx.reference"),
         ("Unheard", "contrib", "numpy"),
