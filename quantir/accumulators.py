@@ -1,14 +1,16 @@
 """Names what ONNX does not: the int32 sums of integer products, and the fixed-point constants."""
 
 from collections import defaultdict
-from collections.abc import Container, Sequence
+from collections.abc import Container, Mapping, Sequence
 from itertools import count
 
 from quantir.runtime import primitives as p
 from quantir.runtime.ir.graph import Graph, Op, Value
-from quantir.runtime.ir.uses import needed_ops
+from quantir.runtime.ir.primitive import Trait
+from quantir.runtime.ir.uses import Uses, needed_ops
 
 _PRODUCTS = (p.MATMUL_INTEGER, p.CONV_INTEGER, p.CONV_INTEGER_ANY_KERNEL, p.CONV_INTEGER_NHWC)
+_FACTOR = ("multiplier", "shift")
 
 
 def accumulators(graph: Graph, dumped: Container[str] = ()) -> dict[str, dict[str, Value]]:
@@ -36,20 +38,30 @@ def every_tensor(graph: Graph, dumped: Container[str] = ()) -> dict[str, Value]:
 def fixed_point_constants(graph: Graph) -> dict[str, Value]:
     """OUTPUT:multiplier, :shift and :table, and :input_multiplier and so on for a sum's addends."""
     found: dict[str, Value] = {}
+    makers = Uses(graph).producers
     for op in graph.ops:
         if op.primitive is p.TABLE:
-            constants = {"table": op["entries"]}
-        elif op.primitive is p.RESCALE and (op.attributes["scales"] or op.attributes["left_shift"]):
-            prefix = "" if op.attributes["scales"] else "input_"
-            constants = {prefix + name: op[name] for name in ("multiplier", "shift")}
+            constants = [("table", op["entries"])]
+        elif op.primitive is p.RESCALE and op.attributes["scales"]:
+            constants = [(name, op[name]) for name in _FACTOR]
+        elif op.primitive in (p.ADD, p.SUB):  # by operand, since a layout may reorder the rescales
+            addends = filter(None, (_lifted(value, makers) for value in op.inputs))
+            constants = [(f"input_{name}", addend[name]) for addend in addends for name in _FACTOR]
         else:
             continue
-        for kind, value in constants.items() if op.origin else ():
+        for kind, value in constants if op.origin else ():
             names = (
                 f"{op.origin and op.origin.output}:{kind}{n if n > 1 else ''}" for n in count(1)
             )
             found[next(n for n in names if n not in found and n not in graph.tensors)] = value
     return found
+
+
+def _lifted(addend: Value, makers: Mapping[Value, Op]) -> Op | None:
+    """The rescale that brought an addend to its sum's scale."""
+    while (op := makers.get(addend)) and Trait.REARRANGES in op.primitive.traits:
+        addend = op.inputs[0]
+    return op if op and op.primitive is p.RESCALE and op.attributes["left_shift"] else None
 
 
 def _products(graph: Graph) -> dict[str, list[Op]]:

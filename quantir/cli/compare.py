@@ -11,7 +11,7 @@ from quantir.cli.columns import print_columns
 from quantir.cli.inputs import add_engine_arguments, add_input_arguments, gather_inputs
 from quantir.cli.options import add_model_arguments, limits_of
 from quantir.comparison.compare import compare
-from quantir.comparison.conventions import as_declared
+from quantir.comparison.conventions import dumped_inputs
 from quantir.comparison.differences import Difference
 from quantir.comparison.page import render_page
 from quantir.comparison.results import Comparison, NodeComparison, Status
@@ -60,10 +60,8 @@ def execute(arguments: argparse.Namespace) -> int:
         if arguments.against is not None:
             outputs = {name: graph.tensors[name].dtype for name in graph.output_names}
             against = read_arrays(arguments.against, outputs, role="output")
-        dump = against or {}
-        dumped = {v.name: as_declared(dump[v.name], v) for v in graph.inputs if v.name in dump}
         stored = {name: graph.tensors[name].dtype for name in overridable_names(file)}
-        inputs = gather_inputs(arguments, graph, dumped, stored)
+        inputs = gather_inputs(arguments, graph, dumped_inputs(against or {}, graph), stored)
     result = compare(
         file,
         inputs,

@@ -15,13 +15,13 @@ from quantir.comparison.float_original import quantization_errors
 from quantir.comparison.node_checks import Checking, NodeChecker
 from quantir.comparison.results import Comparison, Status
 from quantir.comparison.saturation import Saturation, diagnose
-from quantir.comparison.sources import subject_of
+from quantir.comparison.sources import Subject, lowerings, subject_of
 from quantir.feeds import checked_inputs
 from quantir.importer.defaults import with_fed_initializers
 from quantir.importer.loading import ModelFile, Source, read_model
 from quantir.importer.passes.dead_code import remove_dead_code
 from quantir.importer.pipeline import optimize
-from quantir.model import load
+from quantir.model import Model, load
 from quantir.runtime.engine import Engine
 from quantir.runtime.errors import InputError
 from quantir.runtime.ir.dtypes import Array
@@ -60,46 +60,76 @@ def compare(
     with enforcing(engine.limits), threadpool_limits(threads, "blas"):
         if not isinstance(source, Graph) and isinstance(inputs, Mapping):
             source = with_fed_initializers(read_model(source), inputs)
-        subject = subject_of(source, against is not None, rounding)
-        written, graph = subject.written, subject.given or subject.written
+        subject = subject_of(source, dumped=against is not None)
+        graph = subject.given or subject.written
         names = [value.name for value in graph.inputs]
         arrays = dict(zip(names, checked_inputs(graph, inputs), strict=True))
-        left_out = dumped_containers(against, written) if isinstance(against, Mapping) else set()
-        if against and left_out:
+        written = subject.written
+        if isinstance(against, Mapping) and (left_out := dumped_containers(against, written)):
             against = {name: x for name, x in against.items() if name not in left_out}
+            note = "The dump's sequences and optionals are not compared."
+            subject = replace(subject, notes=(*subject.notes, note))
         baseline = ExactRuntime(written) if against is None else Dump(against)
-        checker = NodeChecker(subject, arrays, Checking(baseline, engine, fuse_qdq, save_case))
-        for name, array in arrays.items():
-            checker.nans.record(f"the input '{name}'", {name: array})
-        model = checker.model
-        errors: dict[str, Difference] = {}
+        original = None
         if float_model is not None:
-            original = load(float_model, kernels=kernels, threads=threads, limits=limits)
-            described = written if subject.lowered else graph  # which still states the scales
-            errors = quantization_errors(described, model, original, inputs)
-        notes = _notes_on_dump(baseline, checker, arrays) if isinstance(baseline, Dump) else []
-        notes += subject.notes
-        notes += ["The dump's sequences and optionals are not compared."] * bool(left_out)
-        nodes = tuple(
-            replace(
-                node, quantization_error=next(filter(None, map(errors.get, node.outputs)), None)
-            )
-            for node in checker.check_all()
-        )
-        saturation = Saturation()
-        if (failure := checker.free_run.error) is not None:
-            if not any(node.status is Status.MISMATCH for node in nodes):
-                raise failure
-            skipped = ", so saturation was not examined" * (against is None)
-            notes.append(f"The end-to-end run failed{skipped}: {failure}")
-        elif against is None:
-            as_loaded = fuse_qdq and subject.given is None
-            fused = model.graph if as_loaded else remove_dead_code(optimize(written).graph)
-            saturation = diagnose(fused, arrays)
+            original = load(float_model, kernels=kernels, threads=threads, limits=limits), inputs
+
+        def run(subject: Subject, save_case: str | os.PathLike[str] | None) -> Comparison:
+            checking = Checking(baseline, engine, fuse_qdq, save_case)
+            return _compare(subject, arrays, checking, original)
+
+        subjects = [subject] if rounding is None else lowerings(subject, rounding, arrays)
+        if len(subjects) > 1:
+            for result in (run(each, None) for each in subjects):
+                if _leaves_no_doubt(result):
+                    return result
+        return run(subjects[0], save_case)
+
+
+def _leaves_no_doubt(result: Comparison) -> bool:
+    differing = (node for node in result.nodes if node.difference and node.difference.differing)
+    return result.ok and not any(
+        node.status is Status.UNCHECKED or (node.difference and node.difference.steps)
+        for node in differing
+    )
+
+
+def _compare(
+    subject: Subject,
+    inputs: Mapping[str, Array],
+    checking: Checking,
+    original: tuple[Model, Mapping[str, ArrayLike | None]] | None,
+) -> Comparison:
+    """`original` is the float model, with the inputs as the user gave them."""
+    written, graph, baseline = subject.written, subject.given or subject.written, checking.baseline
+    checker, dumped = NodeChecker(subject, inputs, checking), isinstance(baseline, Dump)
+    for name, array in inputs.items():
+        checker.nans.record(f"the input '{name}'", {name: array})
+    model = checker.model
+    errors: dict[str, Difference] = {}
+    if original is not None:
+        described = written if subject.lowered else graph  # which still states the scales
+        errors = quantization_errors(described, model, *original)
+    notes = _notes_on_dump(baseline, checker, inputs) if isinstance(baseline, Dump) else []
+    notes += subject.notes
+    nodes = tuple(
+        replace(node, quantization_error=next(filter(None, map(errors.get, node.outputs)), None))
+        for node in checker.check_all()
+    )
+    saturation = Saturation()
+    if (failure := checker.free_run.error) is not None:
+        if not any(node.status is Status.MISMATCH for node in nodes):
+            raise failure
+        skipped = "" if dumped else ", so saturation was not examined"
+        notes.append(f"The end-to-end run failed{skipped}: {failure}")
+    elif not dumped:
+        as_loaded = checking.fuse_qdq and subject.given is None
+        fused = model.graph if as_loaded else remove_dead_code(optimize(written).graph)
+        saturation = diagnose(fused, inputs)
     drift = tuple(checker.drift[name] for name in graph.output_names if name in checker.drift)
     origin = checker.nans.first_shared(graph.output_names)
     found = nodes, drift, saturation, tuple(notes), origin
-    return Comparison(baseline.name, model.kernels, *found, dumped=against is not None)
+    return Comparison(baseline.name, model.kernels, *found, dumped=dumped)
 
 
 def _notes_on_dump(dump: Dump, checker: NodeChecker, inputs: Mapping[str, Array]) -> list[str]:

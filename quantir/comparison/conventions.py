@@ -1,5 +1,6 @@
 """The same tensor stored in another way: channels last or first, and as int8 or uint8."""
 
+from collections.abc import Mapping
 from typing import TypeAlias, TypeVar
 
 import numpy as np
@@ -68,9 +69,25 @@ def recast(array: Array, like: Array, transposed: bool) -> Array:
     return min(fitting, key=lambda x: distance(x, like)) if fitting[1:] else fitting[0]
 
 
-def as_declared(array: Array, declared: Value) -> Array:
-    """A dumped input that fits the model only in another layout or signedness, so stored."""
-    if is_transposed(array.shape, declared.shape):
-        array = np.moveaxis(array, *CHANNELS_FIRST)
-    codes = shifted(array, declared.dtype) if array.dtype in EIGHT_BIT else None
-    return array if codes is None or np.array_equal(array.astype(codes.dtype), array) else codes
+def dumped_inputs(dump: Mapping[str, Array], graph: Graph) -> dict[str, Array]:
+    """Those that fit the model only in another layout or signedness are brought into its own."""
+    needs_shift = {
+        value.dtype
+        for name, value in graph.tensors.items()
+        if name in dump and _overflows_unless_shifted(dump[name], value.dtype)
+    }
+    inputs = {}
+    for value in (value for value in graph.inputs if value.name in dump):
+        array = dump[value.name]
+        if is_transposed(array.shape, value.shape):
+            array = np.moveaxis(array, *CHANNELS_FIRST)
+        if value.dtype in needs_shift and (codes := shifted(array, value.dtype)) is not None:
+            array = codes if array.dtype in EIGHT_BIT else array
+        inputs[value.name] = array
+    return inputs
+
+
+def _overflows_unless_shifted(array: Array, dtype: DType) -> bool:
+    if dtype not in EIGHT_BIT or array.dtype not in EIGHT_BIT:
+        return False
+    return not np.array_equal(array.astype(dtype), array)

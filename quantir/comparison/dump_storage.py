@@ -3,8 +3,9 @@
 A single tensor that departs from the rest is a fault, so the tensors vote.
 """
 
-from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
@@ -25,6 +26,8 @@ from quantir.runtime.engine import Engine
 from quantir.runtime.errors import InputError
 from quantir.runtime.ir.dtypes import EIGHT_BIT, INT8, UINT8, Array, DType, is_integer
 from quantir.runtime.ir.graph import Graph
+
+_MOVES = CHANNELS_LAST, CHANNELS_FIRST
 
 
 @dataclass(frozen=True)
@@ -47,10 +50,15 @@ class Storage:
             array = codes if name in self.computed or _is_shifted(array, ours) else array
         if name in self.constants:
             return _as_list(array, ours)
-        if self.move is None or ours.ndim < 3:
+        if ours.ndim < 3:
+            return array
+        for move in _MOVES:
+            if _is_idle(move, ours) and array.shape == moved_shape(ours.shape, move):
+                return array.reshape(ours.shape)
+        if self.move is None or _is_idle(self.move, ours):
             return array
         plain, moved = _undone(array, ours, None), _undone(array, ours, self.move)
-        must = name in self.images and ours.size > max(ours.shape[1], ours[:, :1].size)
+        must = name in self.images
         if moved is None:
             return np.moveaxis(array, *self.move[::-1]) if must and plain is not None else array
         if plain is None or must or distance(moved, ours) < distance(plain, ours):
@@ -84,7 +92,8 @@ def recognise(
     computed = tensors.keys() - inputs.keys() - set(graph.output_names)
     convolved = image_names(written)
     images = {n for n in computed if n in convolved or n.rpartition(":")[0] in convolved}
-    layouts, of_images, signs = Counter[Move | None](), Counter[Move | None](), Counter[DType]()
+    of_images, of_others = (defaultdict[Move, list[int]](list) for _ in range(2))
+    signs = Counter[DType]()
     plan = engine.compile(replace(graph, outputs=(*tensors.values(),), output_names=(*tensors,)))
     planned = dict(zip(tensors, plan.graph.outputs, strict=True))
     stepper = Stepper(plan.steps, planned, {v: inputs[v.name] for v in plan.graph.inputs})
@@ -97,12 +106,19 @@ def recognise(
                 signs[ours.dtype] += 1
             elif ours.dtype in EIGHT_BIT and name in computed:
                 signs[ours.dtype] -= 1
-            layouts.update(votes := list(_likely_layouts(array, ours)))
-            of_images.update(votes if name in images else ())
-    move = max((CHANNELS_LAST, CHANNELS_FIRST), key=layouts.__getitem__)
-    agreed = layouts[move] > layouts[None] or (of_images[move] > 1 and not of_images[None])
+            for move in _MOVES:
+                if vote := _vote(array, ours, move):
+                    (of_images if name in images else of_others)[move].append(vote)
+
+    def support(move: Move) -> int:
+        """A compiler turns what convolutions and pools make, and may leave the rest as it was."""
+        return sum(of_images[move] or (x for x in of_others[move] if x > 0 or not convolved))
+
+    best = max(_MOVES, key=support)
     constants = set(fixed_point_constants(graph))
-    return Storage(move if agreed else None, frozenset(+signs), images, computed, constants)
+    return Storage(
+        best if support(best) > 0 else None, frozenset(+signs), images, computed, constants
+    )
 
 
 def _as_list(array: Array, ours: Array) -> Array:
@@ -131,16 +147,15 @@ def _undone(array: Array, ours: Array, move: Move | None) -> Array | None:
     return whole if move is None else np.moveaxis(whole, *move[::-1])
 
 
-def _likely_layouts(array: Array, ours: Array) -> Iterable[Move | None]:
-    """Those that fit by shape, and by value far better than some other. None stands for ours."""
-    if ours.ndim < 3:
-        return ()
-    forms = {move: _undone(array, ours, move) for move in (None, CHANNELS_LAST, CHANNELS_FIRST)}
-    fitting = {move: form for move, form in forms.items() if form is not None}
-    if None not in fitting or len(fitting) == 1:
-        return list(fitting)
-    plain = distance(fitting.pop(None), ours)
-    gaps = {move: distance(form, ours) for move, form in fitting.items()}
-    if 2 * plain < max(gaps.values()) and plain <= min(gaps.values()):
-        return [None]
-    return [move for move, gap in gaps.items() if 2 * gap < plain]
+def _is_idle(move: Move, ours: Array) -> bool:
+    """With one channel or one pixel, the elements stay in their order."""
+    return ours.shape[move[0]] in (1, math.prod(ours.shape[1:]))
+
+
+def _vote(array: Array, ours: Array, move: Move) -> int:
+    """1 if it fits far better with its channels so moved, and -1 if far worse."""
+    if ours.ndim < 3 or _is_idle(move, ours):
+        return 0
+    forms = (_undone(array, ours, each) for each in (None, move))
+    plain, moved = (math.inf if x is None else distance(x, ours) for x in forms)
+    return (2 * moved < plain) - (2 * plain < moved)

@@ -97,6 +97,8 @@ def _judge_container(
         return Finding(Status.UNCHECKED, difference, doubt.reason)
     if finding.status is Status.MISMATCH and leeway and leeway.trace.inexact:
         return Finding(Status.UNCHECKED, difference, "a sequence or optional has no error bound")
+    if finding.status is Status.MISMATCH and not difference.conflict:
+        return replace(finding, arrays=(ours, theirs))
     return finding
 
 

@@ -13,7 +13,7 @@ import onnx
 from quantir.accumulators import every_tensor, fixed_point_constants
 from quantir.comparison.baselines import Baseline, Dump
 from quantir.comparison.conventions import image_names
-from quantir.comparison.diagnosis import Diagnosis
+from quantir.comparison.diagnosis import Diagnosis, Kind
 from quantir.comparison.doubts import Doubt, NodeData, in_order, is_unordered
 from quantir.comparison.faults import Context, diagnose, diagnose_constant
 from quantir.comparison.findings import Finding, Leeway, judge, worst
@@ -149,8 +149,10 @@ class Forms:
         return findings
 
     def diagnose(self, finding: Finding) -> Diagnosis | None:
-        if finding.arrays is None:
+        if finding.status is not Status.MISMATCH:
             return None
+        if finding.arrays is None:
+            return Diagnosis(Kind.UNKNOWN, "It holds other tensors than it should.")
         name = finding.tensor
         if name in self.constants:
             return diagnose_constant(*finding.arrays, name.rpartition(":")[2])

@@ -1,5 +1,6 @@
 """The ONNX model whose nodes are gone through, and the user's graph if that is what was given."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 import onnx.inliner
@@ -12,6 +13,7 @@ from quantir.importer.pipeline import import_as_written
 from quantir.importer.snapshot import Snapshot
 from quantir.lowering.lower import lower_quietly
 from quantir.runtime.errors import QuantirError
+from quantir.runtime.ir.dtypes import Array
 from quantir.runtime.ir.graph import Graph
 
 _EXPORTED = (
@@ -32,15 +34,22 @@ class Subject:
     """Whether `given` is, so that its codes are the only right ones."""
 
 
-def subject_of(source: Source | ModelFile | Graph, dumped: bool, rounding: str | None) -> Subject:
-    subject = _as_given(source, dumped)
-    if rounding is None:
-        return replace(subject, lowered=isinstance(source, Graph) and is_lowered(source))
-    graph = lower_quietly(subject.given or subject.written, rounding)
-    return replace(subject, given=graph, notes=tuple(notes_on(graph, rounding)), lowered=True)
+def lowerings(subject: Subject, rounding: str, inputs: Mapping[str, Array]) -> list[Subject]:
+    """Where open sizes keep a layer in floats, the form with a chip's fixed sizes comes first."""
+    source = subject.given or subject.written
+    graphs = [lower_quietly(source, rounding)]
+    if graphs[0].floats:
+        fixed = lower_quietly(source, rounding, shapes={n: x.shape for n, x in inputs.items()})
+        graphs = [fixed] * (len(fixed.floats) < len(graphs[0].floats)) + graphs
+    return [
+        replace(
+            subject, given=graph, notes=(*subject.notes, *notes_on(graph, rounding)), lowered=True
+        )
+        for graph in graphs
+    ]
 
 
-def _as_given(source: Source | ModelFile | Graph, dumped: bool) -> Subject:
+def subject_of(source: Source | ModelFile | Graph, dumped: bool) -> Subject:
     if not isinstance(source, Graph):
         return _imported(read_model(source))
     graph = import_as_written(source)
@@ -49,12 +58,13 @@ def _as_given(source: Source | ModelFile | Graph, dumped: bool) -> Subject:
         # A dump may have any of the outputs, so each needs a node at which it is compared.
         complete = not dumped or model.written.tensors.keys() >= set(graph.output_names)
         if complete and _inputs(model.written) == _inputs(graph):
-            return replace(model, given=graph)
+            return replace(model, given=graph, lowered=is_lowered(graph))
     try:
         file = read_model(export(graph, form="integer", fuse_qdq=False))
     except QuantirError as error:
         raise type(error)(f"a graph of no ONNX model is compared by its export: {error}") from error
-    return replace(_imported(file), given=graph, notes=() if dumped else (_EXPORTED,))
+    notes = () if dumped else (_EXPORTED,)
+    return replace(_imported(file), given=graph, notes=notes, lowered=is_lowered(graph))
 
 
 def _inputs(graph: Graph) -> dict[str, object]:

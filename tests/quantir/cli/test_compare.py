@@ -105,6 +105,15 @@ def test_a_chips_dump_passes_with_its_own_rounding_only(capsys):
     assert "--against" in capsys.readouterr().err
 
 
+def test_the_inputs_come_from_a_dump_in_another_layout_and_signedness():
+    bright = np.random.default_rng(0).integers(128, 256, (1, 3, 4, 5), np.uint8)
+    nodes = [onnx.helper.make_node("BitwiseNot", ["x"], ["y"])]
+    onnx.save(make_model(nodes, {"x": bright}, ["y"]), "m.onnx")
+    dump = {"x": bright, "y": ~bright}
+    np.savez("chip.npz", **{n: np.moveaxis(x ^ 128, 1, -1).view(np.int8) for n, x in dump.items()})
+    assert main(["compare", "m.onnx", "--against", "chip.npz"]) == 0
+
+
 def test_names_stay_text_in_the_page_and_the_terminal(capsys):
     model = onnx.load(digits.MODEL)
     for node in model.graph.node:

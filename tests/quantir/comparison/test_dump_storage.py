@@ -3,8 +3,11 @@
 import numpy as np
 import pytest
 
+import quantir
 from tests.support.chips import chip_dump, only_codes, quantir_dump
 from tests.support.networks import Network, mismatches
+from tests.support.quantized import Sampler
+from tests.support.random_graphs import RandomNetwork
 
 FORMS = ["qoperator", "qdq"]
 
@@ -53,3 +56,12 @@ def test_one_tensor_that_is_stored_unlike_the_rest_is_a_mismatch(form):
     for against, kind in cases:
         first = network.compare(against).first_mismatch
         assert (first.name, first.diagnosis.kind) == (layer, kind)
+
+
+@pytest.mark.parametrize("seed", [3, 21, 33, 53, 67, 86])
+def test_channels_last_is_recognised_among_outputs_and_single_channels_that_are_not(seed):
+    network = RandomNetwork(Sampler(seed))
+    model = network.whole() if seed % 2 else network.model()
+    dump = quantir_dump(quantir.lower(model, layout="nhwc"), network.inputs)
+    for against in (dump, {name: x.ravel() for name, x in only_codes(dump).items()}):
+        assert quantir.compare(model, network.inputs, against=against, rounding="double").ok

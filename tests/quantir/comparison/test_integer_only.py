@@ -9,6 +9,8 @@ from tests.support import digits
 from tests.support.chips import only_codes, quantir_dump
 from tests.support.models import make_model
 from tests.support.networks import Network, mismatches
+from tests.support.qdq import Sketch
+from tests.support.quantized import Sampler
 
 f32, u8 = np.float32, np.uint8
 FORMS = ["qoperator", "qdq"]
@@ -203,6 +205,34 @@ def test_a_trained_model_with_scales_for_each_channel(layout):
         assert layers
         for node in layers:  # few codes move, so the error against the float model hardly does
             assert node.quantization_error.relative == pytest.approx(plain[node.name].relative, 0.1)
+
+
+def test_a_model_with_open_sizes_is_held_to_a_chips_fixed_ones(rng):
+    sketch, image = Sketch(Sampler(0)), rng.integers(0, 256, (8, 64, 2, 3), u8)
+    real = sketch.node("DequantizeLinear", sketch.feed(image), f32(0.1))
+    y = sketch.quantize(sketch.node("GlobalAveragePool", real), (f32(0.1), u8(0)))
+    source = sketch.model({"input0": (8, 64, "height", "width")}), sketch.inputs
+    fixed, unfixed = (
+        quantir_dump(quantir.lower(source[0], shapes=shapes), source[1])[y]
+        for shapes in ({"input0": image.shape}, None)
+    )
+    assert not np.array_equal(fixed, unfixed)
+    for codes in (fixed, unfixed):
+        result = quantir.compare(*source, against={y: codes}, rounding="double")
+        assert result.nodes[-1].status == "identical"
+    mixed = np.concatenate([fixed[:4], unfixed[4:]])
+    assert not quantir.compare(*source, against={y: mixed}, rounding="double").ok
+
+
+def test_a_stored_addend_has_the_same_name_in_either_layout(rng):
+    sketch = Sketch(Sampler(0))
+    stored = sketch.dequantized((4, 1, 1), (f32(0.01), u8(9)), stored=True)
+    image = sketch.dequantized((1, 4, 5, 6), codes := (f32(0.07), u8(128)))
+    pooled = sketch.quantize(sketch.node("MaxPool", image, kernel_shape=[2, 2]), codes)
+    sketch.quantize(sketch.node("Sub", stored, sketch.node("DequantizeLinear", pooled, *codes)))
+    dump = quantir_dump(quantir.lower(sketch.model(), layout="nhwc"), sketch.inputs)
+    assert dump[first_of(dump, "input_multiplier")] != dump[first_of(dump, "input_multiplier2")]
+    assert quantir.compare(sketch.model(), sketch.inputs, against=dump, rounding="double").ok
 
 
 def test_a_rounding_needs_a_dump_and_a_known_name():
