@@ -110,7 +110,9 @@ def _compare(
     if original is not None:
         described = written if subject.lowered else graph  # which still states the scales
         errors = quantization_errors(described, model, *original)
-    notes = _notes_on_dump(baseline, checker, inputs) if isinstance(baseline, Dump) else []
+    notes = []
+    if isinstance(baseline, Dump):
+        notes = _notes_on_dump(baseline, checker, inputs, subject.lowered)
     notes += subject.notes
     nodes = tuple(
         replace(node, quantization_error=next(filter(None, map(errors.get, node.outputs)), None))
@@ -132,7 +134,9 @@ def _compare(
     return Comparison(baseline.name, model.kernels, *found, dumped=dumped)
 
 
-def _notes_on_dump(dump: Dump, checker: NodeChecker, inputs: Mapping[str, Array]) -> list[str]:
+def _notes_on_dump(
+    dump: Dump, checker: NodeChecker, inputs: Mapping[str, Array], lowered: bool
+) -> list[str]:
     """Refuses a dump of another model, or of other inputs."""
     tensors = checker.forms.tensor_names
     if (tensors - inputs.keys() - checker.forms.constants).isdisjoint(dump.arrays):
@@ -147,10 +151,11 @@ def _notes_on_dump(dump: Dump, checker: NodeChecker, inputs: Mapping[str, Array]
             raise InputError(f"the dump was made from another input '{name}': {difference}")
     unknown = [name for name in dump.arrays if name not in tensors]
     notes = list(dump.storage.notes())
-    if not checker.forms.constants and any(name.endswith(":multiplier") for name in unknown):
+    if not lowered and any(name.endswith(":multiplier") for name in unknown):
         notes.append("The dump has integer multipliers, so it may need rounding= (--rounding).")
     listed = ", ".join(map(repr, unknown[:5])) + ", ..." * (len(unknown) > 5)
-    lacking = f"The model lacks {len(unknown)} of the dumped tensors: {listed}"
+    model = "lowered model" if lowered else "model"
+    lacking = f"The {model} lacks {len(unknown)} of the dumped tensors: {listed}"
     return notes + [lacking] * bool(unknown)
 
 

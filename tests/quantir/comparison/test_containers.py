@@ -57,6 +57,7 @@ def test_another_order_or_length_is_a_mismatch_that_can_be_saved(monkeypatch, tm
     tamper(monkeypatch, "SplitToSequence", change)
     result = quantir.compare(SPLIT, {"x": normal(3, 2)}, save_case=tmp_path)
     assert [name for name, x in verdicts(result).items() if x is Status.MISMATCH] == ["rows"]
+    assert result.first_mismatch.diagnosis.kind == "unknown"
     saved = onnx.SequenceProto.FromString((tmp_path / "test_data_set_0/output_0.pb").read_bytes())
     assert len(saved.tensor_values) == len(change([0] * 3))
     assert main(["run", str(tmp_path / "model.onnx"), str(tmp_path / "test_data_set_0")]) == 0
