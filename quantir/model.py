@@ -18,12 +18,13 @@ from quantir.importer.passes.dead_code import remove_dead_code
 from quantir.importer.pipeline import import_as_written, optimize
 from quantir.runtime.engine import Engine
 from quantir.runtime.errors import InputError
-from quantir.runtime.interpreter import Interpreter, Timer
+from quantir.runtime.interpreter import Interpreter
 from quantir.runtime.ir.containers import kind_of, layers
 from quantir.runtime.ir.dtypes import Array, DType, is_integer
 from quantir.runtime.ir.graph import Graph
 from quantir.runtime.ir.types import Shape, TensorType, format_shape, plain
 from quantir.runtime.limits import Limits, enforcing
+from quantir.runtime.plan.instructions import Timer
 
 _KEPT_SELECTIONS = 4  # each selection of outputs has its own prepared weights
 

@@ -3,18 +3,20 @@
 import os
 import threading
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 from threadpoolctl import ThreadpoolController
 
 from quantir.runtime.errors import InputError
-from quantir.runtime.interpreter import Interpreter, Timer
+from quantir.runtime.interpreter import Interpreter
 from quantir.runtime.ir.dtypes import Array
 from quantir.runtime.ir.graph import Graph
 from quantir.runtime.limits import Limits, enforcing
 from quantir.runtime.native.library import INSTRUCTION_SETS, open_library
+from quantir.runtime.native.recording import Recording
 from quantir.runtime.native.rules import native_rules
+from quantir.runtime.plan.instructions import Timer
 from quantir.runtime.plan.prepared import NUMPY_RULES
 from quantir.runtime.plan.views import channels_first
 
@@ -49,8 +51,9 @@ class Engine:
 
     def compile(self, graph: Graph) -> Interpreter:
         rules = native_rules(self.library) if self.library else []
+        new_recording = self.library and partial(Recording, self.library)
         with enforcing(self.limits):
-            return Interpreter(channels_first(graph), (*rules, *NUMPY_RULES))
+            return Interpreter(channels_first(graph), (*rules, *NUMPY_RULES), new_recording)
 
     def run(
         self, interpreter: Interpreter, inputs: Sequence[Array], timer: Timer | None = None

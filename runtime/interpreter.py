@@ -1,56 +1,50 @@
 """Runs a graph's steps in order, freeing each intermediate after its last use."""
 
-from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, replace
-from time import perf_counter
-from typing import Any, TypeAlias
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
+from quantir.runtime import primitives as p
 from quantir.runtime.budget import may_prepare, preparing
 from quantir.runtime.ir.dtypes import Array
 from quantir.runtime.ir.folding import SMALL_WORK, evaluate
-from quantir.runtime.ir.graph import Graph, Origin, Value
+from quantir.runtime.ir.graph import MAX_TRACKED, Graph, Origin, Value
 from quantir.runtime.ir.patterns import Rule
 from quantir.runtime.ir.primitive import Trait
+from quantir.runtime.ir.types import element_count
 from quantir.runtime.ir.uses import needed_ops
 from quantir.runtime.plan.guard import Guard
+from quantir.runtime.plan.instructions import Instruction, Timer, execute
+from quantir.runtime.plan.iterations import Iterations
+from quantir.runtime.plan.segments import Context, Recording, Segment, may_record
 from quantir.runtime.plan.steps import Step, choose_steps
 
-Timer: TypeAlias = Callable[[Step, float], None]
-"""Is told the seconds that each step took."""
-
 _PRECOMPUTED_BYTES = 64 << 10  # dequantized biases and gains, but no weights
-
-
-@dataclass(slots=True)
-class _Instruction:
-    """A step with its values replaced by positions in the list of a run's arrays."""
-
-    step: Step
-    reads: list[int]
-    writes: list[int]
-    frees: list[int]
-    kind: int | None = None
-    checked: Hashable = None
-    """The shapes that last passed the guard."""
 
 
 class Interpreter:
     """A graph made ready to run. One instance may be called from many threads at once."""
 
-    def __init__(self, graph: Graph, rules: Sequence[Rule[Step]] = ()) -> None:
+    def __init__(
+        self,
+        graph: Graph,
+        rules: Sequence[Rule[Step]] = (),
+        new_recording: Callable[[], Recording] | None = None,
+    ) -> None:
+        """With `new_recording`, runs of steps are replayed from tapes: see plan/segments.py."""
         self.graph = graph = replace(graph, ops=needed_ops(graph.ops, graph.outputs))
         nested: list[Interpreter] = []
 
         def compile_subgraph(subgraph: Graph) -> Interpreter:
-            nested.append(Interpreter(subgraph, rules))
+            nested.append(Interpreter(subgraph, rules, new_recording))
             return nested[-1]
 
         self._guard = Guard()
         self._slots = {value: slot for slot, value in enumerate(graph.inputs)}
         self._initial: list[Any] = [None] * len(graph.inputs)
-        self._instructions: list[_Instruction] = []
+        self._instructions: list[Instruction] = []
         with np.errstate(all="ignore"), preparing(graph):
             self.steps = choose_steps(graph, rules, compile_subgraph)
             for step in self.steps:
@@ -71,6 +65,15 @@ class Interpreter:
             touched = {*instruction.reads, *instruction.writes}
             instruction.frees = [slot for slot in touched - live if self._initial[slot] is None]
             live |= touched
+        self._segments: list[Segment] = []
+        self.iterations: Iterations | None = None
+        """For a graph that is a loop's body."""
+        if new_recording:
+            constants = {slot for slot, array in enumerate(self._initial) if array is not None}
+            context = Context(self._guard, new_recording, constants, self._sizes(constants))
+            apart = {each for each in self._instructions if not may_record(each)}
+            self._segments = list(Segment(self._instructions, context, True).cut(apart))
+            self.iterations = Iterations(self._instructions, self._initial, self._results, context)
 
     def slow_nodes(self) -> dict[Origin, str]:
         """The nodes that just miss a fast kernel, and why. A step goes by its product, if any."""
@@ -80,6 +83,19 @@ class Interpreter:
             if origin := next(products, step.ops[-1]).origin:
                 found[origin] = step.slow
         return found
+
+    def _sizes(self, constants: set[int]) -> set[int]:
+        fixed, small = set(constants), set[int]()
+        for each in filter(may_record, self._instructions):
+            if each.step.ops[-1].primitive is p.SHAPE or fixed.issuperset(each.reads):
+                fixed.update(each.writes)
+                counts = (element_count(value.shape) for value in each.step.outputs)
+                small.update(
+                    s
+                    for s, n in zip(each.writes, counts, strict=True)
+                    if n is not None and n <= MAX_TRACKED
+                )
+        return small
 
     def _slot(self, value: Value) -> int:
         if value not in self._slots:
@@ -95,51 +111,20 @@ class Interpreter:
                 self._initial[slot] = Value.of(array).constant
         else:
             reads = [self._slot(value) for value in step.inputs]
-            self._instructions.append(_Instruction(step, reads, writes, []))
+            self._instructions.append(Instruction(step, reads, writes, []))
 
     def __call__(self, inputs: Sequence[Array], timer: Timer | None = None) -> list[Array]:
         """The outputs, for arrays of the inputs' types. They may be views of inputs or weights."""
         arrays = self._initial.copy()
         arrays[: len(inputs)] = inputs
-        if self._instructions:
-            with np.errstate(all="ignore"):
-                _execute(self._instructions, self._guard, arrays, timer)
+        with np.errstate(all="ignore"):
+            if timer or not self._segments:
+                execute(self._instructions, self._guard, arrays, timer)
+            else:
+                for segment in self._segments:
+                    if around := segment.run(arrays):
+                        self._cut(around)
         return [arrays[slot] for slot in self._results]
 
-
-def _execute(
-    instructions: list[_Instruction], guard: Guard, arrays: list[Any], timer: Timer | None
-) -> None:
-    """In a small model this loop costs as much as the kernels, hence the cases by operand count."""
-    for instruction in instructions:
-        start = timer and perf_counter()
-        step = instruction.step
-        match instruction.reads:
-            case (first,):
-                operands: Sequence[Array] = (x := arrays[first],)
-                shapes: Hashable = x.shape
-            case (first, second):
-                operands = (x := arrays[first], y := arrays[second])
-                shapes = (x.shape, y.shape)
-            case reads:
-                operands = [arrays[slot] for slot in reads]
-                shapes = tuple([x.shape for x in operands])
-        if shapes == instruction.checked:
-            try:
-                result = step.function(*operands)
-            except Exception as error:
-                step.fail(error)
-        else:
-            if instruction.kind is None:
-                instruction.kind = guard.kind_of(step)
-            result = tuple(guard.run(step, instruction.kind, operands, shapes))
-            instruction.checked = shapes
-        if type(result) is np.ndarray:
-            arrays[instruction.writes[0]] = result
-        else:
-            for slot, array in zip(instruction.writes, step.results(result, operands), strict=True):
-                arrays[slot] = array
-        for slot in instruction.frees:
-            arrays[slot] = None
-        if timer and start:
-            timer(step, perf_counter() - start)
+    def _cut(self, around: Collection[Instruction]) -> None:
+        self._segments = [part for segment in self._segments for part in segment.cut(around)]

@@ -77,7 +77,7 @@ def check_edges(graph: ir.Graph) -> None:
     names = (*(value.name for value in graph.inputs), *graph.output_names)
     for name, value in zip(names, (*graph.inputs, *graph.outputs), strict=True):
         if value.dtype not in STORABLE:
-            raise UnsupportedError(f"'{name}' is {value.dtype}, in which TFLite does not compute")
+            raise UnsupportedError(f"'{name}' is {value.type}, in which TFLite does not compute")
         if 0 in (value.shape or ()):
             raise UnsupportedError(f"'{name}' is empty, which no tensor in TFLite can be")
 

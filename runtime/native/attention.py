@@ -15,12 +15,12 @@ from quantir.runtime.ir.patterns import (
 )
 from quantir.runtime.native.library import Library, empty, stored
 from quantir.runtime.native.rowwise import in_float32, row_softmax
-from quantir.runtime.plan.steps import Step
+from quantir.runtime.plan.steps import Step, native_step
 from quantir.runtime.primitives.cached_attention import updated_caches
 
 
 def _attender(library: Library, scale: float) -> Callable[..., Any]:
-    kernel, factor = library("attention"), np.array(scale, FLOAT32)
+    kernel, factor = library("attention"), stored(np.array(scale, FLOAT32))
 
     def attend(q: Array, k: Array, v: Array, bias: Array | None = None, *masking: Any) -> Any:
         batch, heads, length, _ = q.shape
@@ -34,7 +34,7 @@ def _attender(library: Library, scale: float) -> Callable[..., Any]:
 @rule(in_float32(p.ATTENTION()))
 def attention(library: Library, match: Match) -> Step:
     op = match.root
-    return Step("native attention", (op,), op.inputs, _attender(library, op.attributes["scale"]))
+    return native_step("attention", (op,), op.inputs, _attender(library, op.attributes["scale"]))
 
 
 @rule(in_float32(p.CACHED_ATTENTION()))
@@ -86,4 +86,4 @@ def spelled_out_attention(library: Library, match: Match) -> Step | None:
         result = attend(q[None], keys.swapaxes(1, 2)[None], v[None], bias)
         return result if result is NotImplemented else result[0]
 
-    return Step("native attention", match.ops, tuple(operands), run)
+    return native_step("attention", match.ops, tuple(operands), run)

@@ -23,7 +23,7 @@ from quantir.runtime.native.epilogues import find_fused_product
 from quantir.runtime.native.library import Library, allocator, empty_like, stored
 from quantir.runtime.native.normalization import NORMALIZATIONS, Normalization
 from quantir.runtime.native.programs import MAX_INPUTS, Opcode, Program, is_translatable
-from quantir.runtime.plan.steps import Step
+from quantir.runtime.plan.steps import Step, native_step
 
 _MAX_OPS = 12
 _NUMPY_ELEMENTS = 4096  # below this, one call to numpy is the quicker way to one operation
@@ -135,7 +135,7 @@ def chain(library: Library, match: Match) -> Step | None:
         run = runner(library, program, inputs, op.output.dtype)
         if len(members) == 1 and op.primitive in _SAME_IN_NUMPY:
             return _single_operation(op, run, inputs)
-        return Step("native chain", tuple(reversed(members)), tuple(inputs), run)
+        return native_step("chain", tuple(reversed(members)), tuple(inputs), run)
     if normalization.x not in inputs:
         return None
     run = runner(library, program, inputs + moments, op.output.dtype)
@@ -150,15 +150,18 @@ def chain(library: Library, match: Match) -> Step | None:
         return NotImplemented if found is None else run(*arrays, *found)
 
     ops = sorted({*members, *normalization.ops}, key=uses.positions.__getitem__)
-    return Step("native normalize", tuple(ops), tuple(inputs), normalize)
+    return native_step("normalize", tuple(ops), tuple(inputs), normalize)
 
 
 def _single_operation(op: Op, run: Callable[..., Any], inputs: list[Value]) -> Step:
     places, compute = [op.inputs.index(value) for value in inputs], op.primitive.compute
 
+    def native(*arrays: Array) -> Any:
+        return run(*[arrays[place] for place in places])
+
     def either(*arrays: Array) -> Any:
         if arrays[0].size < _NUMPY_ELEMENTS and arrays[-1].size < _NUMPY_ELEMENTS:
             return compute(*arrays)
-        return run(*[arrays[place] for place in places])
+        return native(*arrays)
 
-    return Step("native chain", (op,), op.inputs, either)
+    return Step("native chain", (op,), op.inputs, either, bound=native)

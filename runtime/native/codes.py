@@ -10,10 +10,10 @@ from quantir.runtime.ir.dtypes import EIGHT_BIT, UINT8, Array
 from quantir.runtime.ir.graph import Op, Value
 from quantir.runtime.ir.patterns import Match, constant, rule
 from quantir.runtime.native.chains import runner
-from quantir.runtime.native.library import Library, flattened_pair
+from quantir.runtime.native.library import Library, flattened_pair, stored
 from quantir.runtime.native.programs import Opcode, Program
 from quantir.runtime.plan.prepared import QUANTIZED_FUNCTION, function_table
-from quantir.runtime.plan.steps import Step, stored_parameters
+from quantir.runtime.plan.steps import Step, native_step, stored_parameters
 from quantir.runtime.primitives.qlinear import add_coefficients, swaps_addends
 
 
@@ -36,7 +36,7 @@ def quantized_add(library: Library, match: Match) -> Step:
     def add(a: Array, b: Array) -> Any:
         return forms[swaps_addends(a.shape, b.shape)](a, b)
 
-    return Step("native quantized_add", (op,), (op["a"], op["b"]), add)
+    return native_step("quantized_add", (op,), (op["a"], op["b"]), add)
 
 
 @rule(QUANTIZED_FUNCTION)
@@ -53,10 +53,10 @@ def table(library: Library, match: Match) -> Step | None:
 
 
 def _look_up(library: Library, ops: tuple[Op, ...], codes: Value, entries: Array) -> Step:
-    kernel = library("look_up")
+    kernel, table = library("look_up"), stored(entries)
 
     def look_up(x: Array) -> Any:
         vector, filled, result = flattened_pair(x, entries.dtype)
-        return result if kernel(entries, vector.view(UINT8), filled) else NotImplemented
+        return result if kernel(table, vector.view(UINT8), filled) else NotImplemented
 
-    return Step("native look_up", ops, (codes,), look_up)
+    return native_step("look_up", ops, (codes,), look_up)

@@ -9,7 +9,7 @@ from quantir.runtime import primitives as p
 from quantir.runtime.ir.dtypes import INT8, INT32, Array
 from quantir.runtime.ir.patterns import Match, constant, rule
 from quantir.runtime.native.library import Library, empty, flattened_pair, stored
-from quantir.runtime.plan.steps import Step
+from quantir.runtime.plan.steps import Step, native_step
 from quantir.runtime.primitives.layouts import varying_axes
 
 _RUN = 128  # fewer channels are repeated, to fill every vector of the kernel's loop
@@ -43,4 +43,4 @@ def rescale(library: Library, match: Match) -> Step | None:
         done = kernel(parameters, x.ravel(), result.ravel())
         return result.transpose(inverse) if done else NotImplemented
 
-    return Step("native rescale", (op,), (x,), per_channel if axes else per_tensor)
+    return native_step("rescale", (op,), (x,), per_channel if axes else per_tensor)

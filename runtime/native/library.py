@@ -58,12 +58,20 @@ def memory_order(strides: Ints) -> tuple[Ints, Ints]:
     return order, tuple(map(order.index, axes))
 
 
-def empty_like(x: Array, dtype: DType) -> Array:
+def empty_like(x: Array, dtype: DType, shape: Ints | None = None) -> Array:
     """An array with the axes in the same order in memory, so that channels last stays so."""
+    sizes = shape or x.shape
     if x.flags.c_contiguous:
-        return empty(x.shape, dtype)
+        return empty(sizes, dtype)
     order, inverse = memory_order(x.strides)
-    return empty(x.transpose(order).shape, dtype).transpose(inverse)
+    return empty(tuple([sizes[axis] for axis in order]), dtype).transpose(inverse)
+
+
+def owner(x: Array) -> Array:
+    """The array that `x` is a view of, or else `x`."""
+    while isinstance(x.base, np.ndarray):
+        x = x.base
+    return x
 
 
 def flattened_pair(x: Array, dtype: DType) -> tuple[Array, Array, Array]:

@@ -18,7 +18,7 @@ from quantir.runtime.ir.patterns import (
     scalar,
 )
 from quantir.runtime.ir.types import Ints, normalize_axes
-from quantir.runtime.native.library import Kernel, memory_order
+from quantir.runtime.native.library import Kernel, memory_order, stored
 from quantir.runtime.native.rowwise import in_float32
 
 
@@ -43,7 +43,7 @@ class Normalization:
         grouped, kept = shapes
         mean = np.empty(kept, FLOAT32) if self.center else None
         deviation = np.empty(kept, FLOAT32)
-        if not kernel(x.reshape(grouped), self.epsilon, mean, deviation):
+        if not kernel(x.reshape(grouped), stored(self.epsilon), mean, deviation):
             return None
         found = (deviation,) if mean is None else (mean, deviation)
         return found if inverse is None else tuple(array.transpose(inverse) for array in found)

@@ -22,7 +22,7 @@ from quantir.runtime.native.library import Library, empty
 from quantir.runtime.native.product_steps import requantization_table
 from quantir.runtime.native.products import MAX_SPATIAL_AXES, Method, Settings, Slot
 from quantir.runtime.native.programs import Opcode, Program
-from quantir.runtime.plan.steps import Step, stored_parameters
+from quantir.runtime.plan.steps import Step, native_step, stored_parameters
 from quantir.runtime.primitives.pooling import window_counts
 from quantir.runtime.primitives.window import channels_first
 
@@ -147,4 +147,4 @@ def pool(library: Library, match: Match) -> Step:
         raise NoMatchError(f"the native pools take 1 to {MAX_SPATIAL_AXES} spatial axes")
     if (function := _POOLS[op.primitive](library, op)) is None:
         raise NoMatchError("no native pool takes these types, axes or scales")
-    return Step(f"native {op.primitive.name}", (op,), (op["x"],), function)
+    return native_step(f"{op.primitive.name}", (op,), (op["x"],), function)

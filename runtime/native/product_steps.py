@@ -24,7 +24,7 @@ from quantir.runtime.native.epilogues import FusedProduct, find_fused_product
 from quantir.runtime.native.library import Library, allocator, stored
 from quantir.runtime.native.packing import Packer
 from quantir.runtime.native.products import LOW_BIT_PRODUCT, PRODUCTS, Method, Settings, Slot
-from quantir.runtime.plan.steps import Step
+from quantir.runtime.plan.steps import Step, native_step
 from quantir.runtime.primitives.window import Window
 
 _PACKED = (Method.CODES, Method.FLOATS, Method.DEPTHWISE)
@@ -158,10 +158,10 @@ def fused_product(packer: Packer, library: Library, match: Match) -> Step | None
     slow = _why_slow(next(op for op in ops if Trait.PRODUCT in op.primitive.traits), match.uses)
     kind = "conv" if fused.product.window else "matmul"
     method, inputs, launch = _launcher(library, packer, fused)
-    name = f"native {kind} {method.name.lower()}"
+    name = f"{kind} {method.name.lower()}"
     residual, plain = fused.residual, fused.plain
     if residual is None or plain is None:
-        return Step(name, ops, tuple(inputs), launch, slow)
+        return native_step(name, ops, inputs, launch, slow)
 
     def launch_with_residual(*arrays: Array) -> Any:
         result = launch(*arrays)
@@ -176,4 +176,4 @@ def fused_product(packer: Packer, library: Library, match: Match) -> Step | None
     def launch_plain() -> Callable[..., Any]:
         return _launcher(library, packer, plain)[2]
 
-    return Step(name, ops, (*inputs, residual), launch_with_residual, slow)
+    return native_step(name, ops, (*inputs, residual), launch_with_residual, slow)

@@ -12,8 +12,8 @@ from quantir.runtime.ir.patterns import (
     Pattern,
     rule,
 )
-from quantir.runtime.native.library import Library, empty, flattened_pair
-from quantir.runtime.plan.steps import Step
+from quantir.runtime.native.library import Library, empty, flattened_pair, stored
+from quantir.runtime.plan.steps import Step, native_step
 
 
 def in_float32(pattern: Pattern) -> Pattern:
@@ -39,18 +39,21 @@ def softmax(library: Library, match: Match) -> Step:
         done = x.size and kernel(np.ascontiguousarray(x).reshape(-1, x.shape[-1]), result)
         return result if done else NotImplemented
 
-    return Step("native softmax", match.ops, match.root.inputs, run)
+    return native_step("softmax", match.ops, match.root.inputs, run)
 
 
 @rule(in_float32(p.ROTARY()))
 def rotary(library: Library, match: Match) -> Step:
-    kernel, interleaved = library("rotary"), np.array(match.root.attributes["interleaved"], bool)
+    kernel, interleaved = (
+        library("rotary"),
+        stored(np.array(match.root.attributes["interleaved"], bool)),
+    )
 
     def run(x: Array, cos: Array, sin: Array) -> Any:
         result = empty(x.shape, FLOAT32)
         return result if kernel(x, cos, sin, interleaved, result) else NotImplemented
 
-    return Step("native rotary", match.ops, match.root.inputs, run)
+    return native_step("rotary", match.ops, match.root.inputs, run)
 
 
 @rule(p.DYNAMIC_QUANTIZE())
@@ -63,4 +66,4 @@ def dynamic_quantize(library: Library, match: Match) -> Step:
         done = kernel(vector, filled, scale, zero_point)
         return (codes, scale, zero_point) if done else NotImplemented
 
-    return Step("native dynamic_quantize", match.ops, match.root.inputs, run)
+    return native_step("dynamic_quantize", match.ops, match.root.inputs, run)

@@ -39,6 +39,10 @@ class Step:
     """May return `NotImplemented` for arrays that it does not suit. Then `ops` run one by one."""
     slow: str = ""
     """Why a faster kernel that nearly fits was not chosen."""
+    bound: Callable[..., Any] | None = None
+    """`function` as it is recorded: its Python looks at shapes and strides, but at no data."""
+    read_in_python: tuple[int, ...] = ()
+    """The exceptions. These inputs must follow from shapes, or the step is not recorded."""
 
     @property
     def outputs(self) -> tuple[Value, ...]:
@@ -129,3 +133,14 @@ def stored_parameters(op: Op, *codes: str) -> list[Array]:
     """The scale and the zero point of each of these operands. They must be constant."""
     names = (f"{name}_{parameter}" for name in codes for parameter in ("scale", "zero_point"))
     return [np.asarray(op[name].constant) for name in names]
+
+
+def native_step(
+    kernel: str,
+    ops: Sequence[Op],
+    inputs: Sequence[Value],
+    function: Callable[..., Any],
+    slow: str = "",
+) -> Step:
+    """A step that leaves all its data to native kernels."""
+    return Step(f"native {kernel}", tuple(ops), tuple(inputs), function, slow, function)

@@ -40,9 +40,17 @@ class Stoppable:
     def __init__(self, interpreter: Any) -> None:
         self.graph: Graph = interpreter.graph
         self._run: Callable[..., list[Array]] = interpreter
+        self._iterations = interpreter.iterations
 
     def __call__(self, arrays: Sequence[Array]) -> list[Array]:
         if _asked.get() is None:
             return self._run(arrays)
         check_stop()  # the graph may have no steps
         return self._run(arrays, check_stop)
+
+    def iterate(
+        self, first: int, most: int, states: Sequence[Array], captured: Sequence[Array]
+    ) -> tuple[int, Sequence[Array], list[Array]]:
+        if self._iterations is None or _asked.get() is not None or most < 1:
+            return 0, states, []
+        return self._iterations.run(first, most, states, captured)  # type: ignore[no-any-return]

@@ -23,6 +23,11 @@ class Compiled(Protocol):
 
     def __call__(self, arrays: Sequence[Array]) -> list[Array]: ...
 
+    def iterate(
+        self, first: int, most: int, states: Sequence[Array], captured: Sequence[Array]
+    ) -> tuple[int, Sequence[Array], list[Array]]:
+        """As a loop's body, may do several iterations: gives their number, states and rows."""
+
 
 def _check_scalar(value: Value, dtype: np.dtype[np.generic], what: str) -> None:
     check_dtype(value, [dtype], what)
@@ -131,13 +136,13 @@ class _Stack:
         self._shape = tuple(dim if isinstance(dim, int) else 0 for dim in row.shape or ())
         self._data, self._rows = bytearray(), 0
 
-    def append(self, row: Array) -> None:
-        if self._rows and row.shape != self._shape:
-            raise InputError(f"cannot stack shapes {self._shape} and {row.shape}")
-        self._shape, self._rows = row.shape, self._rows + 1
-        if self._rows == 1 or self._rows > self._certain_rows:
-            reserve((max(self._rows, self._certain_rows), *row.shape), row.dtype)
-        self._data += row.tobytes()
+    def extend(self, rows: Array) -> None:
+        if self._rows and rows.shape[1:] != self._shape:
+            raise InputError(f"cannot stack shapes {self._shape} and {rows.shape[1:]}")
+        self._shape, self._rows = rows.shape[1:], self._rows + len(rows)
+        if self._rows == len(rows) or self._rows > self._certain_rows:
+            reserve((max(self._rows, self._certain_rows), *self._shape), rows.dtype)
+        self._data += rows.tobytes()
 
     def array(self) -> Array:
         return np.frombuffer(self._data, self._dtype).reshape(self._rows, *self._shape)
@@ -146,23 +151,26 @@ class _Stack:
 def _loop(
     trips: Array, condition: Array, *operands: Array, body: Compiled, carried: int
 ) -> tuple[Array, ...]:
-    states, captured = list(operands[:carried]), operands[carried:]
+    states: Sequence[Array] = operands[:carried]
+    captured = operands[carried:]
     limits, iterations = active_limits(), _iterations.get() or _Iterations()
     certain = _certain_iterations(trips, condition, captured, body.graph)
     limits.check("loop_iterations", iterations.spent + certain, f"a loop of {certain} iterations")
     rows = 0 if _may_stop_early(body.graph) else int(trips)
     stacks = [_Stack(row, rows) for row in body.graph.outputs[1 + carried :]]
-    token = _iterations.set(iterations)
+    iteration, end, token = 0, int(trips), _iterations.set(iterations)
     try:
-        for iteration in range(int(trips)):
-            if not condition:
-                break
-            iterations.spent += 1
-            limits.check("loop_iterations", iterations.spent, "the loop")
-            condition, *results = body([np.asarray(iteration, INT64), *states, *captured])
-            states = results[:carried]
-            for stack, row in zip(stacks, results[carried:], strict=True):
-                stack.append(row)
+        while iteration < end and condition:
+            most = min(end - iteration, limits.loop_iterations - iterations.spent)
+            done, states, made = body.iterate(iteration, most, states, captured)
+            iterations.spent += done or 1
+            if not done:
+                limits.check("loop_iterations", iterations.spent, "the loop")
+                condition, *results = body([np.asarray(iteration, INT64), *states, *captured])
+                states, made = results[:carried], [row[None] for row in results[carried:]]
+            iteration += done or 1
+            for stack, new in zip(stacks, made, strict=True):
+                stack.extend(new)
     finally:
         _iterations.reset(token)
     return (*states, *(stack.array() for stack in stacks))

@@ -6,7 +6,7 @@
 
 /* Reused memory. Fresh pages cost a fault each, which for large tensors rivals the kernels. */
 
-enum { SPARE_SLOTS = 64, SPARE_BYTES = 64 << 20, ALIGNMENT = 64 };
+enum { SPARE_SLOTS = 512, SPARE_BYTES = 1 << 30, ALIGNMENT = 64 };
 
 typedef struct {
     void *data;
@@ -57,13 +57,21 @@ static PyObject *allocate(PyObject *module, PyObject *argument) {
     for (int slot = spare_count - 1; slot >= 0 && !memory.data; slot--)
         if (spare[slot].size >= memory.size && spare[slot].size / 2 <= memory.size)
             memory = take_spare(slot);
-    if (!memory.data && posix_memalign(&memory.data, ALIGNMENT, (size_t)memory.size + 1))
-        return PyErr_NoMemory();
+    if (!memory.data) {
+        /* As much is given back as is taken, so that keeping blocks does not raise the peak. */
+        for (Py_ssize_t kept = spare_bytes - memory.size; spare_count && spare_bytes > kept;)
+            free(take_spare(0).data);
+        memory.size += smaller(memory.size / 16, PY_SSIZE_T_MAX - memory.size); /* caches grow */
+        if (posix_memalign(&memory.data, ALIGNMENT, (size_t)memory.size + 1))
+            return PyErr_NoMemory();
+    }
     Block *block = PyObject_New(Block, &BlockType);
     if (block) block->memory = memory;
     else free(memory.data);
     return (PyObject *)block;
 }
+
+#include "tape.h"
 
 /* Kernels */
 
@@ -99,6 +107,7 @@ static PyObject *call(PyObject *self, PyObject *const *arguments, Py_ssize_t cou
         Py_BEGIN_ALLOW_THREADS
         status = run_kernel(kernel, operands, threads);
         Py_END_ALLOW_THREADS
+        if (recorded && !status) note_call(kernel, threads, operands, arguments, (int)count);
     }
     while (held) PyBuffer_Release(&views[--held]);
     if (PyErr_Occurred()) return NULL;
@@ -135,6 +144,8 @@ static PyObject *instruction_sets(PyObject *module, PyObject *unused) {
 static PyMethodDef methods[] = {
     {"allocate", allocate, METH_O, NULL},
     {"bind", bind, METH_VARARGS, NULL},
+    {"record", record, METH_O, NULL},
+    {"replay", (PyCFunction)(void (*)(void))replay, METH_FASTCALL, NULL},
     {"instruction_sets", instruction_sets, METH_NOARGS, NULL},
     {NULL, NULL, 0, NULL},
 };

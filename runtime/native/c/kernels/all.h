@@ -2,6 +2,7 @@
 #include "functions.h"
 #include "elementwise.h"
 #include "rescale.h"
+#include "moves.h"
 #include "statistics.h"
 #include "tiles.h"
 #include "panels.h"
@@ -17,6 +18,9 @@ static const Kernel *const all_kernels[] = {
     &elementwise_kernel,
     &look_up_kernel,
     &rescale_kernel,
+    &copy_kernel,
+    &gather_kernel,
+    &integers_kernel,
     &moments_kernel,
     &dynamic_quantize_kernel,
     &pack_kernel,

@@ -1,0 +1,160 @@
+/* Copies, gathers and arithmetic on sizes. numpy does these as well, but a tape cannot call it. */
+
+enum { BYTES_PER_TASK = 32768 };
+
+INLINE void copy_run(char *to, int64_t to_stride, const char *from, int64_t from_stride,
+                     int64_t count, int64_t itemsize) {
+    if (to_stride == itemsize && from_stride == itemsize)
+        memcpy(to, from, (size_t)(count * itemsize));
+    else if (itemsize == 4)
+        for (int64_t i = 0; i < count; i++) memcpy(to + i * to_stride, from + i * from_stride, 4);
+    else if (itemsize == 1)
+        for (int64_t i = 0; i < count; i++) to[i * to_stride] = from[i * from_stride];
+    else
+        for (int64_t i = 0; i < count; i++)
+            memcpy(to + i * to_stride, from + i * from_stride, (size_t)itemsize);
+}
+
+/* Two tensors of one shape, with the axes in the order of the target's memory and merged. */
+typedef struct {
+    int64_t rank, itemsize, rows, rows_per_task;
+    struct {
+        int64_t size, from, to;
+    } axes[MAX_RANK + 1]; /* the innermost first */
+    const char *from;
+    char *to;
+} Copy;
+
+static Copy plan_copy(const Tensor *from, const Tensor *to, int first_axis) {
+    Copy job = {.itemsize = to->itemsize, .rows = 1, .from = from->data, .to = to->data};
+    for (int axis = first_axis; axis < to->rank; axis++) {
+        if (to->shape[axis] == 1) continue;
+        int64_t at = job.rank++;
+        for (; at && job.axes[at - 1].to > to->strides[axis]; at--) job.axes[at] = job.axes[at - 1];
+        job.axes[at] = (__typeof__(*job.axes)){to->shape[axis], from->strides[axis], to->strides[axis]};
+    }
+    if (!job.rank) job.axes[job.rank++].size = 1;
+    while (job.rank > 1 && job.axes[1].from == job.axes[0].from * job.axes[0].size &&
+           job.axes[1].to == job.axes[0].to * job.axes[0].size &&
+           job.axes[0].size * job.itemsize < BYTES_PER_TASK) {
+        job.axes[0].size *= job.axes[1].size;
+        memmove(&job.axes[1], &job.axes[2], (size_t)(--job.rank - 1) * sizeof *job.axes);
+    }
+    for (int axis = 1; axis < job.rank; axis++) job.rows *= job.axes[axis].size;
+    job.rows_per_task = divide_up(BYTES_PER_TASK, job.axes[0].size * job.itemsize);
+    return job;
+}
+
+static void copy_rows(const Copy *job, const char *from, char *to, int64_t first, int64_t end) {
+    int64_t index[MAX_RANK + 1] = {0};
+    for (int64_t axis = 1, rest = first; rest; rest /= job->axes[axis++].size) {
+        index[axis] = rest % job->axes[axis].size;
+        from += index[axis] * job->axes[axis].from, to += index[axis] * job->axes[axis].to;
+    }
+    for (int64_t row = first; row < end; row++) {
+        copy_run(to, job->axes[0].to, from, job->axes[0].from, job->axes[0].size, job->itemsize);
+        for (int axis = 1; axis < job->rank; axis++) {
+            int64_t step = ++index[axis] < job->axes[axis].size ? 1 : 1 - index[axis];
+            from += step * job->axes[axis].from, to += step * job->axes[axis].to;
+            if (index[axis] < job->axes[axis].size) break;
+            index[axis] = 0;
+        }
+    }
+}
+
+static void copy_task(const void *data, int64_t task, Worker *worker) {
+    const Copy *job = data;
+    int64_t first = task * job->rows_per_task;
+    copy_rows(job, job->from, job->to, first, smaller(first + job->rows_per_task, job->rows));
+}
+
+/* (source, target). The source broadcasts. */
+static Status copy(const Tensor *operands, int threads) {
+    Tensor from = operands[0];
+    REQUIRE(from.itemsize == operands[1].itemsize && broadcast_like(&from, &operands[1]));
+    Copy job = plan_copy(&from, &operands[1], 0);
+    return run_tasks(copy_task, &job, divide_up(job.rows, job.rows_per_task),
+                     (double)(element_count(&from) * from.itemsize) / 8, 0, threads);
+}
+
+static const Kernel copy_kernel = {"copy", copy, {{ANY, ANY, 0}, {ANY, ANY, WRITTEN}}};
+
+INLINE int64_t integer_at(const char *from, int64_t itemsize) {
+    return itemsize == 8 ? *(const int64_t *)from : itemsize == 4 ? *(const int32_t *)from : !!*from;
+}
+
+/* (x, indices, output), each along its first axis. An index out of range is left to numpy. */
+static Status gather(const Tensor *operands, int threads) {
+    const Tensor *x = &operands[0], *indices = &operands[1], *output = &operands[2];
+    REQUIRE(x->rank > 0 && output->rank == x->rank && output->itemsize == x->itemsize);
+    REQUIRE(output->shape[0] == indices->shape[0] && (indices->itemsize == 4 || indices->itemsize == 8));
+    for (int axis = 1; axis < x->rank; axis++) REQUIRE(output->shape[axis] == x->shape[axis]);
+    Copy job = plan_copy(x, output, 1);
+    for (int64_t i = 0; i < indices->shape[0]; i++) {
+        int64_t at = integer_at(indices->data + i * indices->strides[0], indices->itemsize);
+        if (at < -x->shape[0] || at >= x->shape[0]) return UNSUITED;
+        copy_rows(&job, x->data + (at < 0 ? at + x->shape[0] : at) * x->strides[0],
+                  output->data + i * output->strides[0], 0, job.rows);
+    }
+    return NULL;
+}
+
+static const Kernel gather_kernel = {
+    "gather", gather, {{ANY, ANY, 0}, {ANY, 1, 0}, {ANY, ANY, WRITTEN}}};
+
+static bool combine(char sign, int64_t a, int64_t b, int64_t c, int64_t *result) {
+    switch (sign) {
+    case '+': *result = (int64_t)((uint64_t)a + (uint64_t)b); break;
+    case '-': *result = (int64_t)((uint64_t)a - (uint64_t)b); break;
+    case '*': *result = (int64_t)((uint64_t)a * (uint64_t)b); break;
+    case 'v': *result = smaller(a, b); break;
+    case '^': *result = larger(a, b); break;
+    case '<': *result = a < b; break;
+    case '[': *result = a <= b; break;
+    case '=': *result = a == b; break;
+    case '&': *result = a & b; break;
+    case '|': *result = a | b; break;
+    case '?': *result = a ? b : c; break;
+    case '!': *result = a; return a;
+    default: *result = a;
+    }
+    return true;
+}
+
+/* (sign, output, up to three operands that broadcast), of int64, int32 or bool by their sizes. The
+ * sign '!' declines unless all is true, 'f' converts to float32, and an unknown one copies. */
+static Status integers(const Tensor *operands, int threads) {
+    const Tensor *output = &operands[1];
+    Tensor inputs[3];
+    char sign = *operands[0].data;
+    for (int i = 0; i < 3; i++) {
+        inputs[i] = operands[operands[2 + i].data ? 2 + i : 2];
+        int64_t size = inputs[i].itemsize;
+        REQUIRE((size == 1 || size == 4 || size == 8) && broadcast_like(&inputs[i], output));
+    }
+    REQUIRE(output->itemsize <= 8 && (sign != 'f' || output->itemsize == 4));
+    int64_t index[MAX_RANK] = {0}, offsets[3] = {0}, values[3], result;
+    for (int64_t n = 0, count = element_count(output); n < count; n++) {
+        for (int i = 0; i < 3; i++)
+            values[i] = integer_at(inputs[i].data + offsets[i], inputs[i].itemsize);
+        if (!combine(sign, values[0], values[1], values[2], &result)) return UNSUITED;
+        if (sign == 'f') ((float *)output->data)[n] = (float)result;
+        else if (output->itemsize == 1) output->data[n] = result != 0;
+        else memcpy(output->data + n * output->itemsize, &result, (size_t)output->itemsize);
+        for (int64_t axis = output->rank - 1; axis >= 0; index[axis--] = 0) {
+            bool within = ++index[axis] < output->shape[axis];
+            for (int i = 0; i < 3; i++)
+                offsets[i] += (within ? 1 : 1 - index[axis]) * inputs[i].strides[axis];
+            if (within) break;
+        }
+    }
+    return NULL;
+}
+
+static const Kernel integers_kernel = {"integers",
+                                       integers,
+                                       {{1, 1, 0},
+                                        {ANY, ANY, CONTIGUOUS | WRITTEN},
+                                        {ANY, ANY, 0},
+                                        {ANY, ANY, OPTIONAL},
+                                        {ANY, ANY, OPTIONAL}}};

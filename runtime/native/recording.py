@@ -1,0 +1,212 @@
+"""Turns steps into a tape: the kernels' calls as data, with a planned place for each buffer.
+
+A step runs once on real arrays while its calls are noted. It is accepted if every operand is a
+`stored` constant, or lies in one of the step's inputs or in what an earlier call has written.
+Anything else has been computed by numpy, which a replay would leave out.
+"""
+
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+from operator import itemgetter
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import byte_bounds
+
+from quantir.runtime.ir.dtypes import INT64, UINT8, Array, DType
+from quantir.runtime.ir.graph import Value
+from quantir.runtime.ir.types import Ints
+from quantir.runtime.native import moves
+from quantir.runtime.native.library import Library, allocator, owner
+from quantir.runtime.plan.steps import Step
+
+with suppress(ImportError):  # without the extension, nothing is recorded
+    from quantir.runtime.native._kernels import record, replay
+
+_ALIGNMENT = 64
+
+
+@dataclass(eq=False)
+class _Buffer:
+    address: int
+    """During the recording: of an input's first element, or else of the memory's start."""
+    shape: Ints
+    dtype: DType
+    size: int
+    argument: int | None = None
+    """Its place among a replay's arrays. Those that have none share the arena."""
+    advance: int = 0
+    is_input: bool = False
+    uses: list[int] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Tape:
+    """Stands for the recorded steps, on inputs with the same shapes and strides."""
+
+    calls: tuple[bytes, ...]
+    moves: bytes
+    makers: Sequence[Callable[[], Array]]
+    """For the buffers of the results, and last for the arena."""
+    results: Sequence[Callable[[list[Array]], Array]]
+    """Each finds its array in those buffers."""
+    kept: object
+    """The constants that the calls point into."""
+
+    def __call__(self, arrays: Sequence[Array]) -> list[Array] | None:
+        """None if a kernel has declined, as for an index out of range."""
+        made = [make() for make in self.makers]
+        if not replay(self.calls, self.moves, 1, *arrays, *made):
+            return None
+        return [result(made) for result in self.results]
+
+    def repeat(self, rounds: int, arrays: Sequence[Array]) -> int:
+        """For a tape that writes into its inputs. Gives the number of rounds that were whole."""
+        return replay(self.calls, self.moves, rounds, *arrays, *(make() for make in self.makers))
+
+
+class Recording:
+    def __init__(self, library: Library) -> None:
+        self._library = library
+        self._owners: dict[int, tuple[weakref.ref[Array], _Buffer | None]] = {}
+        self._calls: list[bytes] = []
+        self._operands: list[tuple[int, int, _Buffer]] = []
+        self._kept: list[object] = []
+        self._inputs = 0
+
+    def input(self, x: Array, advance: int = 0) -> Array:
+        """The array to record with: a copy, so that it shares its memory with no other."""
+        low, high = byte_bounds(x) if x.size else (x.ctypes.data,) * 2
+        memory = np.empty(high - low, UINT8)
+        copy = np.ndarray(x.shape, x.dtype, memory, x.ctypes.data - low, x.strides)
+        copy[...] = x
+        buffer = _Buffer(copy.ctypes.data, x.shape, x.dtype, 0, self._inputs, advance, True)
+        self._owners[id(memory)] = weakref.ref(memory), buffer
+        self._inputs += 1
+        return copy
+
+    def fix(self, x: Array) -> None:
+        """Every replay would have these same contents."""
+        self._owners[id(owner(x))] = weakref.ref(owner(x)), None
+
+    def is_fixed(self, x: Array) -> bool:
+        return self._find(x) is None
+
+    def is_input(self, x: Array) -> bool:
+        return isinstance(found := self._find(x), _Buffer) and found.is_input
+
+    def step(self, step: Step, operands: Sequence[Array]) -> list[Array] | None:
+        """The step's results, or None if it declines. The recording is then of no further use."""
+        found = step.bound and (step.bound, step.read_in_python)
+        function, read = found or moves.through_kernels(self._library, step) or (None, ())
+        if function is None or not all(self.is_fixed(operands[place]) for place in read):
+            return None
+        return self._run(function, operands, may_overwrite=False)
+
+    def copy(self, source: Array, target: Array) -> bool:
+        kernel = self._library("copy")
+        return self._run(lambda *pair: kernel(*pair) and (), (source, target), True) is not None
+
+    def require(self, condition: Array) -> bool:
+        """A replay stops here unless the condition holds. It must hold now."""
+        return (
+            self._run(lambda x: moves.require_all(self._library, x) and (), [condition], False)
+            is not None
+        )
+
+    def finish(self, results: Sequence[Array]) -> Tape:
+        """No result may lie in an input."""
+        buffers: list[_Buffer] = []
+        found: list[Callable[[list[Array]], Array]] = []
+        for x in results:
+            if not isinstance(buffer := self._find(x), _Buffer):
+                found.append(partial(_fixed, Value.of(x).constant))
+                continue
+            if buffer.argument is None:
+                buffer.argument = self._inputs + len(buffers)
+                buffers.append(buffer)
+            place, offset = buffer.argument - self._inputs, x.ctypes.data - buffer.address
+            view = partial(_view, place, x.shape, x.dtype, offset, x.strides)
+            found.append(itemgetter(place) if x is owner(x) else view)
+        inner = dict.fromkeys(each for *_, each in self._operands if each.argument is None)
+        offsets = dict(_arena_offsets(list(inner)))
+        size = max((offset + each.size for each, offset in offsets.items()), default=0)
+        arena = self._inputs + len(buffers)
+        table = [
+            (
+                call,
+                operand,
+                arena if b.argument is None else b.argument,
+                b.address - offsets.get(b, 0),
+                b.advance,
+            )
+            for call, operand, b in self._operands
+        ]
+        makers = [allocator(each.shape, each.dtype) for each in buffers]
+        makers += [allocator((size,), UINT8)] * bool(size)
+        encoded = np.array([*table, (-1,) * 5], INT64).tobytes()
+        return Tape(tuple(self._calls), encoded, makers, found, self._kept)
+
+    def _find(self, x: Array) -> Any:
+        """Its buffer, None if it is fixed, or NotImplemented if it comes from elsewhere."""
+        reference, buffer = self._owners.get(id(memory := owner(x)), (None, None))
+        return buffer if reference and reference() is memory else NotImplemented
+
+    def _run(
+        self, function: Callable[..., Any], operands: Sequence[Array], may_overwrite: bool
+    ) -> list[Array] | None:
+        calls: list[tuple[bytes, tuple[Any, ...], int]] = []
+        try:
+            record(calls)
+            returned = function(*operands)
+        finally:
+            record(None)
+        results = list(returned) if type(returned) is tuple else [returned]
+        for call, arguments, written in calls:
+            for place, x in enumerate(arguments):
+                if x is not None and not self._note(x, place, written >> place & 1, may_overwrite):
+                    return None
+            self._calls.append(call)
+        known = all(type(x) is np.ndarray and self._find(x) is not NotImplemented for x in results)
+        return results if known else None
+
+    def _note(self, x: Any, place: int, written: int, may_overwrite: bool) -> bool:
+        buffer = self._find(x) if isinstance(x, np.ndarray) else None
+        if buffer is None:
+            self._kept.append(x)
+            return not written
+        if buffer is NotImplemented:
+            if not (written and (memory := owner(x)).flags.c_contiguous):
+                return False
+            buffer = _Buffer(memory.ctypes.data, memory.shape, memory.dtype, memory.nbytes)
+            self._owners[id(memory)] = weakref.ref(memory), buffer
+        buffer.uses.append(len(self._calls))
+        self._operands.append((len(self._calls), place, buffer))
+        return may_overwrite or not (written and buffer.is_input)
+
+
+def _fixed(x: Any, made: list[Array]) -> Any:
+    return x
+
+
+def _view(
+    place: int, shape: Ints, dtype: DType, offset: int, strides: Ints, made: list[Array]
+) -> Array:
+    return np.ndarray(shape, dtype, made[place], offset, strides)
+
+
+def _arena_offsets(buffers: Sequence[_Buffer]) -> Iterator[tuple[_Buffer, int]]:
+    """Each takes the lowest gap that is free at its first use, so few bytes are ever touched."""
+    live: list[tuple[int, int, int]] = []  # start, end, last use
+    for buffer in buffers:
+        live = sorted(each for each in live if each[2] >= buffer.uses[0])
+        size, offset = -(-buffer.size // _ALIGNMENT) * _ALIGNMENT, 0
+        for start, end, _ in live:
+            if start - offset >= size:
+                break
+            offset = end
+        live.append((offset, offset + size, buffer.uses[-1]))
+        yield buffer, offset
