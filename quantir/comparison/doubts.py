@@ -13,6 +13,7 @@ import numpy as np
 import onnx
 
 from quantir.comparison.differences import Difference
+from quantir.comparison.float_error import EPSILON, has_open_ties
 from quantir.comparison.probes import adds_with_fma, rounds_low_bit_input
 from quantir.runtime import primitives as p
 from quantir.runtime.ir.dtypes import FLOAT64, UINT8, Array, integer_range, is_float, is_integer
@@ -163,6 +164,17 @@ def _dynamic_range(data: NodeData) -> Doubt | None:
     return Doubt(reason) if np.isnan(data.real(0)).any() else None
 
 
+def _folded_levels(data: NodeData) -> Doubt | None:
+    """A small stored tensor gets its levels at import, which leaves no operation to bound."""
+    if any(has_open_ties(op) or op.primitive is p.ROUND for op in data.ops):
+        return None
+    x, low, high = map(data.real, range(3))
+    step = (high - low) / (data.attribute("levels", 2) - 1)
+    distance = np.abs(((x - low) / step % 1 - 0.5) * step)
+    beside = distance <= 4 * EPSILON * (np.abs(low) + np.abs(high))
+    return Doubt("FakeQuantize may round a tie either way", elements=lambda name, ours: beside)
+
+
 _OPEN: dict[str, Callable[[NodeData], Doubt | None]] = {
     "Attention": _masked_attention,
     "Cast": _cast,
@@ -170,6 +182,7 @@ _OPEN: dict[str, Callable[[NodeData], Doubt | None]] = {
     "Dropout": _dropout,
     "DynamicQuantizeLinear": _dynamic_range,
     "DynamicQuantizeMatMul": _dynamic_range,
+    "FakeQuantize": _folded_levels,
 }
 
 

@@ -13,11 +13,11 @@ import ml_dtypes
 import numpy as np
 
 from quantir.runtime import primitives as p
-from quantir.runtime.ir.dtypes import FLOAT_TYPES, Array, widened
+from quantir.runtime.ir.dtypes import FLOAT_TYPES, Array, integer_range, widened
 from quantir.runtime.ir.graph import MAX_TRACKED, Op, Origin
 from quantir.runtime.ir.primitive import Trait
 from quantir.runtime.primitives.cached_attention import updated_caches
-from quantir.runtime.primitives.quantization import dequantize
+from quantir.runtime.primitives.quantization import dequantize, spread
 
 EPSILON = 2.0**-23
 FUNCTION_ERROR = 8 * EPSILON
@@ -66,6 +66,23 @@ def is_weight(op: Op) -> bool:
 def stands_in_for_floats(op: Op) -> bool:
     """Whether it makes the codes of a fused QDQ group."""
     return op.primitive in _RESCALING and not has_fixed_formula(op)
+
+
+def has_open_ties(op: Op) -> bool:
+    """Whether it picks the level of a FakeQuantize, whose formula is in real numbers."""
+    picks = op.primitive in (p.QUANTIZE, p.NEAREST_LEVEL)
+    return picks and op.origin is not None and op.origin.op_type == "FakeQuantize"
+
+
+def level_error(op: Op, operands: Sequence[Array]) -> Array:
+    """What taking the steps of that formula in another order amounts to in its input."""
+    x, first, second = operands[:3]
+    if op.primitive is p.NEAREST_LEVEL:
+        reach = _size(first) + _size(second)
+    else:
+        low, high = integer_range(op.output.dtype)
+        reach = (high - low) * spread(_size(first), x.shape, op.attributes["blocks"])
+    return np.asarray(np.broadcast_to(4 * EPSILON * reach, x.shape))
 
 
 def as_defined(op: Op) -> Op:

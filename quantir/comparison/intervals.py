@@ -15,8 +15,10 @@ from quantir.comparison.float_error import (
     FUNCTION_ERROR,
     float_error,
     has_fixed_formula,
+    has_open_ties,
     is_inexact,
     is_weight,
+    level_error,
     only_copies,
     stands_in_for_floats,
 )
@@ -129,6 +131,8 @@ def _intervals(op: Op, operands: list[Interval]) -> list[Interval]:
     if op.subgraphs() or not op.primitive.deterministic:
         raise _UnboundedError
     values = compute(op, arrays := [x.value for x in operands])
+    if has_open_ties(op):
+        operands[0] = operands[0].widened(level_error(op, arrays))
     if stands_in_for_floats(op):
         scale = op.primitive.operands.index("y_scale")
         operands[scale] = operands[scale].widened(FUNCTION_ERROR * np.abs(arrays[scale]))

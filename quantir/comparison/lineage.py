@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
-from quantir.comparison.float_error import is_inexact, stands_in_for_floats
+from quantir.comparison.float_error import has_open_ties, is_inexact, stands_in_for_floats
 from quantir.runtime import primitives as p
 from quantir.runtime.ir.dtypes import Array
 from quantir.runtime.ir.graph import Graph, Op, Value
@@ -153,7 +153,7 @@ class Lineage:
 
 
 def _varies(op: Op) -> bool:
-    return is_inexact(op) or stands_in_for_floats(op)
+    return is_inexact(op) or stands_in_for_floats(op) or has_open_ties(op)
 
 
 def replay_graph(analysis: Analysis[T], graph: Graph, inputs: Sequence[T]) -> list[T]:

@@ -12,8 +12,10 @@ import numpy as np
 from quantir.comparison.float_error import (
     FUNCTION_ERROR,
     float_error,
+    has_open_ties,
     is_inexact,
     is_weight,
+    level_error,
     stands_in_for_floats,
 )
 from quantir.comparison.lineage import compute, replay_graph
@@ -39,6 +41,8 @@ class Rival:
             return [None] * len(op.outputs)
         if op.primitive is p.REGION:
             return replay_graph(self, op.attributes["body"], operands)
+        if has_open_ties(op):
+            arrays[0] = self._moved(arrays[0], level_error(op, arrays))
         if stands_in_for_floats(op):
             scale = op.primitive.operands.index("y_scale")
             arrays[scale] = self._moved(arrays[scale], FUNCTION_ERROR * arrays[scale])

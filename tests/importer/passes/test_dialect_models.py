@@ -7,7 +7,7 @@ import quantir
 from quantir.comparison.results import Status
 from tests.support.dialects import QONNX, F
 from tests.support.exporting import checked_export, in_onnxruntime
-from tests.support.models import assert_identical
+from tests.support.models import Case, assert_identical
 from tests.support.qdq import Sketch, fused_and_unfused, fusion_outcome
 
 STEP = F(0.11)
@@ -144,3 +144,20 @@ def test_compare_leaves_the_quantizers_unchecked_unless_it_has_a_dump():
     }
     dump[output] = dump[output] + STEP * (np.arange(dump[output].size) == 7).reshape(2, 4, 8, 8)
     assert quantir.compare(model, g.inputs, against=dump).first_mismatch.name == output
+
+
+@pytest.mark.parametrize("zero", [0, 128, 37, 20.3])
+@pytest.mark.parametrize("fed", [(0,), ()])
+def test_a_dump_may_take_the_other_side_of_a_tie_in_fake_quantize(zero, fed):
+    step = F(0.013)
+    steps, bounds = np.arange(10, 400) / 2, (F(-zero * step), F((255 - zero) * step))
+    operands = F((steps - zero) * step), *bounds, *bounds
+    case = Case("org.openvinotoolkit.FakeQuantize", *operands, levels=256, fed=fed)
+
+    def status(levels):
+        dump = {case.model.graph.output[0].name: F((levels - zero) * step)}
+        return quantir.compare(case.model, case.inputs, against=dump).nodes[0].status
+
+    levels = np.rint(steps + np.random.default_rng(0).choice([-0.1, 0.1], steps.shape))
+    assert status(levels) is Status.CLOSE
+    assert status(levels + (steps == 50)) is Status.MISMATCH
