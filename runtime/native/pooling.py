@@ -18,7 +18,7 @@ from quantir.runtime.ir.patterns import (
 )
 from quantir.runtime.ir.types import Ints, TensorType, normalize_axes
 from quantir.runtime.native.chains import runner
-from quantir.runtime.native.library import Library, empty
+from quantir.runtime.native.library import Library, empty, stored
 from quantir.runtime.native.product_steps import requantization_table
 from quantir.runtime.native.products import MAX_SPATIAL_AXES, Method, Settings, Slot
 from quantir.runtime.native.programs import Opcode, Program
@@ -47,7 +47,7 @@ def _pool(
             Slot.INPUT_ZERO_POINT: zero_point,
             Slot.REQUANTIZATION: table and requantization_table(table(sizes)),
         }
-        return [given.get(slot) for slot in Slot], (shape[0], *outputs, shape[1])
+        return [stored(given.get(slot)) for slot in Slot], (shape[0], *outputs, shape[1])
 
     def pool(x: Array) -> Any:
         if x.size == 0:
@@ -75,12 +75,14 @@ def _max_pool(library: Library, op: Op) -> Callable[[Array], Any] | None:
 def _average_pool(library: Library, op: Op) -> Callable[[Array], Any] | None:
     window, count_pads = op.attributes["window"], op.attributes["count_pads"]
     add_up = _pool(library, Method.SUM_POOL, window, FLOAT32)
+    program, operands = Program(), [Value(TensorType(FLOAT32, None)) for _ in range(2)]
+    program.emit(Opcode.DIV, *map(program.read, operands))
+    divide = runner(library, program, operands, FLOAT32)
 
     def average(x: Array) -> Any:
-        sums = add_up(x)
-        if sums is not NotImplemented:
-            sums /= window_counts(window, x.shape[2:], count_pads).astype(FLOAT32)
-        return sums
+        if (sums := add_up(x)) is NotImplemented:
+            return sums
+        return divide(sums, stored(window_counts(window, x.shape[2:], count_pads).astype(FLOAT32)))
 
     return average if op.output.dtype == FLOAT32 else None
 
@@ -127,7 +129,7 @@ def _quantized_average_pool(library: Library, op: Op) -> Callable[[Array], Any] 
         if (real := dequantize(x)) is NotImplemented or (total := add_up(real)) is NotImplemented:
             return NotImplemented
         divisors = math.prod(window.kernel) if count_pads else window_counts(window, sizes, False)
-        return finish(total, np.asarray(divisors, FLOAT32))
+        return finish(total, stored(np.asarray(divisors, FLOAT32)))
 
     return average
 
@@ -147,4 +149,4 @@ def pool(library: Library, match: Match) -> Step:
         raise NoMatchError(f"the native pools take 1 to {MAX_SPATIAL_AXES} spatial axes")
     if (function := _POOLS[op.primitive](library, op)) is None:
         raise NoMatchError("no native pool takes these types, axes or scales")
-    return native_step(f"{op.primitive.name}", (op,), (op["x"],), function)
+    return native_step(op.primitive.name, (op,), (op["x"],), function)

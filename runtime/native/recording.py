@@ -158,20 +158,22 @@ class Recording:
     def _run(
         self, function: Callable[..., Any], operands: Sequence[Array], may_overwrite: bool
     ) -> list[Array] | None:
-        calls: list[tuple[bytes, tuple[Any, ...], int]] = []
+        accepted = []
+
+        def note(call: bytes, arguments: tuple[Any, ...], written: int) -> None:
+            for place, x in enumerate(arguments):
+                if x is not None:
+                    accepted.append(self._note(x, place, written >> place & 1, may_overwrite))
+            self._calls.append(call)
+
         try:
-            record(calls)
+            record(note)
             returned = function(*operands)
         finally:
             record(None)
         results = list(returned) if type(returned) is tuple else [returned]
-        for call, arguments, written in calls:
-            for place, x in enumerate(arguments):
-                if x is not None and not self._note(x, place, written >> place & 1, may_overwrite):
-                    return None
-            self._calls.append(call)
         known = all(type(x) is np.ndarray and self._find(x) is not NotImplemented for x in results)
-        return results if known else None
+        return results if known and all(accepted) else None
 
     def _note(self, x: Any, place: int, written: int, may_overwrite: bool) -> bool:
         buffer = self._find(x) if isinstance(x, np.ndarray) else None
@@ -183,6 +185,8 @@ class Recording:
                 return False
             buffer = _Buffer(memory.ctypes.data, memory.shape, memory.dtype, memory.nbytes)
             self._owners[id(memory)] = weakref.ref(memory), buffer
+        if written:  # so that numpy cannot go on where the kernel has stopped
+            x.flags.writeable = owner(x).flags.writeable = False
         buffer.uses.append(len(self._calls))
         self._operands.append((len(self._calls), place, buffer))
         return may_overwrite or not (written and buffer.is_input)

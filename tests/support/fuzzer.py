@@ -211,6 +211,8 @@ def run_mutant(graph, inputs, library):
     try:
         model = Model(graph, engine)
         results = model.run(inputs)
+        for _ in range(3 if library else 0):  # so that what is judged comes from the tapes
+            results = model.run(inputs)
     except quantir.QuantirError as error:
         check_deliberate(error)
         return error

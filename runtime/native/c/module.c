@@ -107,7 +107,7 @@ static PyObject *call(PyObject *self, PyObject *const *arguments, Py_ssize_t cou
         Py_BEGIN_ALLOW_THREADS
         status = run_kernel(kernel, operands, threads);
         Py_END_ALLOW_THREADS
-        if (recorded && !status) note_call(kernel, threads, operands, arguments, (int)count);
+        if (recorder && !status) note_call(kernel, threads, operands, arguments, (int)count);
     }
     while (held) PyBuffer_Release(&views[--held]);
     if (PyErr_Occurred()) return NULL;

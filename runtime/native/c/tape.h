@@ -5,11 +5,10 @@ enum { NANOSECONDS_BETWEEN_SIGNALS = 20000000 };
 
 /* Recording */
 
-static _Thread_local PyObject *recorded; /* a list, while this thread records */
+static _Thread_local PyObject *recorder; /* a function, while this thread records */
 
-static PyObject *record(PyObject *module, PyObject *list) {
-    if (list != Py_None && !PyList_Check(list)) return PyErr_Format(PyExc_TypeError, "no list");
-    Py_XSETREF(recorded, list == Py_None ? NULL : Py_NewRef(list));
+static PyObject *record(PyObject *module, PyObject *function) {
+    Py_XSETREF(recorder, function == Py_None ? NULL : Py_NewRef(function));
     Py_RETURN_NONE;
 }
 
@@ -19,7 +18,7 @@ typedef struct {
     Tensor operands[MAX_OPERANDS]; /* a snapshot holds only `count` of them */
 } Call;
 
-/* Appends (snapshot, arguments, which of them are written), or sets an error. */
+/* Tells the recorder (snapshot, arguments, which of them are written), or sets an error. */
 static void note_call(const Kernel *kernel, int threads, const Tensor *operands,
                      PyObject *const *arguments, int count) {
     Call call = {kernel, threads, count};
@@ -31,9 +30,7 @@ static void note_call(const Kernel *kernel, int threads, const Tensor *operands,
         written |= (long)!!(kernel->operands[index].flags & WRITTEN) << index;
     }
     Py_ssize_t size = (char *)&call.operands[count] - (char *)&call;
-    PyObject *entry = Py_BuildValue("y#Nl", (char *)&call, size, given, written);
-    if (entry) PyList_Append(recorded, entry);
-    Py_XDECREF(entry);
+    Py_XDECREF(PyObject_CallFunction(recorder, "y#Nl", (char *)&call, size, given, written));
 }
 
 /* Replaying */

@@ -98,7 +98,7 @@ def damaged(rng, array):
 @pytest.mark.parametrize("instruction_set", INSTRUCTION_SETS)
 def test_damaged_operands_never_lead_out_of_bounds(instruction_set, rng):
     calls, refused = valid_calls(rng), 0
-    assert len({name for name, _ in calls}) == 10
+    assert len({name for name, _ in calls}) == 11
     library = served("sanitized", instruction_set, 2)
     for name, operands in calls * 150:
         operands = [None if buffer is None else np.asarray(buffer) for buffer in operands]

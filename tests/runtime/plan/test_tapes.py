@@ -1,0 +1,179 @@
+"""A replayed run gives the bits of a run step by step, whatever its inputs are."""
+
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import quantir
+from quantir import ir
+from quantir.ir import primitives as p
+from quantir.runtime.native import recording
+from tests.support import digits, fuzz_corpus
+from tests.support.models import Case, assert_identical
+from tests.support.standard import parse
+
+f32 = np.float32
+WARM_UP = 6
+
+
+def stepwise(model, inputs):
+    return list(model._run(inputs, None, lambda step, seconds: None).values())
+
+
+def check(model, inputs):
+    assert_identical(model.run(inputs).values(), stepwise(model, inputs))
+
+
+def warmed(source, inputs):
+    model = quantir.load(source, kernels="native")
+    for _ in range(WARM_UP):
+        model.run(inputs)
+    return model
+
+
+@pytest.fixture
+def replays(monkeypatch):
+    """For each replay, its number of calls and of whole rounds."""
+    found, replay = [], recording.replay
+
+    def counted(calls, *others):
+        found.append((len(calls), replay(calls, *others)))
+        return found[-1][1]
+
+    monkeypatch.setattr(recording, "replay", counted)
+    return found
+
+
+def reordered(x, rng):
+    return rng.permutation(x.ravel()).reshape(x.shape) if isinstance(x, np.ndarray) else x
+
+
+def outcome(run):
+    try:
+        return [(x.dtype, x.shape, x.tobytes()) for x in run() if isinstance(x, np.ndarray)]
+    except quantir.QuantirError as error:
+        return str(error)
+
+
+def test_no_tape_remembers_the_data_that_it_was_recorded_on(rng, replays):
+    for source, inputs in fuzz_corpus.every_primitive():
+        try:
+            model = warmed(source, inputs)
+        except quantir.QuantirError:
+            continue
+        if all(op.primitive.deterministic for op in model.graph.walk()):
+            other = {name: reordered(x, rng) for name, x in inputs.items()}
+            replayed = outcome(lambda: model.run(other).values())  # noqa: B023
+            assert replayed == outcome(lambda: stepwise(model, other)), str(model.graph)  # noqa: B023
+    assert len(replays) > 1000
+
+
+def test_a_network_is_one_replay_for_each_size(replays):
+    model = warmed(digits.MODEL, digits.samples(3))
+    for count in (3, 5, 3, 5, 1, 1):
+        check(model, digits.samples(count))
+    replays.clear()
+    for count in (1, 3, 5):
+        check(model, {"pixels": digits.samples(9)["pixels"][-count:]})
+    assert len(replays) == 3
+
+
+def test_inputs_that_were_one_array_may_be_two(rng):
+    b, x = ir.Builder(), rng.normal(size=(4, 4)).astype(f32)
+    first, second = (b.input(name, f32, x.shape) for name in "ab")
+    graph = b.finish({"y": b.matmul(b.sub(first, b.mul(second, 2)), second)})
+    check(warmed(graph, {"a": x, "b": x}), {"a": x + 1, "b": x * 3})
+
+
+def test_results_are_new_arrays_and_threads_share_a_tape():
+    model = warmed(digits.MODEL, digits.samples(2))
+    batches = [{"pixels": x} for x in np.split(digits.samples(64)["pixels"], 32)]
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(model.run, batches))
+    for batch, result in zip(batches, results, strict=True):
+        assert_identical(result.values(), stepwise(model, batch))
+
+
+def test_a_bad_index_is_still_refused_by_name():
+    b = ir.Builder(ir.Origin("Gather", name="embed"))
+    rows = b.gather(b.constant(np.eye(4, dtype=f32)), b.input("ids", np.int64, [2]), 0)
+    model = warmed(b.finish({"y": b.emit(p.EXP, rows)}), {"ids": [0, 1]})
+    check(model, {"ids": [-4, 3]})
+    with pytest.raises(quantir.InputError, match="embed"):
+        model.run({"ids": [0, 4]})
+
+
+def test_sizes_that_come_from_the_data_are_read_on_each_run():
+    b, x = ir.Builder(), np.arange(12, dtype=f32)
+    doubled, start = b.mul(b.input("x", f32, [12]), 2), b.input("start", np.int64, [1])
+    graph = b.finish({"y": b.emit(p.EXP, b.slice(doubled, 0, start, b.add(start, 4)))})
+    check(warmed(graph, {"x": x, "start": [1]}), {"x": x, "start": [5]})
+
+
+def test_the_steps_around_a_growing_cache_are_replayed(rng, replays):
+    b, w = ir.Builder(), rng.normal(size=(8, 8)).astype(f32)
+    x, past = b.input("x", f32, [1, 8]), b.input("past", f32, ["length", 8])
+    for _ in range(3):
+        x = b.emit(p.TANH, b.matmul(x, b.constant(w)))
+    present = b.concat([past, x], 0)
+    x = b.reduce(present, p.Reduction.MEAN, [0], keepdims=True)
+    model = quantir.load(b.finish({"present": present, "y": b.matmul(x, b.constant(w))}))
+    inputs = {"x": w[:1], "past": w[:0]}
+    for _ in range(12):
+        replays.clear()
+        check(model, inputs)
+        inputs = dict(zip(("past", "x"), stepwise(model, inputs), strict=True))
+    assert len(replays) == 2
+
+
+@pytest.mark.parametrize("lengths", [None, [40, 7, 0]])
+@pytest.mark.parametrize(("operator", "gates"), [("RNN", 1), ("GRU", 3), ("LSTM", 4)])
+def test_a_recurrent_layer_is_one_replay(operator, gates, lengths, rng, replays):
+    x, w, r = (
+        rng.normal(size=s).astype(f32) for s in ((40, 3, 5), (1, 6 * gates, 5), (1, 6 * gates, 6))
+    )
+    case = Case(operator, x, w, r, None, lengths and np.int32(lengths), outputs=2, hidden_size=6)
+    actual = case.quantir()
+    assert [rounds for _, rounds in replays] == [40]
+    for ours, theirs in zip(actual, case.quantir(kernels="numpy"), strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=1e-4)  # tanh and the sums differ in last bits
+
+
+COUNTER = """counter (int64 trips, int64 last, float[2] a, float[2] b)
+    => (float[2] c, float[2] d, float[N, 2] rows) {
+    going = Constant<value = bool {1}>()
+    c, d, rows = Loop(trips, going, a, b) <body = body (int64 i, bool on, float[2] x, float[2] y)
+        => (bool more, float[2] u, float[2] v, float[2] row) {
+            more = Less(i, last)
+            number = Cast<to = 1>(i)
+            u = Add(y, number)
+            v = %s
+            row = Identity(x)
+    }>
+}"""
+
+
+@pytest.mark.parametrize("second", ["Neg(x)", "Identity(y)", "Identity(x)"])
+@pytest.mark.parametrize(("trips", "last"), [(50, 99), (10**6, 30), (50, 0), (50, 49)])
+def test_a_loop_stops_where_it_should_and_may_swap_its_states(second, trips, last):
+    source = parse(COUNTER % second)
+    inputs = {"trips": trips, "last": last, "a": [1, 2], "b": [3, 5]}
+    expected = quantir.load(source, kernels="numpy").run(inputs).values()
+    assert_identical(warmed(source, inputs).run(inputs).values(), expected)
+
+
+def test_a_replayed_loop_keeps_to_its_limit_and_can_be_interrupted():
+    source = parse(COUNTER.replace("Identity(x)", "Neg(x)") % "Neg(x)")
+    inputs = {"trips": 2**40, "last": 2**40, "a": [1, 2], "b": [3, 5]}
+    with pytest.raises(quantir.LimitError, match="loop_iterations=1000"):
+        quantir.load(source, limits=quantir.Limits(loop_iterations=1000)).run(inputs)
+    model = quantir.load(source, limits=quantir.Limits(loop_iterations=2**40))
+    previous = signal.signal(signal.SIGALRM, signal.default_int_handler)
+    try:
+        signal.setitimer(signal.ITIMER_REAL, 0.1)
+        with pytest.raises(KeyboardInterrupt):
+            model.run(inputs)
+    finally:
+        signal.signal(signal.SIGALRM, previous)
