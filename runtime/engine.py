@@ -16,6 +16,7 @@ from quantir.runtime.limits import Limits, enforcing
 from quantir.runtime.native.library import INSTRUCTION_SETS, open_library
 from quantir.runtime.native.recording import Recording
 from quantir.runtime.native.rules import native_rules
+from quantir.runtime.native.self_check import trusted_instruction_set
 from quantir.runtime.plan.instructions import Timer
 from quantir.runtime.plan.prepared import NUMPY_RULES
 from quantir.runtime.plan.views import channels_first
@@ -43,8 +44,9 @@ class Engine:
         self.threads = min(threads or usable_cores(), usable_cores())
         self.limits = limits or Limits()
         native = kernels != "numpy" and bool(INSTRUCTION_SETS)
-        self.kernels = f"native ({INSTRUCTION_SETS[0]})" if native else "numpy"
-        self.library = open_library(INSTRUCTION_SETS[0], self.threads) if native else None
+        chosen = trusted_instruction_set(INSTRUCTION_SETS) if native else None
+        self.kernels = f"native ({chosen})" if chosen else "numpy"
+        self.library = open_library(chosen, self.threads) if chosen else None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Engine, self._choice  # the machine that unpickles it makes the choices again

@@ -1,15 +1,17 @@
 """Float matrix products with weights stored in blocks of a few bits."""
 
+import math
+
 import numpy as np
 
 from quantir.op_converters.registry import MICROSOFT, converter
-from quantir.op_converters.shared.axes import zero_padded
 from quantir.op_converters.shared.checks import checked
 from quantir.op_converters.shared.low_bit_product import INT8_ACTIVATIONS, low_bit_product
 from quantir.op_converters.shared.unpacking import CODE_TYPES, floats_from_bytes, unpack_codes
+from quantir.runtime import primitives as p
 from quantir.runtime.errors import ModelError, UnsupportedError, check_choice
 from quantir.runtime.ir.builder import Builder
-from quantir.runtime.ir.dtypes import FLOAT32, FLOAT_TYPES, INDEX_TYPES, INT32, UINT4, UINT8
+from quantir.runtime.ir.dtypes import FLOAT32, FLOAT_TYPES, INDEX_TYPES, INT32, INT64, UINT4, UINT8
 from quantir.runtime.ir.graph import Value
 from quantir.runtime.ir.primitive import check_dtype, check_rank
 from quantir.runtime.ir.types import check_broadcasts_to, element_count, equal_dim
@@ -69,8 +71,8 @@ def matmul_nbits(
         y = low_bit_product(b, real, codes, scale, zero_point, block_size, rounds)
     else:
         group = b.div(b.arange(K), block_size) if g_idx is None else _groups(b, g_idx, K)
-        offset = b.gather(b.mul(b.cast(zero_point, FLOAT32), scale), group, 1)
-        weights = b.sub(b.mul(b.cast(codes, FLOAT32), b.gather(scale, group, 1)), offset)
+        offset = b.mul(b.cast(zero_point, FLOAT32), scale)
+        weights = b.emit(p.SCALE_GROUPS, codes, scale, offset, group)
         y = b.matmul(real, b.transpose(weights, (1, 0)))
     return b.cast(b.add(y, bias and b.cast(bias, FLOAT32)), x.dtype)
 
@@ -91,14 +93,19 @@ def matmul_bnb4(
     check_dtype(absmax, FLOAT_TYPES, "absmax")
     _check_sizes(x, K, N, block_size)
     size, count = N * K, -(-N * K // block_size)
-    pairs = unpack_codes(b, b.reshape(data, [-(-size // 2), 1]), 4, 2)
-    codes = b.flatten(b.slice(b.cast(pairs, INT32), 1, -1, -3, -1))  # the high half comes first
-    levels = b.slice(b.gather(b.constant(_BNB4_LEVELS[quant_type], FLOAT32), codes, 0), 0, 0, size)
-    if filler := count * block_size - size:
-        levels = zero_padded(b, levels, [0, filler])
-    scales = b.cast(b.reshape(absmax, [count, 1]), FLOAT32)
-    blocks = b.mul(b.reshape(levels, [count, block_size]), scales)
-    weights = b.reshape(b.slice(b.flatten(blocks), 0, 0, size), [N, K])
+    rows = 1 if K % 2 else N  # each starts on a byte of its own
+    length = -(-size // rows // 2) * 2
+    codes = unpack_codes(b, b.reshape(data, [rows, length // 2]), 4, length)
+    order = b.emit(p.XOR, b.arange(length), b.constant(1, INT64))  # the high half comes first
+    codes = b.cast(b.gather(codes, order, 1), INT32)
+    levels = b.gather(b.constant(_BNB4_LEVELS[quant_type], FLOAT32), codes, 0)
+    if K % 2:
+        levels = b.reshape(b.slice(levels, 1, 0, size), [N, K])
+    scale, run = b.reshape(absmax, [count]), math.gcd(K, block_size)
+    if run < block_size:  # no block of `run` weights spans two rows
+        scale = b.gather(scale, b.div(b.arange(size // run), block_size // run), 0)
+    scale = b.cast(b.reshape(scale, [N, K // run]), FLOAT32)
+    weights = b.emit(p.SCALE_GROUPS, levels, scale, b.like(0, scale), b.div(b.arange(K), run))
     y = b.matmul(b.cast(x, FLOAT32), b.transpose(weights, (1, 0)) if transB else weights)
     return b.cast(y, x.dtype)
 

@@ -119,6 +119,11 @@ def _wide_error(op: Op, operands: Sequence[Array], size: Array) -> Any:
         zeros = np.zeros((), x.dtype)
         offset = dequantize(np.broadcast_to(zeros, x.shape), *operands[1:], **op.attributes)
         return 2 * EPSILON * (size + 2 * _size(offset))
+    if primitive is p.SCALE_GROUPS:  # the two terms may cancel
+        terms = _compute(
+            op, _size(x.astype(np.float32)), _size(operands[1]), -_size(operands[2]), operands[3]
+        )
+        return 2 * EPSILON * terms
     if primitive in (p.CONV, p.EINSUM, p.MATMUL):
         return sum_error(_terms(op, operands, size)) * _compute(op, *map(_size, operands))
     if _is_sum(op):

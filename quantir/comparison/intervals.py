@@ -44,6 +44,7 @@ _MONOTONIC = {
     *p.ELEMENTWISE,
     *(p.AVERAGE_POOL, p.CAST, p.DEQUANTIZE, p.QUANTIZE, p.QUANTIZED_ADD, p.QUANTIZED_MEAN),
     *(p.QUANTIZED_AVERAGE_POOL, p.QUANTIZED_MUL, p.QUANTIZE_AWAY, p.REQUANTIZE, p.RESCALE),
+    p.SCALE_GROUPS,
 }
 """In each operand, at least across a narrow interval. The extremes are then at the corners."""
 _PROBES = 2

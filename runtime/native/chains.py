@@ -20,9 +20,10 @@ from quantir.runtime.ir.patterns import (
 from quantir.runtime.ir.types import Ints, Shape, TensorType
 from quantir.runtime.ir.uses import Uses
 from quantir.runtime.native.epilogues import find_fused_product
+from quantir.runtime.native.interface import MAX_INPUTS, Opcode
 from quantir.runtime.native.library import Library, allocator, empty_like, stored
 from quantir.runtime.native.normalization import NORMALIZATIONS, Normalization
-from quantir.runtime.native.programs import MAX_INPUTS, Opcode, Program, is_translatable
+from quantir.runtime.native.programs import Program, is_translatable
 from quantir.runtime.plan.steps import Step, native_step
 
 _MAX_OPS = 12

@@ -1,14 +1,14 @@
 """Finds the operations after a product that its kernel can apply to each tile as it finishes."""
 
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TypeAlias
 
 import numpy as np
 
 from quantir.runtime import primitives as p
-from quantir.runtime.ir.dtypes import FLOAT32, INT8, INT32, Array, integer_range
+from quantir.runtime.ir.dtypes import FLOAT32, INT8, INT32, Array, DType, integer_range
 from quantir.runtime.ir.graph import Op, Value
 from quantir.runtime.ir.patterns import (
     Match,
@@ -19,17 +19,37 @@ from quantir.runtime.ir.patterns import (
 )
 from quantir.runtime.ir.types import shapes_conflict
 from quantir.runtime.ir.uses import Uses
-from quantir.runtime.native.products import PRODUCTS, Product, Slot, as_vector
+from quantir.runtime.native.interface import Requantization as Row
+from quantir.runtime.native.interface import Slot
+from quantir.runtime.native.low_bit_products import LOW_BIT_PRODUCTS
+from quantir.runtime.native.products import DENSE_PRODUCTS, Product, as_vector
 from quantir.runtime.primitives.qlinear import add_coefficients
 
 _LONGEST = 8  # requantize, two clamps, add, two clamps, and some to spare
 
 
+PRODUCTS = (*LOW_BIT_PRODUCTS, *DENSE_PRODUCTS)
+
+Table: TypeAlias = Mapping[Row, Array]
+"""The rows of the REQUANTIZATION operand. Each has one number, or one for each channel."""
+
+
+def requantization(multiplier: Array, zero_point: Array, dtype: DType) -> Table:
+    low, high = map(np.array, integer_range(dtype))
+    return {Row.MULTIPLIER: multiplier, Row.ZERO_POINT: zero_point, Row.LOW: low, Row.HIGH: high}
+
+
+def requantization_table(rows: Table) -> Array:
+    table = np.empty((len(rows), max(row.size for row in rows.values())), FLOAT32)
+    for index, row in rows.items():
+        table[index] = row
+    return table
+
+
 @dataclass(frozen=True)
 class FusedProduct:
     product: Product
-    table: tuple[Array, ...] = ()
-    """The rows of the REQUANTIZATION operand: see c/kernels/epilogue.h."""
+    table: Table = field(default_factory=dict)
     residual: Value | None = None
     plain: "FusedProduct | None" = None
     """The same without the residual and what follows, for one that turns out to broadcast."""
@@ -82,8 +102,8 @@ def _requantize(fused: FusedProduct, match: Match) -> FusedProduct | None:
     if (parameters := fused.channel_constants(op.inputs[1:])) is None:
         return None
     x_scale, w_scale, scale, zero_point = parameters
-    bounds = map(np.array, integer_range(op.output.dtype))
-    return replace(fused.then(op), table=((x_scale * w_scale) / scale, zero_point, *bounds))
+    table = requantization((x_scale * w_scale) / scale, zero_point, op.output.dtype)
+    return replace(fused.then(op), table=table)
 
 
 @_extension(operation([p.MIN, p.MAX], _SOURCE, "other"))
@@ -91,8 +111,8 @@ def _clamp(fused: FusedProduct, match: Match) -> FusedProduct | None:
     if not fused.table or (bound := fused.channel_constants([match["other"]])) is None:
         return None
     narrow = np.maximum if match.root.primitive is p.MAX else np.minimum
-    *others, low, high = fused.table
-    table = (*others, narrow(low, bound[0]), narrow(high, bound[0]))
+    last = (Row.SUM_LOW, Row.SUM_HIGH) if fused.residual else (Row.LOW, Row.HIGH)
+    table = {**fused.table, **{row: narrow(fused.table[row], bound[0]) for row in last}}
     return replace(fused.then(match.root), table=table)
 
 
@@ -122,7 +142,9 @@ def _quantized_add(fused: FusedProduct, match: Match) -> FusedProduct | None:
     settings = extended.settings._replace(
         signed_residual=other.dtype == INT8, residual_first=residual_first
     )
-    table = (*fused.table, *ratios, offset, *map(np.array, integer_range(op.output.dtype)))
+    rows = Row.OWN_RATIO, Row.RESIDUAL_RATIO, Row.OFFSET, Row.SUM_LOW, Row.SUM_HIGH
+    numbers = *ratios, offset, *map(np.array, integer_range(op.output.dtype))
+    table = {**fused.table, **dict(zip(rows, numbers, strict=True))}
     return FusedProduct(replace(extended, settings=settings), table, other, fused)
 
 

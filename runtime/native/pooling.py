@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from quantir.runtime import primitives as p
-from quantir.runtime.ir.dtypes import EIGHT_BIT, FLOAT32, INT8, Array, DType, integer_range
+from quantir.runtime.ir.dtypes import EIGHT_BIT, FLOAT32, INT8, Array, DType
 from quantir.runtime.ir.graph import Op, Value
 from quantir.runtime.ir.patterns import (
     Match,
@@ -18,10 +18,17 @@ from quantir.runtime.ir.patterns import (
 )
 from quantir.runtime.ir.types import Ints, TensorType, normalize_axes
 from quantir.runtime.native.chains import runner
+from quantir.runtime.native.epilogues import Table, requantization, requantization_table
+from quantir.runtime.native.interface import (
+    MAX_SPATIAL_AXES,
+    Method,
+    Opcode,
+    Settings,
+    Slot,
+    in_order,
+)
 from quantir.runtime.native.library import Library, empty, stored
-from quantir.runtime.native.product_steps import requantization_table
-from quantir.runtime.native.products import MAX_SPATIAL_AXES, Method, Settings, Slot
-from quantir.runtime.native.programs import Opcode, Program
+from quantir.runtime.native.programs import Program
 from quantir.runtime.plan.steps import Step, native_step, stored_parameters
 from quantir.runtime.primitives.pooling import window_counts
 from quantir.runtime.primitives.window import channels_first
@@ -29,7 +36,7 @@ from quantir.runtime.primitives.window import channels_first
 
 def _pool(
     library: Library, method: Method, window: p.Window | None, dtype: DType,
-    table: Callable[[Ints], tuple[Array, ...]] | None = None, zero_point: Array | None = None,
+    table: Callable[[Ints], Table] | None = None, zero_point: Array | None = None,
 ) -> Callable[[Array], Any]:  # fmt: skip
     """No window means the whole image. `table` requantizes the result, given the image's sizes."""
     kernel = library("product")
@@ -47,7 +54,7 @@ def _pool(
             Slot.INPUT_ZERO_POINT: zero_point,
             Slot.REQUANTIZATION: table and requantization_table(table(sizes)),
         }
-        return [stored(given.get(slot)) for slot in Slot], (shape[0], *outputs, shape[1])
+        return list(map(stored, in_order(given, Slot))), (shape[0], *outputs, shape[1])
 
     def pool(x: Array) -> Any:
         if x.size == 0:
@@ -60,14 +67,10 @@ def _pool(
     return pool
 
 
-def _bounds(dtype: DType) -> tuple[Array, ...]:
-    return tuple(map(np.array, integer_range(dtype)))
-
-
 def _max_pool(library: Library, op: Op) -> Callable[[Array], Any] | None:
     dtype, window = op.output.dtype, op.attributes["window"]
     if dtype in EIGHT_BIT:
-        unchanged = (np.array(1), np.array(0), *_bounds(dtype))
+        unchanged = requantization(np.array(1), np.array(0), dtype)
         return _pool(library, Method.MAX_POOL, window, dtype, lambda sizes: unchanged)
     return _pool(library, Method.MAX_POOL, window, dtype) if dtype == FLOAT32 else None
 
@@ -99,9 +102,9 @@ def _quantized_mean(library: Library, op: Op) -> Callable[[Array], Any] | None:
         return None
     x_scale, _, scale, zero_point = (array.ravel() for array in parameters)
 
-    def table(sizes: Ints) -> tuple[Array, ...]:
+    def table(sizes: Ints) -> Table:
         multiplier = x_scale / (scale * np.float32(math.prod(sizes)))
-        return multiplier, zero_point, *_bounds(op.output.dtype)
+        return requantization(multiplier, zero_point, op.output.dtype)
 
     return _pool(library, Method.SUM_POOL, None, op.output.dtype, table, parameters[1])
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from quantir.runtime.ir.dtypes import FLOAT32, Array, DType
+from quantir.runtime.ir.dtypes import Array, DType
 from quantir.runtime.ir.folding import run_ops
 from quantir.runtime.ir.graph import Op, Value
 from quantir.runtime.ir.patterns import (
@@ -20,24 +20,21 @@ from quantir.runtime.ir.patterns import (
 from quantir.runtime.ir.primitive import Trait
 from quantir.runtime.ir.types import Ints
 from quantir.runtime.ir.uses import Uses
-from quantir.runtime.native.epilogues import FusedProduct, find_fused_product
+from quantir.runtime.native.epilogues import (
+    PRODUCTS,
+    FusedProduct,
+    find_fused_product,
+    requantization_table,
+)
+from quantir.runtime.native.interface import Method, Settings, Slot, in_order
 from quantir.runtime.native.library import Library, allocator, stored
 from quantir.runtime.native.packing import Packer
-from quantir.runtime.native.products import LOW_BIT_PRODUCT, PRODUCTS, Method, Settings, Slot
 from quantir.runtime.plan.steps import Step, native_step
 from quantir.runtime.primitives.window import Window
 
-_PACKED = (Method.CODES, Method.FLOATS, Method.DEPTHWISE)
 _SETTINGS, _INPUT, _OUTPUT, _WEIGHTS, _RESIDUAL = (
     int(Slot[name]) for name in ("SETTINGS", "INPUT", "OUTPUT", "WEIGHTS", "RESIDUAL")
 )
-
-
-def requantization_table(rows: tuple[Array, ...]) -> Array:
-    table = np.empty((len(rows), max(row.size for row in rows)), FLOAT32)
-    for index, row in enumerate(rows):
-        table[index] = row
-    return table
 
 
 class _Geometry(NamedTuple):
@@ -55,8 +52,7 @@ def _geometry(
     filters = settings.filters or w[0 if window else -1]
     encoded, outputs = settings._replace(filters=filters).encoded(window, x[2:])
     shape = (x[0], *outputs, filters) if window else (*x[:-1], filters)
-    stack = math.prod(x[:-2])
-    rows = (stack, *x[-2:]) if settings.stacked else (1, stack * x[-2], x[-1])
+    rows = (math.prod(x[:-2]), *x[-2:]) if settings.stacked else (1, math.prod(x[:-1]), x[-1])
     return _Geometry(
         stored(encoded), shape, allocator(shape, dtype), None if window or rows == x else rows
     )
@@ -72,7 +68,7 @@ def _launcher(
     inputs, feeds = [], []
     weights = None if settings.stacked else product.sources[Slot.WEIGHTS][0].constant
     packed = None
-    if weights is not None and settings.method in _PACKED:
+    if weights is not None and not product.in_place:
         packed = packer.prepare(product)
         weights = packed and weights  # otherwise each run packs them, as it does fed ones
     for slot, (value, prepare) in product.sources.items():
@@ -80,16 +76,15 @@ def _launcher(
         if slot is Slot.INPUT or array is None:
             inputs.append(value)
             feeds.append((int(slot), prepare))
-        else:
+        elif slot is not Slot.WEIGHTS or product.in_place:
             fixed[slot] = prepare(array) if prepare else array
     if fused.table:
         fixed[Slot.REQUANTIZATION] = requantization_table(fused.table)
     if packed:
-        changes, prepared = packed
-        settings, fixed = settings._replace(**changes), fixed | prepared
-    template: list[Any] = [stored(fixed.get(slot)) for slot in Slot]
+        settings, fixed = settings._replace(**packed.changes), fixed | packed.operands
+    template: list[Any] = list(map(stored, in_order(fixed, Slot)))
     geometry = lru_cache(maxsize=8)(partial(_geometry, settings, window, fused.output.dtype))
-    weight_shape = () if weights is None else weights.shape
+    weight_shape = packed.shape if packed else (settings.filters,) if product.in_place else ()
     kernel, count = library("product"), len(feeds)
     rank = window.rank + 2 if window else 0
     to_last, to_first = (0, *range(2, rank), 1), (0, rank - 1, *range(1, rank - 1))
@@ -141,9 +136,12 @@ def _why_slow(op: Op, uses: Uses) -> str:
     """Why a product has no native kernel, or one that cannot use its weights as they are stored."""
     misses: list[str] = []
     product = apply_rules(PRODUCTS, op, uses, misses=misses)
-    if misses or product is None or not _is_expanded(product.sources[Slot.WEIGHTS][0], uses):
+    if product is None or (misses and not product.settings.bits):
         return next(iter(misses), "")
-    return f"each run computes the weights again: {LOW_BIT_PRODUCT.explain(op, uses)}"
+    if not _is_expanded(weights := product.sources[Slot.WEIGHTS][0], uses):
+        return ""
+    made = uses.producers[weights].primitive
+    return f"each run computes the weights again: no kernel reads them through this {made}"
 
 
 @rule(operation())

@@ -4,7 +4,6 @@ A program computes in float32, which holds 8-bit codes and booleans exactly.
 """
 
 from collections.abc import Sequence
-from enum import IntEnum
 from typing import TypeAlias
 
 import numpy as np
@@ -22,18 +21,16 @@ from quantir.runtime.ir.dtypes import (
     integer_range,
 )
 from quantir.runtime.ir.graph import Op, Value
+from quantir.runtime.native.interface import Elements, Opcode
 from quantir.runtime.primitives.quantization import spread
 
-MAX_INPUTS = 22
-
-Opcode = IntEnum(
-    "Opcode",
-    "ADD SUB MUL DIV MIN MAX NEG ABS SQRT ROUND"
-    " EXP ERF TANH SIGMOID SIN COS LESS WHERE FMA SATURATE",
-    start=0,
-)
-
-_ELEMENTS = {FLOAT32: 0, INT32: 1, UINT8: 2, BOOL: 2, INT8: 3}
+_ELEMENTS = {
+    FLOAT32: Elements.FLOAT_ELEMENTS,
+    INT32: Elements.INT32_ELEMENTS,
+    UINT8: Elements.UINT8_ELEMENTS,
+    BOOL: Elements.UINT8_ELEMENTS,
+    INT8: Elements.INT8_ELEMENTS,
+}
 _SAME_NAME = {
     primitive: Opcode[primitive.name.upper()]
     for primitive in p.ELEMENTWISE
@@ -128,7 +125,7 @@ class Program:
     def code(self, inputs: Sequence[Value]) -> Array:
         """The program, for its inputs in this order."""
         places = [inputs.index(value) for value in self.inputs]
-        words = [_ELEMENTS[value.dtype] for value in inputs]
+        words: list[int] = [_ELEMENTS[value.dtype] for value in inputs]
         for opcode, *operands in self._instructions:
             words += [opcode, *(len(inputs) + r if r >= 0 else places[-1 - r] for r in operands)]
         return np.array(words, INT32)

@@ -113,6 +113,7 @@ from quantir.runtime.primitives.quantization import (
     QUANTIZE,
     REQUANTIZE,
     ROUND_BLOCKS,
+    SCALE_GROUPS,
 )
 from quantir.runtime.primitives.randomness import RANDOM
 from quantir.runtime.primitives.reduction import (

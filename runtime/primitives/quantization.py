@@ -3,13 +3,14 @@
 import numpy as np
 
 from quantir.runtime.errors import ModelError
-from quantir.runtime.ir.builder import Builder
+from quantir.runtime.ir.builder import Builder, by_decomposition
 from quantir.runtime.ir.dtypes import (
     EIGHT_BIT,
     FLOAT8_E8M0,
     FLOAT32,
     FLOAT64,
     FLOAT_TYPES,
+    INDEX_TYPES,
     INT32,
     INT64,
     UINT8,
@@ -22,11 +23,12 @@ from quantir.runtime.ir.dtypes import (
     working_type,
 )
 from quantir.runtime.ir.graph import Value
-from quantir.runtime.ir.primitive import Primitive, Trait, check_dtype, common_dtype
+from quantir.runtime.ir.primitive import Primitive, Trait, check_dtype, check_rank, common_dtype
 from quantir.runtime.ir.types import (
     TensorType,
     check_broadcasts_to,
     element_count,
+    equal_dim,
     format_shape,
     normalize_axes,
 )
@@ -341,4 +343,37 @@ ROUND_BLOCKS = Primitive(
     meaning="`round(x * (127 / peak)) * (peak / 127)`, where `peak` is the largest magnitude in"
     " each run of `block` elements along the last axis. It is 0 where `127 / peak`"
     " overflows.",
+)
+
+
+def _scale_groups_type(x: Value, scale: Value, offset: Value, groups: Value) -> TensorType:
+    check_dtype(scale, [FLOAT32], "the scale")
+    check_dtype(groups, INDEX_TYPES, "the groups")
+    for value, rank, what in ((x, 2, "the input"), (scale, 2, "the scale"), (groups, 1, "groups")):
+        check_rank(value, rank, what)
+    if offset.shape != ():
+        check_rank(offset, 2, "an offset that is no scalar")
+        for axis in range(2):
+            equal_dim(offset.dim(axis), scale.dim(axis), "the sizes of the offset and the scale")
+    rows = equal_dim(x.dim(0), scale.dim(0), "the rows of the input and the scale")
+    columns = equal_dim(x.dim(1), groups.dim(0), "the input's columns and the groups")
+    return TensorType(common_dtype(scale, offset), (rows, columns))
+
+
+def _decompose_scale_groups(
+    b: Builder, x: Value, scale: Value, offset: Value, groups: Value
+) -> Value:
+    scaled = b.mul(b.cast(x, FLOAT32), b.gather(scale, groups, 1))
+    return b.sub(scaled, offset if offset.shape == () else b.gather(offset, groups, 1))
+
+
+# Never folded, as dequantize is not.
+SCALE_GROUPS = Primitive(
+    "scale_groups",
+    _scale_groups_type,
+    by_decomposition(_decompose_scale_groups),
+    foldable=False,
+    decompose=_decompose_scale_groups,
+    meaning="`x * scale[:, groups] - offset[:, groups]` in float32, for a matrix `x` of any type."
+    " The offset may be a scalar.",
 )

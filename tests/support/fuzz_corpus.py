@@ -124,6 +124,7 @@ def contrib_operators():
         ("MatMulBnb4", [x, nibbles.ravel(), s.scales(64)], {**sizes, "quant_type": 1}),
         ("MatMulIntegerToFloat", [codes, w, pair[0], s.scales(192), pair[1]], {}),
         ("MatMulNBits", [x, nibbles, s.scales((32, 2)), s.codes(np.uint8, (32, 1))], sizes),
+        ("MatMulNBits", [x, nibbles, s.scales((32, 2)), s.scales((32, 2))], sizes),
         ("MatMulNBits", [x[:1, :1], nibbles, s.scales((32, 2))], {**sizes, "accuracy_level": 4}),
         ("MoE", [x, table[:6, :2], past.reshape(2, 1, 64), None, past.reshape(2, 64, 1)], {"k": 2}),
         ("MultiHeadAttention", [x, x, x, None, ids], {"num_heads": 4}),

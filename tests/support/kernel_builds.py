@@ -29,7 +29,7 @@ MAX_RANK = 8
 COMMON = ["-std=gnu11", "-ffp-contract=off", "-fno-strict-aliasing", "-DCYCLES_PER_THREAD=1"]
 COMPILERS = {
     "sanitized": ["cc", "-O1", "-g1", "-fsanitize=address,undefined,float-cast-overflow",
-                  "-fno-sanitize-recover=all", "-DUNROLLED="],
+                  "-fno-sanitize-recover=all", "-DUNROLLED=", "-DEMULATE_VNNI"],
     "arm": ["aarch64-linux-gnu-gcc", "-O2", "-static"],
 }  # fmt: skip
 
@@ -52,7 +52,10 @@ def server_program(build):
 
 class Server:
     def __init__(self, build):
-        command = [*(["qemu-aarch64"] if build == "arm" else []), server_program(build)]
+        command = [
+            *(["qemu-aarch64", "-cpu", "max"] if build == "arm" else []),
+            server_program(build),
+        ]
         self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
         atexit.register(self.process.communicate)
 
@@ -112,8 +115,10 @@ def all_builds():
         builds |= {f"{name} x{threads}": open_library(name, threads) for threads in (1, 2)}
         builds[f"sanitized {name} x3"] = served("sanitized", name, 3)
     builds[f"sanitized {INSTRUCTION_SETS[0]} x7"] = served("sanitized", INSTRUCTION_SETS[0], 7)
+    if "avx2" in INSTRUCTION_SETS:  # the sanitized build spells its two instructions out
+        builds["sanitized avx_vnni x3"] = served("sanitized", "avx_vnni", 3)
     if "neon" not in INSTRUCTION_SETS and not arm_needs_tools():
-        builds["neon x2"] = served("arm", "neon", 2)
+        builds |= {f"{name} x2": served("arm", name, 2) for name in ("neon", "neon_dot")}
     return builds
 
 

@@ -1,26 +1,99 @@
 /* Chooses the instruction set at run time, and makes the checks that all kernels share. */
+#include <pthread.h>
 #include <string.h>
 
-#include "kernel.h"
+#include "sets.h"
+
+#if defined(__x86_64__)
+#include <cpuid.h>
+#elif defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
+#endif
 
 const char UNSUITED[] = "unsuited";
 
-extern const InstructionSet portable_set, avx2_set, neon_set;
+static bool always(void) { return true; }
+
+#if BUILDS_AVX2
+static bool has_avx2(void) {
+    unsigned a, b, c, d;
+    return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
+           __get_cpuid(1, &a, &b, &c, &d) && c & bit_F16C;
+}
+#endif
+
+#if BUILDS_AVX_VNNI
+static bool has_avx_vnni(void) {
+#ifdef EMULATE_VNNI
+    return has_avx2();
+#else
+    unsigned a, b, c, d; /* only the newest compilers have a name for this feature */
+    return has_avx2() && __get_cpuid_count(7, 1, &a, &b, &c, &d) && a & 1 << 4;
+#endif
+}
+#endif
+
+#if BUILDS_AVX512_VNNI
+static bool has_avx512_vnni(void) {
+    return has_avx2() && __builtin_cpu_supports("avx512vnni") &&
+           __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512bw") &&
+           __builtin_cpu_supports("avx512dq");
+}
+#endif
+
+#if BUILDS_NEON_DOT
+static bool has_neon_dot(void) {
+#if defined(__ARM_FEATURE_DOTPROD) /* the compiler's baseline has it, as on Apple's processors */
+    return true;
+#elif defined(HWCAP_ASIMDDP)
+    return getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
+#else
+    return false;
+#endif
+}
+#endif
+
+static const struct {
+    const InstructionSet *set;
+    bool (*runs_here)(void);
+} candidates[] = {
+#if BUILDS_AVX512_VNNI
+    {&avx512_vnni_set, has_avx512_vnni},
+#endif
+#if BUILDS_AVX_VNNI
+    {&avx_vnni_set, has_avx_vnni},
+#endif
+#if BUILDS_AVX2
+    {&avx2_set, has_avx2},
+#endif
+#if BUILDS_NEON_DOT
+    {&neon_dot_set, has_neon_dot},
+#endif
+#if BUILDS_NEON
+    {&neon_set, always},
+#endif
+    {&portable_set, always},
+};
+
+enum { CANDIDATES = sizeof candidates / sizeof *candidates };
+static const InstructionSet *usable[CANDIDATES];
+
+/* Once, since asking the processor is slow in a virtual machine. */
+static void ask_processor(void) {
+    for (int index = 0, count = 0; index < CANDIDATES; index++)
+        if (candidates[index].runs_here()) usable[count++] = candidates[index].set;
+}
 
 const InstructionSet *instruction_set(int index) {
-#if defined(__x86_64__)
-    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && index-- == 0)
-        return &avx2_set;
-#elif defined(__aarch64__)
-    if (index-- == 0) return &neon_set;
-#endif
-    return index == 0 ? &portable_set : NULL;
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, ask_processor);
+    return index < CANDIDATES ? usable[index] : NULL;
 }
 
 const Kernel *find_kernel(const InstructionSet *set, const char *name) {
     for (const Kernel *const *kernel = set->kernels; *kernel; kernel++)
         if (strcmp((*kernel)->name, name) == 0) return *kernel;
-    return NULL;
+    return set->base ? find_kernel(set->base, name) : NULL;
 }
 
 static Status check_operand(const Operand *expected, const Tensor *t) {

@@ -39,9 +39,10 @@ typedef struct {
     Operand operands[MAX_OPERANDS]; /* checked before `run`; an itemsize of 0 ends the list */
 } Kernel;
 
-typedef struct {
+typedef struct InstructionSet {
     const char *name;
-    const Kernel *const *kernels; /* ends with NULL */
+    const Kernel *const *kernels;      /* ends with NULL */
+    const struct InstructionSet *base; /* has the other kernels, or is NULL */
 } InstructionSet;
 
 /* Those that this processor runs, the fastest first. NULL past the last one. */

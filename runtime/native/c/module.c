@@ -2,7 +2,7 @@
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
 
-#include "kernel.h"
+#include "interface.h"
 
 /* Reused memory. Fresh pages cost a fault each, which for large tensors rivals the kernels. */
 
@@ -141,12 +141,40 @@ static PyObject *instruction_sets(PyObject *module, PyObject *unused) {
     return names;
 }
 
+/* The lists of interface.h, each as its names with spaces between, and its constants. */
+static PyObject *interface(PyObject *module, PyObject *unused) {
+#define NAME(name) #name " "
+#define OPCODE_NAME(name, cycles, result) #name " "
+#define SLOT_NAME(name, itemsize, rank, flags) #name " "
+    static const char *const lists[][2] = {
+        {"Traits", TRAITS(NAME)},
+        {"Method", METHODS(NAME)},
+        {"Storage", STORAGES(NAME)},
+        {"Slot", SLOTS(SLOT_NAME)},
+        {"Settings", SETTING_FIELDS(NAME) WINDOW_FIELDS(NAME)},
+        {"Requantization", REQUANTIZATION_ROWS(NAME)},
+        {"Elements", ELEMENTS(NAME)},
+        {"Opcode", OPERATIONS(OPCODE_NAME)},
+    };
+#define CONSTANT(name) #name, (int)name
+    PyObject *constants = Py_BuildValue("{sisisisi}", CONSTANT(AXES), CONSTANT(EXACT_TAPS),
+                                        CONSTANT(ROUNDED_CHUNK), CONSTANT(MAX_INPUTS));
+    PyObject *names = PyDict_New();
+    for (size_t index = 0; names && index < sizeof lists / sizeof *lists; index++) {
+        PyObject *text = PyUnicode_FromString(lists[index][1]);
+        if (!text || PyDict_SetItemString(names, lists[index][0], text)) Py_CLEAR(names);
+        Py_XDECREF(text);
+    }
+    return Py_BuildValue("NN", names, constants);
+}
+
 static PyMethodDef methods[] = {
     {"allocate", allocate, METH_O, NULL},
     {"bind", bind, METH_VARARGS, NULL},
     {"record", record, METH_O, NULL},
     {"replay", (PyCFunction)(void (*)(void))replay, METH_FASTCALL, NULL},
     {"instruction_sets", instruction_sets, METH_NOARGS, NULL},
+    {"interface", interface, METH_NOARGS, NULL},
     {NULL, NULL, 0, NULL},
 };
 

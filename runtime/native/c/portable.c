@@ -1,5 +1,9 @@
 /* The kernels for any processor. This file also spells out what each vector operation means. */
 #define LANES 4
+#define ROWS 6
+#define PANEL 16
+#define DOT_SATURATES 1
+#define DOT_IS_SIGNED 0
 #include "vectors.h"
 
 #define EACH_LANE for (int lane = 0; lane < LANES; lane++)
@@ -30,14 +34,13 @@ INLINE Floats square_root(Floats x) {
     return x;
 }
 
-INLINE Floats four_then_rest(Floats a, Floats b) { return a; }
 INLINE bool any(Ints mask) { return mask[0] | mask[1] | mask[2] | mask[3]; }
 
 INLINE Words low_halves(Words v) { return (Words)((Ints)(v << 16) >> 16); }
 INLINE Words high_halves(Words v) { return (Words)((Ints)v >> 16); }
 
-INLINE Words pair_products(Words a, Words b) {
-    return low_halves(a) * low_halves(b) + high_halves(a) * high_halves(b);
+INLINE Words dot_halves(Words sums, Words a, Words b) {
+    return sums + low_halves(a) * low_halves(b) + high_halves(a) * high_halves(b);
 }
 
 INLINE Halves byte_products(Words a, Words b) {
@@ -49,11 +52,46 @@ INLINE Words add_halves_of_lanes(Halves v) { return low_halves((Words)v) + high_
 INLINE Words accumulate(Words sums, Words v) { return sums + v; }
 INLINE Halves accumulate_halves(Halves sums, Halves v) { return sums + v; }
 
-INLINE Words evens_then_odds(Words bytes) {
+INLINE Words shuffle_bytes(Words bytes, Words order) {
     char from[sizeof bytes], to[sizeof bytes];
     store_words(from, bytes);
-    for (size_t i = 0; i < sizeof bytes; i++) to[i] = from[i / 8 * 8 + i % 4 * 2 + i % 8 / 4];
+    store_words(to, order);
+    for (size_t i = 0; i < sizeof bytes; i++) to[i] = from[(int)to[i]];
     return load_words(to);
+}
+
+INLINE Floats pick(Floats table, Words lanes) {
+    Floats v = {0};
+    EACH_LANE v[lane] = table[lanes[lane]];
+    return v;
+}
+
+INLINE Floats pick_of_16(const float *table, Words indices) {
+    Floats v = {0};
+    EACH_LANE v[lane] = table[indices[lane] & 15];
+    return v;
+}
+
+INLINE Words load_shorts(const char *from) {
+    uint16_t shorts[LANES];
+    memcpy(shorts, from, sizeof shorts);
+    return (Words){shorts[0], shorts[1], shorts[2], shorts[3]};
+}
+
+INLINE Floats load_float16s(const char *from) {
+    Words bits = load_shorts(from), size = bits & 0x7fff;
+    Words normal = ((size << 13) + (112 << 23)) | ((Words)(size >= 0x7c00) & 0x7f800000);
+    Floats x = choose(size < 0x400, to_floats((Ints)size) * 0x1p-24f, (Floats)normal);
+    return (Floats)((Words)x | (bits & 0x8000) << 16);
+}
+
+INLINE Floats round_to_float16(Floats x) {
+    /* In a sum with 2^13 times its leading bit, a number keeps only the bits of a float16. */
+    Floats size = at_most(magnitude(x), splat(0x1p16f));
+    Floats lift = (Floats)((Words)at_least(size, splat(0x1p-14f)) & 0x7f800000) * 0x1p13f;
+    size = (size + lift) - lift;
+    size = choose(size < 0x1p16f, size, splat(INFINITY));
+    return choose(x != x, x, (Floats)((Ints)size | ((Ints)x & INT32_MIN)));
 }
 
 INLINE Ints load_bytes(const char *from, bool is_signed) {

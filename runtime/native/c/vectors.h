@@ -1,9 +1,15 @@
-/* Vector types of LANES lanes. An instruction set's file includes this, defines the operations
- * declared here, and then includes kernels/all.h. */
+/* Vector types, and the operations that an instruction set provides. Its file first describes it:
+ *
+ *   LANES          32-bit lanes in a vector
+ *   ROWS, PANEL    the pixels and the filters of a tile, whose sums must fit in the registers
+ *   DOT_SATURATES  whether `dot_bytes` adds each two products in 16 bits
+ *   DOT_IS_SIGNED  whether it takes its first bytes as signed numbers, like its second
+ *
+ * Then it includes this, defines what is declared here, and includes the kernels. */
 #include <math.h>
 #include <string.h>
 
-#include "kernel.h"
+#include "interface.h"
 #include "pool.h"
 
 #define INLINE static inline __attribute__((always_inline))
@@ -24,18 +30,32 @@ INLINE Floats round_even(Floats x);
 INLINE Ints round_to_ints(Floats x); /* for magnitudes below 2^22 */
 INLINE Floats square_root(Floats x);
 INLINE bool any(Ints mask);
-INLINE Floats four_then_rest(Floats a,
-                             Floats b); /* the first four lanes of `a`, any others of `b` */
-/* The steps of the innermost loops. Integer sums wrap. */
-INLINE Words pair_products(Words a, Words b); /* of each lane's two signed halves, added */
-/* The same for each half's two bytes, unsigned in `a` and signed in `b`. The caller has made sure
- * that the sum fits in 16 bits. */
+
+/* The dot products. They add to each lane the products of its four bytes, or of its two signed
+ * halves. Sums wrap. */
+INLINE Words dot_bytes(Words sums, Words a, Words b);
+INLINE Words dot_halves(Words sums, Words a, Words b);
+
+/* The steps of a dot product that saturates. Kernels that know their numbers to be small widen
+ * less often. The first adds the products of each half's two bytes, unsigned in `a` and signed in
+ * `b`. The caller has made sure that the sum fits in 16 bits. */
 INLINE Halves byte_products(Words a, Words b);
 INLINE Words add_halves_of_lanes(Halves v); /* as signed numbers */
 INLINE Words accumulate(Words sums, Words v);
 INLINE Halves accumulate_halves(Halves sums, Halves v);
 
-INLINE Words evens_then_odds(Words bytes);                            /* within each eight bytes */
+#if DOT_SATURATES
+INLINE Words dot_bytes(Words sums, Words a, Words b) {
+    return accumulate(sums, add_halves_of_lanes(byte_products(a, b)));
+}
+#endif
+
+INLINE Words shuffle_bytes(Words bytes, Words order); /* within each 16 bytes */
+INLINE Floats pick(Floats table, Words lanes);
+INLINE Floats pick_of_16(const float *table, Words indices); /* by their low four bits */
+INLINE Words load_shorts(const char *from);                  /* LANES unsigned ones */
+INLINE Floats load_float16s(const char *from);
+INLINE Floats round_to_float16(Floats x);
 INLINE Ints load_bytes(const char *from, bool is_signed);             /* LANES of them */
 INLINE Halves load_bytes_as_halves(const char *from, bool is_signed); /* 2 * LANES */
 INLINE void store_low_bytes(char *to, Ints first, Ints second);
@@ -58,8 +78,19 @@ INLINE Words splat_word(const void *from) {
 INLINE Floats to_floats(Ints v) { return __builtin_convertvector(v, Floats); }
 INLINE Floats magnitude(Floats x) { return (Floats)((Ints)x & INT32_MAX); }
 
+INLINE Floats load_floats(const char *from, Storage storage) {
+    return storage == AS_FLOAT16    ? load_float16s(from)
+           : storage == AS_BFLOAT16 ? (Floats)(load_shorts(from) << 16)
+                                    : load(from);
+}
+
 INLINE Floats choose(Ints mask, Floats a, Floats b) {
     return (Floats)((mask & (Ints)a) | (~mask & (Ints)b));
+}
+
+INLINE Floats round_to_bfloat16(Floats x) {
+    Words bits = (Words)x;
+    return choose(x != x, x, (Floats)((bits + 0x7fff + (bits >> 16 & 1)) & 0xffff0000));
 }
 
 /* As in numpy, a NaN on either side gives NaN. */

@@ -12,7 +12,8 @@ from tests.support.models import Case, make_model
 
 X, SCALES = np.ones((1, 256), np.float32), np.ones((128, 8), np.float32)
 CODES, SIZES = np.ones((128, 8, 16), np.uint8), {"K": 256, "N": 128, "block_size": 32}
-NBITS = "com.microsoft.MatMulNBits"
+NBITS, BNB4 = "com.microsoft.MatMulNBits", "com.microsoft.MatMulBnb4"
+FLAT, ODD = (CODES.ravel(), SCALES.ravel()), (np.ones(32, np.uint8), np.ones(1, np.float32))
 
 
 def slow(model):
@@ -29,7 +30,15 @@ def attention(*outputs):
 
 
 @pytest.mark.parametrize(
-    "model", [digits.MODEL, attention("y"), Case(NBITS, X, CODES, SCALES, **SIZES).model]
+    "model",
+    [
+        digits.MODEL,
+        attention("y"),
+        Case(NBITS, X, CODES, SCALES, **SIZES).model,
+        Case(NBITS, X, CODES, SCALES, SCALES, **SIZES).model,
+        Case(NBITS, X, CODES, SCALES, None, np.arange(256, dtype=np.int32) % 8, **SIZES).model,
+        Case(BNB4, X, *FLAT, quant_type=1, **SIZES).model,
+    ],
 )
 def test_nothing_is_said_of_fast_nodes(model):
     assert slow(model) == {}
@@ -38,7 +47,14 @@ def test_nothing_is_said_of_fast_nodes(model):
 @pytest.mark.parametrize(
     ("model", "reason"),
     [
-        (Case(NBITS, X, CODES, SCALES, SCALES, **SIZES).model, "computes the weights again"),
+        (
+            Case(BNB4, X[:, :128], *FLAT, quant_type=1, transB=0, **SIZES).model,
+            "span several columns",
+        ),
+        (
+            Case(BNB4, X[:, :1], *ODD, quant_type=1, K=1, N=64, block_size=64).model,
+            "computes the weights again",
+        ),
         (Case("MatMul", X.astype(np.float64), X.T.astype(np.float64)).model, "float64 by float64"),
         (Case("Softmax", X, axis=0).model, "only along the last axis"),
         (attention("y", "weights"), "softmax is also used elsewhere"),

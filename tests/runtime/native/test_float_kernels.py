@@ -1,6 +1,5 @@
 """Float results are the numpy twin's, but for the order of sums and the last bits of functions."""
 
-import ml_dtypes
 import numpy as np
 import pytest
 from hypothesis import given
@@ -8,10 +7,10 @@ from hypothesis import strategies as st
 
 from quantir.runtime import primitives as p
 from quantir.runtime.interpreter import Interpreter
-from quantir.runtime.ir.dtypes import FLOAT32, bit_width
+from quantir.runtime.ir.dtypes import FLOAT32
 from quantir.runtime.native.rules import native_rules
 from tests.support.kernel_builds import all_builds
-from tests.support.twins import Twins, awkward, codes, reals, scales, seeds, windows
+from tests.support.twins import Twins, awkward, codes, reals, seeds, windows
 
 SUMS = 2e-5  # float32 sums of up to a few thousand terms, in another order
 
@@ -46,55 +45,6 @@ def test_pools_are_identical(rng, geometry, channels, count_pads):
     x = b.fed(x)
     average = b.emit(p.AVERAGE_POOL, x, window=window, count_pads=count_pads)
     b.check(b.emit(p.MAX_POOL, x, window=window), average, steps=2)
-
-
-def low_bit_weights(b, dtype, shape, axis, block, has_zero_points):
-    def unpacked(sizes):
-        data = b.constant(codes(b.rng, (sizes[0], -(-sizes[1] * bits // 32) * 4), np.uint8))
-        if bits == 8:
-            return b.constant(codes(b.rng, sizes, dtype))
-        return b.emit(p.UNPACK, data, dtype=dtype, count=sizes[1])
-
-    bits = bit_width(dtype)
-    counts = [-(-size // block) if index == axis else size for index, size in enumerate(shape)]
-    zero_point = unpacked(counts) if has_zero_points else b.constant(1, dtype)
-    blocks = tuple((index, block if index == axis else 1) for index in range(2))
-    return b.dequantize(unpacked(shape), b.constant(scales(b.rng, counts)), zero_point, blocks)
-
-
-LOW_BITS = [np.int8, np.uint8, ml_dtypes.int4, ml_dtypes.uint4, ml_dtypes.int2, ml_dtypes.uint2]
-
-
-@given(
-    seeds, st.sampled_from(LOW_BITS), st.tuples(awkward, awkward, awkward, awkward), st.booleans()
-)
-@pytest.mark.parametrize("by_row", [False, True])
-def test_blockwise_weights(by_row, rng, dtype, sizes, has_zero_points):
-    (rows, depth, filters, block), b = sizes, Twins(rng)
-    depth *= 4 if by_row else 3
-    shape = (filters, depth) if by_row else (depth, filters)
-    w = low_bit_weights(b, np.dtype(dtype), shape, int(by_row), block, has_zero_points)
-    x = b.fed(reals(rng, (rows, depth)))
-    b.check(b.matmul(x, b.transpose(w, (1, 0)) if by_row else w), tolerance=SUMS)
-
-
-@given(
-    seeds,
-    st.just(1) | awkward,
-    st.integers(1, 20),
-    awkward,
-    st.sampled_from([32, 64, 512]),
-    st.booleans(),
-)
-def test_4_bit_weights_with_input_rounded_to_8_bits(
-    rng, rows, chunks, filters, block, has_zero_points
-):
-    b, depth = Twins(rng), 32 * chunks
-    w = low_bit_weights(b, np.dtype(ml_dtypes.uint4), (filters, depth), 1, block, has_zero_points)
-    x = np.sign(reals(rng, (rows, depth))) if rng.random() < 0.3 else reals(rng, (rows, depth))
-    x[-1, :32] = rng.choice([0, 1, np.nan, np.inf])
-    rounded = b.emit(p.ROUND_BLOCKS, b.fed(x), block=min(block, 256))
-    b.check(b.matmul(rounded, b.transpose(w, (1, 0))), tolerance=SUMS)
 
 
 @given(seeds, st.lists(awkward, min_size=1, max_size=3))

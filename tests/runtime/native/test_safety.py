@@ -12,20 +12,22 @@ import quantir
 from quantir.runtime import engine
 from quantir.runtime import primitives as p
 from quantir.runtime.interpreter import Interpreter
-from quantir.runtime.ir.dtypes import UINT4
+from quantir.runtime.ir.dtypes import UINT2, UINT4, UINT8
 from quantir.runtime.native.library import INSTRUCTION_SETS, empty, open_library
 from quantir.runtime.native.rules import native_rules
 from tests.support.kernel_builds import all_builds, arm_needs_tools, served
+from tests.support.low_bits import low_bit_weights, picked_levels, widened
 from tests.support.twins import Twins, codes, reals, scales
 
 
-def test_neon_is_among_the_tested_builds():
+def test_arm_is_among_the_tested_builds():
     if arm_needs_tools() and not os.environ.get("CI"):
         pytest.skip("NEON is tested only with gcc-aarch64-linux-gnu and qemu-user installed")
-    assert any(name.startswith("neon") for name in all_builds())
+    assert any(name.startswith("neon ") for name in all_builds())
+    assert "neon" in INSTRUCTION_SETS or "neon_dot x2" in all_builds()
 
 
-def valid_calls(rng):
+def valid_calls(rng, library):
     """Calls of every kernel and every kind of product, as a plan makes them."""
     b, window = Twins(rng), p.Window((3, 3), (2, 1), (1, 1), (1, 1, 1, 1))
     scale, zero = b.constant(scales(rng)), b.constant(7, np.uint8)
@@ -46,6 +48,18 @@ def valid_calls(rng):
         nibbles, b.constant(scales(rng, (64, 2))), b.constant(8, UINT4), ((0, 1), (1, 32))
     )
     table = b.constant(reals(rng, (7, 32)))
+    narrow, groups = b.constant(reals(rng, (64, 20)), np.float16), b.constant(np.arange(64) % 2)
+    parameters = b.constant(scales(rng, (64, 2))), b.constant(reals(rng, (64, 2)))
+    shuffled = b.emit(p.SCALE_GROUPS, nibbles, *parameters, groups)
+    for rows in (x, b.fed(reals(rng, (1, 64)))):
+        outputs += [
+            b.matmul(rows, widened(b, narrow)),
+            b.matmul(rows, b.transpose(shuffled, (1, 0))),
+        ]
+        outputs.append(b.matmul(rows, b.transpose(picked_levels(b, 20, 64, 32), (1, 0))))
+        for dtype in (UINT2, UINT4, UINT8):
+            weights = b.transpose(low_bit_weights(b, dtype, (20, 64), 1, 32, True), (1, 0))
+            outputs.append(b.matmul(b.emit(p.ROUND_BLOCKS, rows, block=32), weights))
     outputs += [
         b.matmul(b.emit(p.ROUND_BLOCKS, x, block=32), b.transpose(w, (1, 0))),
         b.matmul(x, b.transpose(w, (1, 0))),
@@ -66,7 +80,7 @@ def valid_calls(rng):
         b.emit(p.ROTARY, b.add(x, x), table, table, interleaved=False),
         b.quantize(b.emit(p.EXP, b.dequantize(image, scale, zero)), scale, zero),
     ]
-    calls, library = [], open_library(INSTRUCTION_SETS[0], 1)
+    calls = []
 
     def recording(name):
         return lambda *operands: calls.append((name, operands)) or library(name)(*operands)
@@ -97,10 +111,10 @@ def damaged(rng, array):
 
 @pytest.mark.parametrize("instruction_set", INSTRUCTION_SETS)
 def test_damaged_operands_never_lead_out_of_bounds(instruction_set, rng):
-    calls, refused = valid_calls(rng), 0
-    assert len({name for name, _ in calls}) == 11
+    calls, refused = valid_calls(rng, open_library(instruction_set, 1)), 0
+    assert len({name for name, _ in calls}) == 12
     library = served("sanitized", instruction_set, 2)
-    for name, operands in calls * 150:
+    for name, operands in calls * 100:
         operands = [None if buffer is None else np.asarray(buffer) for buffer in operands]
         for index in {0 if rng.random() < 0.4 else rng.integers(len(operands)) for _ in range(2)}:
             operands[index] = damaged(rng, operands[index])
@@ -108,7 +122,7 @@ def test_damaged_operands_never_lead_out_of_bounds(instruction_set, rng):
             library(name)(*operands)  # a sanitizer's report ends the server, and fails this test
         except ValueError:
             refused += 1
-    assert refused > len(calls) * 50
+    assert refused > len(calls) * 33
 
 
 def test_memory_is_reused_only_after_its_last_view_is_gone():

@@ -4,17 +4,11 @@
 #include "rescale.h"
 #include "moves.h"
 #include "statistics.h"
-#include "tiles.h"
-#include "panels.h"
-#include "product_job.h"
-#include "staging.h"
-#include "low_bit.h"
-#include "one_row.h"
-#include "epilogue.h"
-#include "product.h"
+#include "products.h"
 #include "attention.h"
 
 static const Kernel *const all_kernels[] = {
+    // clang-format off
     &elementwise_kernel,
     &look_up_kernel,
     &rescale_kernel,
@@ -23,11 +17,10 @@ static const Kernel *const all_kernels[] = {
     &integers_kernel,
     &moments_kernel,
     &dynamic_quantize_kernel,
-    &pack_kernel,
-    &survey_kernel,
-    &product_kernel,
+    PRODUCT_KERNELS,
     &softmax_kernel,
     &attention_kernel,
     &rotary_kernel,
     NULL,
+    // clang-format on
 };

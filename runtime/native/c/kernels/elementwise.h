@@ -1,35 +1,9 @@
 /* Runs a chain of elementwise operations in one pass over memory: a small program is interpreted
  * on registers of CHUNK floats, which stay in the nearest cache. */
 
-enum { CHUNK = 256, CHUNKS_PER_TASK = 16, MAX_INPUTS = MAX_OPERANDS - 2, MAX_REGISTERS = 96 };
+enum { CHUNK = 256, CHUNKS_PER_TASK = 16, MAX_REGISTERS = 96 };
 
-typedef enum { FLOAT_ELEMENTS, INT32_ELEMENTS, UINT8_ELEMENTS, INT8_ELEMENTS } Elements;
-
-/* name, cycles per vector, result. The order is that of `Opcode` in programs.py. */
-#define OPERATIONS(X)                             \
-    X(ADD, 1, a + b)                              \
-    X(SUB, 1, a - b)                              \
-    X(MUL, 1, (a * b))                            \
-    X(DIV, 4, a / b)                              \
-    X(MIN, 1, minimum(a, b))                      \
-    X(MAX, 1, maximum(a, b))                      \
-    X(NEG, 1, -a)                                 \
-    X(ABS, 1, magnitude(a))                       \
-    X(SQRT, 5, square_root(a))                    \
-    X(ROUND, 1, round_even(a))                    \
-    X(EXP, 8, exponential(a))                     \
-    X(ERF, 16, error_function(a))                 \
-    X(TANH, 10, hyperbolic_tangent(a))            \
-    X(SIGMOID, 10, sigmoid(a))                    \
-    X(SIN, 8, sine(a, false))                     \
-    X(COS, 8, sine(a, true))                      \
-    X(LESS, 1, choose(a < b, splat(1), splat(0))) \
-    X(WHERE, 2, choose(a != 0, b, c))             \
-    X(FMA, 2, fused_multiply_add(a, b, c))        \
-    X(SATURATE, 2, at_most(at_least(round_even(a), b), c))
-
-#define AS_ENUM(name, cycles, result) DO_##name,
-enum { OPERATIONS(AS_ENUM) OPERATION_COUNT };
+_Static_assert(CHUNK % (2 * LANES) == 0, "a register is read in pairs of vectors");
 
 /* The inputs are the first registers, and each instruction's result is the next one. */
 typedef struct {

@@ -1,22 +1,8 @@
 /* What happens to a tile's sums on their way out, while they are still in the nearest cache. */
 
-/* The rows of the REQUANTIZATION operand. Those from OWN_RATIO on are for a residual. */
-enum {
-    MULTIPLIER,
-    ZERO_POINT,
-    LOW,
-    HIGH,
-    OWN_RATIO,
-    RESIDUAL_RATIO,
-    OFFSET,
-    SUM_LOW,
-    SUM_HIGH,
-    TABLE_ROWS
-};
-
 /* One panel's parameters. */
 typedef struct {
-    Words integer_bias[VECTORS];
+    Words integer_bias[VECTORS], weight_zero_points[VECTORS];
     Ints zero_points[VECTORS];
     Floats scale[VECTORS], bias[VECTORS], table[TABLE_ROWS][VECTORS];
     bool has_float_sums, has_scale, has_bias, from_codes, signed_residual, residual_first;
@@ -37,6 +23,10 @@ static void load_epilogue(const Product *job, Epilogue *e, int64_t first, int64_
         load_columns(factors, &t[WEIGHT_SUMS], 0, 0, first, width);
         EACH_VECTOR e->integer_bias[v] -= factors[v] * (uint32_t)job->zero_point;
     }
+    if (needs_patch_sums(job)) {
+        load_columns(factors, &t[WEIGHT_ZERO_POINTS], 0, 0, first, width);
+        EACH_VECTOR e->weight_zero_points[v] = (Words)round_to_ints((Floats)factors[v]);
+    }
     if ((e->has_bias = t[BIAS].data)) load_columns(e->bias, &t[BIAS], 0, 0, first, width);
     for (int row = 0; table->data && row < table->shape[0]; row++)
         load_columns(e->table[row], table, 1, row * table->strides[0], first, width);
@@ -46,12 +36,17 @@ static void load_epilogue(const Product *job, Epilogue *e, int64_t first, int64_
             e->table[HIGH][v] -= e->table[ZERO_POINT][v];
             e->zero_points[v] = round_to_ints(e->table[ZERO_POINT][v]);
         }
-    e->from_codes = t[INPUT_TENSOR].itemsize == 1;
-    e->has_float_sums = job->is.method > BYTES;
+    e->from_codes = t[INPUT].itemsize == 1;
+    e->has_float_sums = !has_integer_sums(job);
     e->signed_residual = job->is.signed_residual;
     e->residual_first = job->is.residual_first;
     e->width = width;
     e->row_bytes = job->is.filters * t[OUTPUT].itemsize;
+}
+
+INLINE void subtract_zero_points(const Epilogue *e, int rows, const uint32_t *patch_sums,
+                                 Sums sums) {
+    for (int row = 0; row < rows; row++) EACH_VECTOR sums[row][v] -= e->weight_zero_points[v] * patch_sums[row];
 }
 
 /* Sums of codes taken in floats are exact whole numbers, and below 2^22. */
@@ -128,9 +123,12 @@ INLINE void finish_tile(const Epilogue *e, int64_t itemsize, int rows, Sums sums
 
 static Status check_epilogue(const Product *job) {
     const Tensor *t = job->operands, *table = &t[REQUANTIZATION];
-    for (int operand = WEIGHT_SUMS; operand <= BIAS; operand++)
-        REQUIRE(!t[operand].data || t[operand].shape[0] == 1 ||
-                t[operand].shape[0] == job->is.filters);
+    static const int by_filter[] = {WEIGHT_ZERO_POINTS, WEIGHT_SUMS, INTEGER_BIAS, SCALE,
+                                    SCALE_FACTOR,       BIAS};
+    for (size_t i = 0; i < sizeof by_filter / sizeof *by_filter; i++) {
+        const Tensor *vector = &t[by_filter[i]];
+        REQUIRE(!vector->data || vector->shape[0] == 1 || vector->shape[0] == job->is.filters);
+    }
     REQUIRE(t[OUTPUT].itemsize == (table->data ? 1 : 4));
     REQUIRE(!table->data || table->shape[0] == (t[RESIDUAL].data ? TABLE_ROWS : OWN_RATIO));
     REQUIRE(!table->data || table->shape[1] == 1 || table->shape[1] == job->is.filters);

@@ -1,223 +1,242 @@
-/* Weights of 2, 4 or 8 bits with a scale and zero point for each block along the summed axis.
- * They are never repacked: each panel is expanded from the stored bytes when it is needed.
- * The scales and zero points are float matrices of [filters, blocks]. */
+/* Weights of 2, 4 or 8 bits, with a scale and a zero point for each block of a filter. Filters
+ * that are stored as rows are read where they lie, so that they can stay in the map of their file.
+ * Each weight is decoded exactly as numpy does it, one panel at a time. */
 
-enum { ROUNDED_CHUNK = 32 }; /* 32 products of 4 by 8 bits, added in pairs, fit in 16 bits */
-
-typedef struct {
-    char *words, *scales, *zero_points;
-} StoredPanel;
+_Static_assert(LANES <= 8, "parameters are widened from at most eight bytes of codes at a time");
 
 static int64_t stored_words(const Product *job) { return divide_up(job->depth * job->is.bits, 32); }
-static int64_t block_count(const Product *job) { return divide_up(job->depth, job->is.block); }
 
-INLINE bool is_uniform(const Tensor *t) { return t->strides[0] == 0 && t->strides[1] == 0; }
-
-static void gather_blocks(const Product *job, char *to, const Tensor *t, int64_t first,
-                          int64_t width) {
-    if (is_uniform(t)) load_columns(to, t, 0, 0, 0, PANEL);
-    else
-        gather_panel(to, t->data + first * t->strides[0], width, block_count(job), t->strides[0],
-                     t->strides[1]);
+INLINE int64_t storage_bits(const Product *job, int64_t storage) {
+    return storage == AS_CODES ? job->is.bits : storage == AS_FLOAT32 ? 32 : 16;
 }
 
-/* Where a block's parameters are in what `gather_blocks` wrote. */
-INLINE int64_t block_offset(const Tensor *t, int64_t block) {
-    return is_uniform(t) ? 0 : block * PANEL_BYTES;
-}
+/* A panel in the worker's spare memory. */
+typedef struct {
+    float *scale_rows, *zero_point_rows; /* [PANEL][as many as are stored], and a spare vector */
+    float *scales, *zero_points;         /* [blocks][PANEL] */
+    char *words;                         /* [stored words][PANEL] */
+} SparePanel;
 
-static StoredPanel read_parameters(const Product *job, char *spare, int64_t first, int64_t width) {
-    const Tensor *scales = &job->operands[WEIGHT_SCALES];
-    int64_t parameter_bytes = block_count(job) * PANEL_BYTES;
-    StoredPanel panel = {spare + 2 * parameter_bytes, spare, spare + parameter_bytes};
-    gather_blocks(job, panel.scales, scales, first, width);
-    gather_blocks(job, panel.zero_points, &job->operands[WEIGHT_ZERO_POINTS], first, width);
+static SparePanel spare_panel(const Product *job, char *spare) {
+    SparePanel panel = {(float *)spare};
+    panel.zero_point_rows = panel.scale_rows + PANEL * (job->scale_count + 1);
+    panel.scales = panel.zero_point_rows + PANEL * (job->zero_point_count + 1);
+    panel.zero_points = panel.scales + PANEL * job->weight_blocks;
+    panel.words = (char *)(panel.zero_points + PANEL * job->weight_blocks);
     return panel;
 }
 
-/* A panel's codes for one position along the summed axis, each in the low bits of a lane. */
-INLINE Words codes_at(const char *from, uint64_t k, int v, int bits, bool by_row) {
-    int per_word = 32 / bits;
-    if (by_row)
-        return load_words(from + k / per_word * PANEL_BYTES + v * sizeof(Words)) >>
-               (uint32_t)(k % per_word * bits);
-    if (bits == 8) return (Words)load_bytes(from + v * LANES, false);
+static int64_t low_bit_spare_bytes(const Product *job) {
+    return PANEL_BYTES * (job->scale_count + job->zero_point_count + 2 + 2 * job->weight_blocks +
+                          stored_words(job));
+}
+
+INLINE Floats load_stored(const char *from, Storage storage, int bits) {
+    if (storage != AS_CODES) return load_floats(from, storage);
+    if (bits == 8) return to_floats(load_bytes(from, false));
+    uint32_t word = 0;
     Words shifts;
+    memcpy(&word, from, (size_t)(LANES * bits / 8));
     UNROLLED for (int lane = 0; lane < LANES; lane++)
-        shifts[lane] = (uint32_t)((v * LANES + lane) % per_word * bits);
-    return splat_word(from + v * LANES / per_word * 4) >> shifts;
+        shifts[lane] = (uint32_t)(lane * bits);
+    return to_floats((Ints)((word + (Words){0}) >> shifts & ((1u << bits) - 1)));
 }
 
-/* `from` has the words that `gather_panel` wrote if `by_row`, or else rows that are `step` apart.
- */
-INLINE void dequantize_panel(const Product *job, char *to, StoredPanel stored, const char *from,
-                             int64_t step, int bits, bool by_row) {
-    uint32_t flip = job->is.signed_weights ? 1u << (bits - 1) : 0; /* makes the codes unsigned */
-    int64_t depth = job->depth, size = job->is.block;
-    for (int64_t block = 0; block * size < depth; block++) {
-        Floats scales[VECTORS], offsets[VECTORS];
-        const char *scale_row = stored.scales + block_offset(&job->operands[WEIGHT_SCALES], block);
-        const char *zero_row =
-            stored.zero_points + block_offset(&job->operands[WEIGHT_ZERO_POINTS], block);
-        EACH_VECTOR scales[v] = load(scale_row + v * sizeof(Words));
-        EACH_VECTOR offsets[v] = load(zero_row + v * sizeof(Words)) + (0x1p23f + (float)flip);
-        for (int64_t k = block * size, end = smaller(k + size, depth); k < end; k++) {
-            if (!by_row)
-                __builtin_prefetch((const void *)((uintptr_t)(from + k * step) + 64), 0, 2);
-            EACH_VECTOR {
-                Words codes =
-                    codes_at(from + k * step, (uint64_t)k, v, bits, by_row) & ((1u << bits) - 1);
-                Floats shifted = (Floats)(codes ^ (flip | 0x4b000000)); /* 2^23 plus the code */
-                store(to + k * PANEL_BYTES + v * sizeof(Words), (shifted - offsets[v]) * scales[v]);
-            }
-        }
+INLINE void widen_numbers(float *to, const char *from, int64_t bytes, Storage storage, int bits) {
+    int64_t step = LANES * bits / 8, at = 0;
+    for (; at + step <= bytes; at += step, to += LANES)
+        store(to, load_stored(from + at, storage, bits));
+    if (at >= bytes) return;
+    char last[sizeof(Words)] = {0};
+    memcpy(last, from + at, (size_t)(bytes - at));
+    store(to, load_stored(last, storage, bits));
+}
+
+/* A panel's rows of BLOCK_SCALES or BLOCK_ZERO_POINTS, as floats. */
+static void widen_rows(const Product *job, float *to, const Tensor *t, int64_t storage,
+                       Panel panel) {
+    const char *from = t->data + panel.first * t->shape[1];
+    int64_t bytes = panel.width * t->shape[1];
+    if (storage == AS_FLOAT32) widen_numbers(to, from, bytes, AS_FLOAT32, 32);
+    else if (storage == AS_FLOAT16) widen_numbers(to, from, bytes, AS_FLOAT16, 16);
+    else if (storage == AS_BFLOAT16) widen_numbers(to, from, bytes, AS_BFLOAT16, 16);
+    else if (job->is.bits == 2) widen_numbers(to, from, bytes, AS_CODES, 2);
+    else if (job->is.bits == 4) widen_numbers(to, from, bytes, AS_CODES, 4);
+    else widen_numbers(to, from, bytes, AS_CODES, 8);
+}
+
+static SparePanel read_parameter_rows(const Product *job, const Block *block, Panel panel) {
+    const Tensor *t = job->operands;
+    SparePanel spare = spare_panel(job, block->spare);
+    widen_rows(job, spare.scale_rows, &t[BLOCK_SCALES], job->is.scale_storage, panel);
+    if (t[BLOCK_ZERO_POINTS].data)
+        widen_rows(job, spare.zero_point_rows, &t[BLOCK_ZERO_POINTS], job->is.zero_point_storage,
+                   panel);
+    return spare;
+}
+
+/* Turns a panel so that a vector holds several filters. `lift` is added to the zero points. */
+static SparePanel read_panel(const Product *job, const Block *block, Panel panel, float lift) {
+    const Tensor *t = job->operands, *w = &t[WEIGHTS];
+    SparePanel spare = read_parameter_rows(job, block, panel);
+    int64_t blocks = job->weight_blocks, words = stored_words(job);
+    gather_panel((char *)spare.scales, (char *)spare.scale_rows, panel.width, blocks,
+                 4 * job->scale_count, 4);
+    if (t[BLOCK_ZERO_POINTS].data) {
+        gather_panel((char *)spare.zero_points, (char *)spare.zero_point_rows, panel.width, blocks,
+                     4 * job->zero_point_count, 4);
+        for (int64_t i = 0; lift && i < blocks * PANEL; i++) spare.zero_points[i] += lift;
+    } else {
+        float shared = *(const float *)t[WEIGHT_ZERO_POINTS].data + lift;
+        for (int64_t i = 0; i < blocks * PANEL; i++) spare.zero_points[i] = shared;
     }
+    char *copy = spare.words;
+    if (job->is.in_panels) spare.words = w->data + panel.index * words * PANEL_BYTES;
+    else
+        gather_panel(copy, w->data + panel.first * w->shape[1], panel.width, words, w->shape[1], 4);
+    for (int64_t at = 0; job->is.high_first && at < words * PANEL_BYTES; at += sizeof(Words)) {
+        Words codes = load_words(spare.words + at);
+        store_words(copy + at, (codes & 0x0f0f0f0f) << 4 | (codes >> 4 & 0x0f0f0f0f));
+    }
+    if (job->is.high_first) spare.words = copy;
+    return spare;
 }
 
-/* With the input rounded to 8 bits in blocks, 4-bit weights are multiplied as integers. */
+/* What the next panel will read, asked for a little at a time while this one is decoded. */
+INLINE void prefetch_word(const Product *job, Panel panel, int64_t word) {
+    int64_t panel_bytes = job->is.in_panels ? stored_words(job) * PANEL_BYTES
+                                            : job->operands[WEIGHTS].shape[1] * PANEL;
+    prefetch(job->operands[WEIGHTS].data, (panel.index + 1) * panel_bytes + word * PANEL_BYTES);
+}
+
+typedef enum {
+    CENTER_AND_SCALE,   /* (code - zero point) * scale */
+    SCALE_AND_SUBTRACT, /* code * scale - zero point */
+    LOOK_UP_AND_SCALE,  /* levels[code] * scale */
+} Decoding;
 
 typedef struct {
-    int8_t codes[ROUNDED_CHUNK]; /* of each eight, the even ones and then the odd: as nibbles lie */
-    int16_t sums[2];             /* of the codes that fall into each half of a word */
-    float scale;
-} InputChunk;
+    SparePanel panel;
+    const int32_t *blocks;
+    float levels[16];
+    uint32_t flip; /* makes a code unsigned, and then a float that is 2^23 more */
+} Decoder;
 
-typedef struct {
-    Words codes[ROUNDED_CHUNK / 4][VECTORS];
-    Halves negated_zero_points[VECTORS];
-    Floats scales[VECTORS];
-} WeightChunk;
-
-static void round_rows(const Product *job, char *to, const char *from, int64_t step,
-                       int64_t count) {
-    int64_t depth = job->depth, size = job->is.rounded_block;
-    for (int64_t row = 0; row < count; row++)
-        for (int64_t start = 0; start < depth; start += size) {
-            const float *x = (const float *)(from + row * step);
-            int64_t end = smaller(start + size, depth);
-            Floats peaks = {0};
-            for (int64_t k = start; k < end; k += LANES)
-                peaks = maximum(magnitude(load(x + k)), peaks);
-            float peak = any(peaks != peaks) ? NAN : largest_lane(peaks);
-            float inverse = isinf(127 / peak) ? 0 : 127 / peak;
-            for (int64_t k = start; k < end; k += ROUNDED_CHUNK) {
-                InputChunk *chunk = (InputChunk *)(to + row * job->pixel_bytes) + k / ROUNDED_CHUNK;
-                char codes[ROUNDED_CHUNK];
-                UNROLLED for (int i = 0; i < ROUNDED_CHUNK; i += 2 * LANES)
-                    store_low_bytes(codes + i, round_to_ints(load(x + k + i) * inverse),
-                                    round_to_ints(load(x + k + i + LANES) * inverse));
-                Words sums = {0};
-                UNROLLED for (int i = 0; i < ROUNDED_CHUNK; i += sizeof(Words)) {
-                    Words reordered = evens_then_odds(load_words(codes + i));
-                    store_words(chunk->codes + i, reordered);
-                    sums =
-                        (Words)((Halves)sums + byte_products(0x01010101 + (Words){0}, reordered));
-                }
-                chunk->sums[0] = (int16_t)sum_of_lanes(to_floats((Ints)(sums << 16) >> 16));
-                chunk->sums[1] = (int16_t)sum_of_lanes(to_floats((Ints)sums >> 16));
-                chunk->scale = isinf(peak) ? NAN : peak / 127;
-            }
-        }
+/* The weights at position `k`, from the codes in the low bits of each lane. */
+INLINE Floats decode(const Decoder *d, Words codes, int64_t k, int v, int bits, Decoding decoding) {
+    int64_t at = (int64_t)d->blocks[k] * PANEL + v * LANES;
+    Floats scale = load(d->panel.scales + at), zero_point = load(d->panel.zero_points + at);
+    if (decoding == LOOK_UP_AND_SCALE) return pick_of_16(d->levels, codes) * scale;
+    Floats lifted = (Floats)((codes & ((1u << bits) - 1)) ^ d->flip);
+    return decoding == CENTER_AND_SCALE ? (lifted - zero_point) * scale
+                                        : (lifted - 0x1p23f) * scale - zero_point;
 }
 
-INLINE Halves negated_halves(Floats zero_points) {
-    Words negated = (Words)round_to_ints(-zero_points);
-    return (Halves)((negated & 0xffff) | negated << 16);
-}
-
-static void split_nibbles(const Product *job, WeightChunk *chunks, StoredPanel stored) {
-    int64_t count = job->depth / ROUNDED_CHUNK, per_block = job->is.block / ROUNDED_CHUNK;
-    for (int64_t index = 0; index < count; index++) {
-        WeightChunk *chunk = &chunks[index];
-        const char *words = stored.words + index * ROUNDED_CHUNK / 8 * PANEL_BYTES;
-        int64_t block = (uint32_t)index / (uint32_t)per_block;
-        const char *scales = stored.scales + block_offset(&job->operands[WEIGHT_SCALES], block);
-        const char *zero_points =
-            stored.zero_points + block_offset(&job->operands[WEIGHT_ZERO_POINTS], block);
-        EACH_VECTOR {
-            UNROLLED for (int word = 0; word < ROUNDED_CHUNK / 8; word++) {
-                Words codes = load_words(words + word * PANEL_BYTES + v * sizeof(Words));
-                chunk->codes[2 * word][v] = codes & 0x0f0f0f0f;
-                chunk->codes[2 * word + 1][v] = codes >> 4 & 0x0f0f0f0f;
-            }
-            chunk->negated_zero_points[v] = negated_halves(load(zero_points + v * sizeof(Words)));
-            chunk->scales[v] = load(scales + v * sizeof(Words));
-        }
+/* Stores a panel's weights at `to`. If `x` is given, it stores their sums with that instead. */
+INLINE void decode_panel(const Product *job, Panel panel, const Decoder *restrict d, const float *x,
+                         char *restrict to, int bits, Decoding decoding, bool summing) {
+    Floats sums[2][VECTORS] = {{{0}}}; /* two, so that no sum waits for the one before */
+    int per_word = 32 / bits;
+    int64_t depth = job->depth, k = 0;
+    const char *words = d->panel.words;
+#define DECODE(i, part)                                                                       \
+    EACH_VECTOR {                                                                             \
+        Words codes = load_words(words + v * sizeof(Words)) >> (uint32_t)((i) * bits);        \
+        Floats weights = decode(d, codes, k + (i), v, bits, decoding);                        \
+        if (summing) sums[part][v] = multiply_add(splat(x[k + (i)]), weights, sums[part][v]); \
+        else store(to + (k + (i)) * PANEL_BYTES + v * sizeof(Words), weights);                \
     }
-}
-
-INLINE Floats add_chunk(Floats total, Halves sums, Floats weight_scales, const InputChunk *x) {
-    return multiply_add(to_floats((Ints)add_halves_of_lanes(sums)), weight_scales * x->scale,
-                        total);
-}
-
-INLINE void rounded_products(int rows, const char *slab, const int32_t *pixels, const Patch *patch,
-                             Sums result, int unused) {
-    const WeightChunk *weights = (const WeightChunk *)patch->panel;
-    EACH_SUM result[row][v] = (Words){0};
-    for (int64_t index = 0; index < patch->words; index++, weights++) {
-        const InputChunk *x[ROWS];
-        Halves sums[ROWS][VECTORS];
-        EACH_ROW x[row] = (const InputChunk *)(slab + pixels[row]) + index;
-        EACH_SUM sums[row][v] = (Halves)splat_word(x[row]->sums) * weights->negated_zero_points[v];
-#pragma GCC unroll 1 /* unrolled, it runs out of registers */
-        for (int word = 0; word < ROUNDED_CHUNK / 4; word++) {
-            Words codes[VECTORS];
-            EACH_VECTOR codes[v] = weights->codes[word][v];
-            EACH_ROW {
-                Words input = splat_word(x[row]->codes + 4 * word);
-                Halves products[VECTORS];
-                EACH_VECTOR products[v] = byte_products(codes[v], input);
-                EACH_VECTOR sums[row][v] = accumulate_halves(sums[row][v], products[v]);
-            }
-        }
-        EACH_SUM
-            result[row][v] =
-                (Words)add_chunk((Floats)result[row][v], sums[row][v], weights->scales[v], x[row]);
+    for (; k + per_word <= depth; k += per_word, words += PANEL_BYTES) {
+        prefetch_word(job, panel, k / per_word);
+        UNROLLED for (int i = 0; i < per_word; i++)
+            DECODE(i, i % 2)
     }
+#pragma GCC unroll 1
+    for (int i = 0; k + i < depth; i++) DECODE(i, 0)
+    if (summing) EACH_VECTOR store(to + v * sizeof(Words), sums[0][v] + sums[1][v]);
 }
 
-DEFINE_TILE(rounded_tile, rounded_products, 0)
+INLINE Decoder decoder_of(const Product *job, const Block *block, Panel panel, Decoding decoding) {
+    uint32_t sign = job->is.signed_weights ? 1u << (job->is.bits - 1) : 0;
+    float lift = decoding == CENTER_AND_SCALE ? 0x1p23f + (float)sign : 0;
+    Decoder d = {read_panel(job, block, panel, lift),
+                 (const int32_t *)job->operands[BLOCK_INDICES].data, .flip = sign | 0x4b000000};
+    if (decoding == LOOK_UP_AND_SCALE)
+        memcpy(d.levels, job->operands[LEVELS].data, sizeof d.levels);
+    return d;
+}
 
-static void expand_low_bits(const Product *job, char *to, char *spare, int64_t first,
-                            int64_t width) {
-    const Tensor *w = &job->operands[WEIGHTS];
-    StoredPanel stored = read_parameters(job, spare, first, width);
-    int64_t bits = job->is.bits, step = w->shape[1];
-    const char *from = w->data + (job->is.weights_by_row ? first * step : first * bits / 8);
-    if (job->is.weights_by_row) {
-        gather_panel(stored.words, from, width, stored_words(job), step, 4);
-    } else if (width < PANEL) { /* the last panel's rows are copied, so as not to read past them */
-        memset(stored.words, 0, (size_t)(job->depth * 2 * bits));
-        for (int64_t k = 0; k < job->depth; k++)
-            memcpy(stored.words + k * 2 * bits, from + k * step,
-                   (size_t)divide_up(width * bits, 8));
-        from = stored.words, step = 2 * bits;
+INLINE void decode_any_bits(const Product *job, Panel panel, const Decoder *d, const float *x,
+                            char *to, Decoding decoding, bool summing) {
+    int64_t bits = decoding == LOOK_UP_AND_SCALE ? 4 : job->is.bits;
+    if (bits == 2) decode_panel(job, panel, d, x, to, 2, decoding, summing);
+    else if (bits == 4) decode_panel(job, panel, d, x, to, 4, decoding, summing);
+    else decode_panel(job, panel, d, x, to, 8, decoding, summing);
+}
+
+static bool keeps_float32(const Product *job) { return job->is.weight_storage == AS_FLOAT32; }
+
+static void round_panel(const Product *job, char *panel) {
+    bool to_float16 = job->is.weight_storage == AS_FLOAT16;
+    for (char *end = panel + job->depth * PANEL_BYTES; panel < end; panel += sizeof(Words))
+        store(panel, to_float16 ? round_to_float16(load(panel)) : round_to_bfloat16(load(panel)));
+}
+
+#define DEFINE_DECODING(name, decoding)                                                            \
+    static void expand_##name(const Product *job, const Block *block, Panel panel, Patch *patch) { \
+        Decoder d = decoder_of(job, block, panel, decoding);                                       \
+        decode_any_bits(job, panel, &d, NULL, block->prepared, decoding, false);                   \
+        if (!keeps_float32(job)) round_panel(job, block->prepared);                                \
+        patch->panel = block->prepared;                                                            \
+    }                                                                                              \
+    static void stream_##name(const Product *job, const Block *block, Panel panel,                 \
+                              const Patch *patch, Sums result) {                                   \
+        Decoder d = decoder_of(job, block, panel, decoding);                                       \
+        for (int64_t row = 0; row < block->count; row++)                                           \
+            decode_any_bits(job, panel, &d, (const float *)(block->slab + block->pixels[row]),     \
+                            (char *)result[row], decoding, true);                                  \
     }
-#define DEQUANTIZE(bits)                                                                     \
-    (job->is.weights_by_row ? dequantize_panel(job, to, stored, stored.words, 0, bits, true) \
-                            : dequantize_panel(job, to, stored, from, step, bits, false))
-    if (job->is.method == LOW_BITS_ROUNDED) split_nibbles(job, (WeightChunk *)to, stored);
-    else if (bits == 2) DEQUANTIZE(2);
-    else if (bits == 4) DEQUANTIZE(4);
-    else DEQUANTIZE(8);
+
+DEFINE_DECODING(centered, CENTER_AND_SCALE)
+DEFINE_DECODING(offset, SCALE_AND_SUBTRACT)
+DEFINE_DECODING(levels, LOOK_UP_AND_SCALE)
+
+static Status count_parameters(const Product *job, const Tensor *t, int64_t storage,
+                               int64_t *count) {
+    REQUIRE(t->data && t->shape[0] == job->is.filters && storage < STORAGE_COUNT);
+    REQUIRE(t->shape[1] * 8 % storage_bits(job, storage) == 0);
+    *count = t->shape[1] * 8 / storage_bits(job, storage);
+    /* numpy has the words for a block that does not exist. */
+    return *count < job->weight_blocks || *count > 1 << 24 ? UNSUITED : NULL;
 }
 
-static Status check_low_bits(const Product *job) {
+static Status check_low_bits(Product *job) {
     const Settings *is = &job->is;
-    const Tensor *w = &job->operands[WEIGHTS];
-    REQUIRE((is->bits == 2 || is->bits == 4 || is->bits == 8) && is->block > 0);
-    REQUIRE(is->groups == 1 && job->taps == 1 && w->itemsize == 1 && w->rank == 2);
-    if (is->weights_by_row)
-        REQUIRE(w->shape[0] == is->filters && w->shape[1] >= 4 * stored_words(job));
-    else REQUIRE(w->shape[0] == job->depth && w->shape[1] >= divide_up(is->filters * is->bits, 8));
-    for (int operand = WEIGHT_ZERO_POINTS; operand <= WEIGHT_SCALES; operand++) {
-        const Tensor *t = &job->operands[operand];
-        REQUIRE(t->data && t->rank == 2 && t->shape[0] == is->filters &&
-                t->shape[1] == block_count(job));
+    const Tensor *t = job->operands, *w = &t[WEIGHTS], *indices = &t[BLOCK_INDICES];
+    REQUIRE((is->bits == 2 || is->bits == 4 || is->bits == 8) && is->weight_storage < AS_CODES);
+    REQUIRE(is->groups == 1 && !is->stacked && job->taps == 1 && w->data && w->itemsize == 1);
+    if (is->in_panels) REQUIRE(element_count(w) == job->panels * stored_words(job) * PANEL_BYTES);
+    else
+        REQUIRE(w->rank == 2 && w->shape[0] == is->filters && w->shape[1] >= 4 * stored_words(job));
+    REQUIRE(!is->high_first || is->bits == 4);
+    REQUIRE(indices->data && indices->shape[0] == job->depth);
+    uint32_t largest = 0;
+    for (int64_t k = 0; k < indices->shape[0]; k++) {
+        uint32_t index = ((const uint32_t *)indices->data)[k];
+        largest = index > largest ? index : largest;
     }
-    if (is->method == LOW_BITS) return NULL;
-    REQUIRE(is->bits == 4 && is->weights_by_row && !is->signed_weights && is->rounded_block > 0);
-    REQUIRE((job->depth | is->block | is->rounded_block) % ROUNDED_CHUNK == 0);
-    return job->channel_stride == 4 ? NULL : UNSUITED;
+    job->weight_blocks = (int64_t)largest + 1;
+    Status status = count_parameters(job, &t[BLOCK_SCALES], is->scale_storage, &job->scale_count);
+    if (status) return status;
+    if (t[BLOCK_ZERO_POINTS].data)
+        return count_parameters(job, &t[BLOCK_ZERO_POINTS], is->zero_point_storage,
+                                &job->zero_point_count);
+    REQUIRE(t[WEIGHT_ZERO_POINTS].data && t[WEIGHT_ZERO_POINTS].shape[0] == 1);
+    return NULL;
+}
+
+static Status check_levels(Product *job) {
+    REQUIRE(job->is.bits == 4 && job->operands[LEVELS].data &&
+            job->operands[LEVELS].shape[0] == 16);
+    return check_low_bits(job);
 }

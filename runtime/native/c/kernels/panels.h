@@ -49,6 +49,17 @@ INLINE void gather_code_panel(char *restrict to, const char *restrict from, int6
     }
 }
 
+/* The same for floats of 16 bits: [depth][PANEL]. */
+static void gather_short_panel(char *restrict to, const char *restrict from, int64_t width,
+                               int64_t depth, int64_t column_stride, int64_t depth_stride) {
+    if (width < PANEL) memset(to, 0, (size_t)(depth * 2 * PANEL));
+    for (int64_t k = 0; k < depth; k++, to += 2 * PANEL, from += depth_stride)
+        if (width == PANEL && column_stride == 2) memcpy(to, from, 2 * PANEL);
+        else
+            for (int64_t column = 0; column < width; column++)
+                memcpy(to + 2 * column, from + column * column_stride, 2);
+}
+
 /* Pack: (weights [sets, filters, channels, taps], packed [sets, panels, taps, words, PANEL, per
  * word]). A set is a group of a convolution, or one matrix of a stack. */
 
@@ -61,7 +72,10 @@ static void pack_task(const void *job, int64_t task, Worker *worker) {
         char *to = packed->data + (task * w->shape[3] + tap) * tap_bytes;
         const char *from =
             w->data + set * w->strides[0] + first * w->strides[1] + tap * w->strides[3];
-        if (per_word == 1) gather_panel(to, from, width, w->shape[2], w->strides[1], w->strides[2]);
+        if (w->itemsize == 2)
+            gather_short_panel(to, from, width, w->shape[2], w->strides[1], w->strides[2]);
+        else if (per_word == 1)
+            gather_panel(to, from, width, w->shape[2], w->strides[1], w->strides[2]);
         else if (per_word == 2)
             gather_code_panel(to, from, width, w->shape[2], w->strides[1], w->strides[2], 2);
         else gather_code_panel(to, from, width, w->shape[2], w->strides[1], w->strides[2], 4);
@@ -72,7 +86,8 @@ static Status pack(const Tensor *operands, int threads) {
     const Tensor *w = operands, *packed = w + 1;
     int64_t per_word = packed->shape[5];
     REQUIRE(per_word == 1 || per_word == 2 || per_word == 4);
-    REQUIRE(packed->itemsize == w->itemsize && w->itemsize == (per_word == 1 ? 4 : 1));
+    REQUIRE(packed->itemsize == w->itemsize);
+    REQUIRE(per_word == 1 ? w->itemsize == 4 || w->itemsize == 2 : w->itemsize == 1);
     REQUIRE(packed->shape[0] == w->shape[0] && packed->shape[1] == divide_up(w->shape[1], PANEL));
     REQUIRE(packed->shape[2] == w->shape[3] && packed->shape[4] == PANEL);
     REQUIRE(packed->shape[3] == divide_up(w->shape[2], per_word));
@@ -123,16 +138,3 @@ static const Kernel survey_kernel = {
     "survey",
     survey,
     {{1, 3, CONTIGUOUS}, {1, 2, CONTIGUOUS | WRITTEN}, {4, 2, CONTIGUOUS | WRITTEN}}};
-
-/* Widens a packed panel and subtracts its zero points, once for all the tiles that read it. */
-INLINE void center_panel(char *to, const char *from, int64_t words, const float *zero_points,
-                         bool is_signed) {
-    Halves offsets[VECTORS];
-    EACH_VECTOR
-        offsets[v] =
-            (Halves)(((Words)round_to_ints(load(zero_points + v * LANES)) & 0xffff) * 0x10001);
-    for (int64_t k = 0; k < words; k++, from += 2 * PANEL, to += PANEL_BYTES) EACH_VECTOR
-            store_words(
-                to + v * sizeof(Words),
-                (Words)(load_bytes_as_halves(from + v * 2 * LANES, is_signed) - offsets[v]));
-}

@@ -2,71 +2,81 @@
  * at a time: the input that the block needs is staged in a padded, channels-last slab, and tiles
  * combine it with one panel of weights after another. A matrix product is a window of size 1. */
 
-typedef enum {
-    CODES,
-    BYTES,
-    FLOATS,
-    LOW_BITS,
-    LOW_BITS_ROUNDED,
-    DEPTHWISE,
-    SUM_POOL,
-    MAX_POOL
-} Method;
-
-enum { AXES = 3 }; /* spatial ones. Those that the input lacks have size 1 */
-
-/* The fields and their order are those of `Settings` in products.py. */
-typedef struct {
-    int64_t method, groups, filters, channels_last, signed_input, signed_weights;
-    int64_t stacked;                                    /* each batch entry has its own weights */
-    int64_t bits, block, rounded_block, weights_by_row; /* for LOW_BITS */
-    int64_t paired; /* for BYTES: two words' products fit in 16 bits too */
-    int64_t signed_residual;
-    int64_t residual_first; /* the order of the quantized addends, which moves ties */
-    int64_t kernel[AXES], strides[AXES], dilations[AXES], pads[AXES];
-    int64_t outputs[AXES]; /* 0: as many as inputs */
-} Settings;
-
-enum {
-    SETTINGS,
-    INPUT_TENSOR,
-    INPUT_ZERO_POINT,
-    OUTPUT,
-    WEIGHTS,
-    WEIGHT_ZERO_POINTS,
-    WEIGHT_SCALES,
-    /* For BYTES. What was taken out of WEIGHTS to make them safe, which word of the
-     * patch that is, and where each panel's share of both begins. */
-    EXCESS_WEIGHTS,
-    EXCESS_WORDS,
-    EXCESS_STARTS,
-    WEIGHT_SUMS, /* BYTES are not centered, so this corrects for the input's zero point */
-    INTEGER_BIAS,
-    SCALE,
-    SCALE_FACTOR,
-    BIAS,
-    REQUANTIZATION,
-    RESIDUAL,
-};
+typedef struct Method Method;
 
 typedef struct {
     Settings is;
+    const Method *method;
     const Tensor *operands;
     Tile tile;
     /* The input, in bytes. */
     int64_t batch, channels, sizes[AXES], batch_stride, channel_stride, steps[AXES];
-    int zero_point; /* for BYTES, that of the input made unsigned */
+    int zero_point; /* for BYTES, that of the input as it is staged */
     /* One group of it in the slab. */
     int64_t depth, pixel_bytes, padded[AXES], slab_steps[AXES];
     int64_t taps, merged_taps, words; /* `words` is the length of a whole patch */
     bool in_place;                    /* the input is already laid out as its slab would be */
+    /* For low bits: how many blocks are in use, and how many numbers a filter has stored. */
+    int64_t weight_blocks, scale_count, zero_point_count;
     /* The division of the work. */
     int64_t group_filters, panels, lines, blocks, line_pixels, panels_per_task, tasks_per_block;
     /* Where things are in a worker's scratch, after the slab. */
-    int64_t pixels_at, runs_at, panel_at, spare_at;
+    int64_t pixels_at, runs_at, patch_sums_at, panel_at, spare_at;
 } Product;
 
-INLINE bool is_per_channel(const Product *job) { return job->is.method >= DEPTHWISE; }
+/* A block's input, and the worker's memory. */
+typedef struct {
+    const char *slab;
+    const int32_t *pixels; /* their offsets in the slab */
+    int64_t count;
+    char *prepared; /* for a panel as its tile reads it, or for pixels as `stream` reads them */
+    char *spare;
+} Block;
+
+typedef struct {
+    int64_t index;        /* among the packed ones */
+    int64_t first, width; /* of its filters */
+} Panel;
+
+/* With so few pixels, as when a decoder makes one token, preparing a panel does not pay. */
+enum { FEW_PIXELS = 2 };
+
+typedef enum {
+    CODES_AS_BYTES,
+    CODES_AS_HALVES,
+    CODES_AS_FLOATS,
+    FLOATS_AS_FLOATS,
+    FLOATS_AS_CHUNKS
+} Staging;
+
+/* A format of weights, and the way that it is multiplied. methods.h has the table. */
+struct Method {
+    Staging staging;
+    Tile tile;
+    bool per_channel;     /* no sum runs over channels, and codes are staged as floats */
+    int64_t stored_bytes; /* of a packed panel, for each word of the patch */
+    /* Checks the operands that only this method reads. */
+    Status (*check)(Product *job);
+    /* Gives a patch its weights. It has `prepared_bytes` for each word, and the spare ones. */
+    void (*prepare)(const Product *job, const Block *block, Panel panel, Patch *patch);
+    int64_t prepared_bytes;
+    int64_t (*spare_bytes)(const Product *job);
+    /* Optional: the sums for few pixels, straight from the stored weights. `begin_stream` sees each
+     * block first. */
+    bool (*can_stream)(const Product *job);
+    void (*begin_stream)(const Product *job, const Block *block);
+    void (*stream)(const Product *job, const Block *block, Panel panel, const Patch *patch,
+                   Sums result);
+};
+
+INLINE const char *stored_panel(const Product *job, Panel panel) {
+    return job->operands[WEIGHTS].data + panel.index * job->words * job->method->stored_bytes;
+}
+
+/* Asks early for memory that will be read. Any address may be asked for. */
+INLINE void prefetch(const char *base, int64_t offset) {
+    __builtin_prefetch((const void *)((uintptr_t)base + (uintptr_t)offset), 0, 2);
+}
 
 /* A panel's part of an operand that has one word per filter, or one for all, along `axis`. */
 static void load_columns(void *to, const Tensor *t, int axis, int64_t offset, int64_t first,

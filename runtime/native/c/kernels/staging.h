@@ -1,10 +1,11 @@
 /* Copies the input of one block into the slab: centered, widened, padded and channels last. */
 
-typedef enum { CODES_AS_BYTES, CODES_AS_HALVES, CODES_AS_FLOATS, FLOATS_AS_FLOATS } Staging;
+/* Whether bytes must change their sign bit, and so their zero point, to suit the dot product. */
+INLINE bool flips_bytes(bool is_signed) { return is_signed != DOT_IS_SIGNED; }
 
 INLINE Words stage_vector(const char *from, int zero_point, Staging staging, bool is_signed) {
     switch (staging) {
-    case CODES_AS_BYTES: return load_words(from) ^ (is_signed ? 0x80808080 : 0);
+    case CODES_AS_BYTES: return load_words(from) ^ (flips_bytes(is_signed) ? 0x80808080 : 0);
     case CODES_AS_HALVES:
         return (Words)(load_bytes_as_halves(from, is_signed) - (uint16_t)zero_point);
     case CODES_AS_FLOATS: return (Words)to_floats(load_bytes(from, is_signed) - zero_point);
@@ -15,7 +16,9 @@ INLINE Words stage_vector(const char *from, int zero_point, Staging staging, boo
 INLINE void stage_element(void *to, const char *from, int zero_point, Staging staging,
                           bool is_signed) {
     switch (staging) {
-    case CODES_AS_BYTES: *(uint8_t *)to = (uint8_t)*from ^ (is_signed ? 0x80 : 0); break;
+    case CODES_AS_BYTES:
+        *(uint8_t *)to = (uint8_t)*from ^ (flips_bytes(is_signed) ? 0x80 : 0);
+        break;
     case CODES_AS_HALVES: *(int16_t *)to = (int16_t)(byte_at(from, is_signed) - zero_point); break;
     case CODES_AS_FLOATS: *(float *)to = (float)(byte_at(from, is_signed) - zero_point); break;
     default: memcpy(to, from, 4);
@@ -28,7 +31,8 @@ INLINE void stage_pixels(const Product *job, char *to, const char *from, int64_t
     int64_t size = staging == CODES_AS_BYTES ? 1 : staging == CODES_AS_HALVES ? 2 : 4;
     int64_t per_vector = sizeof(Words) / size, input_size = staging == FLOATS_AS_FLOATS ? 4 : 1;
     int zero_point = job->zero_point;
-    if (channels * size < pixel_bytes) memset(to, 0, (size_t)(count * pixel_bytes));
+    if (channels * size < pixel_bytes)
+        memset(to, staging == CODES_AS_BYTES ? zero_point : 0, (size_t)(count * pixel_bytes));
     else if (stride == input_size && step == channels * stride) channels *= count, count = 1;
     bool adjacent = stride == input_size && channels >= per_vector;
     for (int64_t pixel = 0; adjacent && pixel < count; pixel++)
@@ -50,20 +54,21 @@ static void round_rows(const Product *job, char *to, const char *from, int64_t s
 
 static void stage_run(const Product *job, char *to, const char *from, int64_t step, int64_t count,
                       int64_t channels) {
+    Staging staging = job->method->staging;
 #define STAGE(channels, staging)                                                              \
     (job->is.signed_input ? stage_pixels(job, to, from, step, count, channels, staging, true) \
                           : stage_pixels(job, to, from, step, count, channels, staging, false))
-    if (job->is.method == LOW_BITS_ROUNDED) round_rows(job, to, from, step, count);
-    else if (job->is.method == BYTES) STAGE(channels, CODES_AS_BYTES);
-    else if (job->is.method == CODES) STAGE(channels, CODES_AS_HALVES);
-    else if (job->operands[INPUT_TENSOR].itemsize == 4) STAGE(channels, FLOATS_AS_FLOATS);
+    if (staging == FLOATS_AS_CHUNKS) round_rows(job, to, from, step, count);
+    else if (staging == CODES_AS_BYTES) STAGE(channels, CODES_AS_BYTES);
+    else if (staging == CODES_AS_HALVES) STAGE(channels, CODES_AS_HALVES);
+    else if (job->operands[INPUT].itemsize == 4) STAGE(channels, FLOATS_AS_FLOATS);
     else if (channels == PANEL) STAGE(PANEL, CODES_AS_FLOATS);
     else STAGE(channels, CODES_AS_FLOATS);
 }
 
 static void stage_padding(const Product *job, char *to, int64_t bytes) {
-    if (job->is.method != MAX_POOL)
-        memset(to, job->is.method == BYTES ? job->zero_point : 0, (size_t)bytes);
+    if (job->tile != max_pool_tile)
+        memset(to, job->method->staging == CODES_AS_BYTES ? job->zero_point : 0, (size_t)bytes);
     else
         for (int64_t at = 0; at < bytes; at += sizeof(Words)) store(to + at, splat(-INFINITY));
 }

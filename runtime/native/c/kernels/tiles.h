@@ -1,10 +1,13 @@
 /* The innermost loops. A tile is up to ROWS pixels by one panel of PANEL output channels.
  *
  * Both operands come in 32-bit words: one float, two centered codes of 16 bits, or four codes of 8.
- * The 8-bit instruction is the fastest but can saturate, so it gets only weights for which that is
- * impossible: see `survey` in panels.h. */
+ * The 8-bit dot product is the fastest. Where it can saturate, it gets only weights for which that
+ * is impossible: see `survey` in panels.h. */
 
-enum { ROWS = 6, PANEL = 16, PANEL_BYTES = 4 * PANEL, VECTORS = PANEL / LANES };
+enum { PANEL_BYTES = 4 * PANEL, VECTORS = PANEL / LANES };
+
+_Static_assert(PANEL % (2 * LANES) == 0, "codes are stored from two vectors at a time");
+_Static_assert(ROWS >= 6 && ROWS <= 8, "DEFINE_TILE has a case for each number of rows");
 
 #define EACH_ROW UNROLLED for (int row = 0; row < rows; row++)
 #define EACH_VECTOR UNROLLED for (int v = 0; v < VECTORS; v++)
@@ -39,19 +42,21 @@ INLINE int rows_of_tile(int64_t left) {
         case 3: body(3, slab, pixels, patch, result, variant); break;                       \
         case 4: body(4, slab, pixels, patch, result, variant); break;                       \
         case 5: body(5, slab, pixels, patch, result, variant); break;                       \
-        default: body(6, slab, pixels, patch, result, variant);                             \
+        case 6: body(6, slab, pixels, patch, result, variant); break;                       \
+        case 7:                                                                             \
+            if (ROWS > 6) body(ROWS > 6 ? 7 : 1, slab, pixels, patch, result, variant);     \
+            break;                                                                          \
+        default:                                                                            \
+            if (ROWS > 7) body(ROWS, slab, pixels, patch, result, variant);                 \
         }                                                                                   \
     }
 
 typedef enum { ONE_FLOAT, TWO_HALVES, FOUR_BYTES } Word;
 
 INLINE void add_products(Words sums[VECTORS], Words x, const Words weights[VECTORS], Word word) {
-    Words products[VECTORS];
     EACH_VECTOR
-        products[v] =
-            word == TWO_HALVES ? pair_products(x, weights[v]) : (Words)byte_products(x, weights[v]);
-    if (word == FOUR_BYTES) EACH_VECTOR products[v] = add_halves_of_lanes((Halves)products[v]);
-    EACH_VECTOR sums[v] = accumulate(sums[v], products[v]);
+        sums[v] = word == TWO_HALVES ? dot_halves(sums[v], x, weights[v])
+                                     : dot_bytes(sums[v], x, weights[v]);
 }
 
 INLINE void dot_products(int rows, const char *slab, const int32_t *pixels, const Patch *patch,
@@ -79,7 +84,7 @@ INLINE void dot_products(int rows, const char *slab, const int32_t *pixels, cons
                 panel += PANEL_BYTES;
             } while ((at += 4) < end);
         } while (++run < last_run);
-    } while (word == FOUR_BYTES && (patch = patch->then));
+    } while (DOT_SATURATES && word == FOUR_BYTES && (patch = patch->then));
     EACH_SUM result[row][v] = word == ONE_FLOAT ? (Words)reals[row][v] : sums[row][v];
 }
 

@@ -1,0 +1,168 @@
+/* Weights that `pack` has laid out in panels: 8-bit codes, and floats of 32 or 16 bits. */
+
+static Status check_packed(Product *job) {
+    const Tensor *w = &job->operands[WEIGHTS];
+    double panels = (double)(job->is.stacked ? job->batch : job->is.groups) * (double)job->panels;
+    double panel_bytes = (double)job->words * (double)job->method->stored_bytes;
+    REQUIRE(w->data && (double)(element_count(w) * w->itemsize) == panels * panel_bytes);
+    return NULL;
+}
+
+static void use_stored(const Product *job, const Block *block, Panel panel, Patch *patch) {
+    patch->panel = stored_panel(job, panel);
+}
+
+/* CODES: both sides are centered, and multiplied in 16 bits. */
+
+static Status check_codes(Product *job) {
+    REQUIRE(job->operands[WEIGHT_ZERO_POINTS].data);
+    return check_packed(job);
+}
+
+/* Widens a packed panel and subtracts its zero points, once for all the tiles that read it. */
+INLINE void center_panel(char *to, const char *from, int64_t words, const float *zero_points,
+                         bool is_signed) {
+    Halves offsets[VECTORS];
+    EACH_VECTOR
+        offsets[v] =
+            (Halves)(((Words)round_to_ints(load(zero_points + v * LANES)) & 0xffff) * 0x10001);
+    for (int64_t k = 0; k < words; k++, from += 2 * PANEL, to += PANEL_BYTES) EACH_VECTOR
+            store_words(
+                to + v * sizeof(Words),
+                (Words)(load_bytes_as_halves(from + v * 2 * LANES, is_signed) - offsets[v]));
+}
+
+static void center_codes(const Product *job, const Block *block, Panel panel, Patch *patch) {
+    float zero_points[PANEL];
+    const char *from = stored_panel(job, panel);
+    load_columns(zero_points, &job->operands[WEIGHT_ZERO_POINTS], 0, 0, panel.first, panel.width);
+    if (job->is.signed_weights) center_panel(block->prepared, from, job->words, zero_points, true);
+    else center_panel(block->prepared, from, job->words, zero_points, false);
+    patch->panel = block->prepared;
+}
+
+/* BYTES: neither side is centered, and the sums are corrected afterwards. */
+
+static Status check_excess(const Product *job) {
+    const Tensor *t = job->operands;
+    if (!t[EXCESS_STARTS].data) return NULL;
+    REQUIRE(DOT_SATURATES && !job->is.stacked && t[EXCESS_WORDS].data && t[EXCESS_WEIGHTS].data);
+    int64_t panels = job->is.groups * job->panels, count = t[EXCESS_WORDS].shape[0];
+    REQUIRE(t[EXCESS_STARTS].shape[0] == panels + 1 &&
+            element_count(&t[EXCESS_WEIGHTS]) == count * PANEL_BYTES);
+    const int32_t *starts = (const int32_t *)t[EXCESS_STARTS].data;
+    REQUIRE(starts[0] == 0 && starts[panels] == count);
+    for (int64_t panel = 0; panel < panels; panel++)
+        REQUIRE(starts[panel] <= starts[panel + 1] &&
+                starts[panel + 1] <= starts[panel] + 2 * job->words);
+    uint32_t largest = 0;
+    for (int64_t i = 0; i < count; i++) {
+        uint32_t word = ((const uint32_t *)t[EXCESS_WORDS].data)[i];
+        largest = word > largest ? word : largest;
+    }
+    REQUIRE(largest < job->words);
+    return NULL;
+}
+
+static Status check_bytes(Product *job) {
+    REQUIRE(!job->is.paired || (DOT_SATURATES && job->pixel_bytes % 8 == 0));
+    if (DOT_SATURATES && job->is.paired) job->tile = paired_bytes_tile;
+    Status status = check_packed(job);
+    return status ? status : check_excess(job);
+}
+
+/* What was taken out of a panel's risky words follows as a second patch, each word a run. */
+static void add_excess(const Product *job, const Block *block, Panel panel, Patch *patch) {
+    const Tensor *t = job->operands;
+    patch->panel = stored_panel(job, panel);
+    if (!t[EXCESS_STARTS].data) return;
+    const int32_t *starts = (const int32_t *)t[EXCESS_STARTS].data + panel.index;
+    const int32_t *words = (const int32_t *)t[EXCESS_WORDS].data + starts[0];
+    int32_t count = starts[1] - starts[0], per_run = (int32_t)patch->words;
+    int32_t *offsets = (int32_t *)block->prepared;
+    for (int32_t i = 0; i < count; i++)
+        offsets[i] = patch->offsets[words[i] / per_run] + 4 * (words[i] % per_run);
+    Patch *excess = (Patch *)block->spare;
+    *excess = (Patch){offsets, count, 1, t[EXCESS_WEIGHTS].data + (int64_t)starts[0] * PANEL_BYTES};
+    patch->then = count ? excess : NULL;
+}
+
+static int64_t excess_patch_bytes(const Product *job) { return sizeof(Patch); }
+
+INLINE bool needs_patch_sums(const Product *job) {
+    return job->method->staging == CODES_AS_BYTES && job->operands[WEIGHT_ZERO_POINTS].data;
+}
+
+/* The sum of each pixel's centered patch, which is what the weights' zero points multiply. */
+static void add_up_patches(const Product *job, const Block *block, const Patch *patch,
+                           uint32_t *to) {
+    const Words ones = 0x01010101 + (Words){0};
+    Words lanes;
+    UNROLLED for (int lane = 0; lane < LANES; lane++)
+        lanes[lane] = (uint32_t)lane;
+    /* The last vector of a run overlaps the one before. */
+    int64_t words = patch->words, last = words - LANES;
+    Words last_ones = ones & (Words)(lanes >= (uint32_t)(round_up(words, LANES) - words));
+    for (int64_t pixel = 0; pixel < block->count; pixel++) {
+        uint32_t total = (uint32_t)(-4 * job->words * job->zero_point);
+        Words sums = {0};
+        for (int64_t run = 0; run < patch->runs; run++) {
+            const char *from = block->slab + block->pixels[pixel] + patch->offsets[run];
+            for (int64_t k = 0; k < last; k += LANES)
+                sums += dot_bytes((Words){0}, load_words(from + 4 * k), ones);
+            if (last >= 0) sums += dot_bytes((Words){0}, load_words(from + 4 * last), last_ones);
+            else
+                for (int64_t k = 0; k < words; k++)
+                    sums +=
+                        dot_bytes((Words){0}, splat_word(from + 4 * k), ones & (Words)(lanes == 0));
+        }
+        UNROLLED for (int lane = 0; lane < LANES; lane++)
+            total += sums[lane];
+        to[pixel] = total;
+    }
+}
+
+/* FLOAT16S and BFLOAT16S: the weights stay narrow in memory. */
+
+INLINE void widen_panel(const Product *job, const Block *block, Panel panel, Patch *patch,
+                        Storage storage) {
+    const char *from = stored_panel(job, panel);
+    char *to = block->prepared;
+    for (int64_t i = 0, count = job->words * PANEL; i < count; i += PANEL) EACH_VECTOR store(to + 4 * (i + v * LANES), load_floats(from + 2 * (i + v * LANES), storage));
+    patch->panel = to;
+}
+
+INLINE void stream_narrow(const Product *job, const Block *block, Panel panel, const Patch *patch,
+                          Sums result, Storage storage) {
+    for (int64_t row = 0; row < block->count; row++) {
+        const char *from = stored_panel(job, panel);
+        Floats sums[2][VECTORS] = {{{0}}}; /* two, so that no sum waits for the one before */
+        for (int64_t run = 0; run < patch->runs; run++) {
+            const char *x = block->slab + block->pixels[row] + patch->offsets[run];
+            for (int64_t k = 0; k < patch->words; k += 2) {
+                prefetch(from, 2048);
+                UNROLLED for (int i = 0; i < 2; i++) {
+                    if (k + i == patch->words) break;
+                    EACH_VECTOR
+                        sums[i][v] =
+                            multiply_add((Floats)splat_word(x + 4 * (k + i)),
+                                         load_floats(from + 2 * v * LANES, storage), sums[i][v]);
+                    from += 2 * PANEL;
+                }
+            }
+        }
+        EACH_VECTOR result[row][v] = (Words)(sums[0][v] + sums[1][v]);
+    }
+}
+
+#define DEFINE_NARROW(name, storage)                                                              \
+    static void widen_##name(const Product *job, const Block *block, Panel panel, Patch *patch) { \
+        widen_panel(job, block, panel, patch, storage);                                           \
+    }                                                                                             \
+    static void stream_##name(const Product *job, const Block *block, Panel panel,                \
+                              const Patch *patch, Sums result) {                                  \
+        stream_narrow(job, block, panel, patch, result, storage);                                 \
+    }
+
+DEFINE_NARROW(float16s, AS_FLOAT16)
+DEFINE_NARROW(bfloat16s, AS_BFLOAT16)

@@ -1,0 +1,25 @@
+/* The kernels that gain from a dot product. Each file builds on those before it. */
+#include "tiles.h"
+#include "panels.h"
+#include "product_job.h"
+#include "staging.h"
+#include "dense.h"
+#include "low_bit.h"
+#include "rounded.h"
+#include "rounded_row.h"
+#include "methods.h"
+#include "epilogue.h"
+#include "product.h"
+
+/* Describe: (traits), which it fills in. */
+static Status describe(const Tensor *operands, int threads) {
+    Traits traits = {.lanes = LANES, .rows = ROWS, .panel = PANEL, .dot_saturates = DOT_SATURATES};
+    REQUIRE(operands[0].shape[0] == sizeof traits / 8);
+    memcpy(operands[0].data, &traits, sizeof traits);
+    return NULL;
+}
+
+static const Kernel describe_kernel = {"describe", describe, {{8, 1, CONTIGUOUS | WRITTEN}}};
+
+#define PRODUCT_KERNELS &describe_kernel, &pack_kernel, &survey_kernel, &product_kernel
+static const Kernel *const product_kernels[] __attribute__((unused)) = {PRODUCT_KERNELS, NULL};

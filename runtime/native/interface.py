@@ -1,0 +1,201 @@
+"""The names of c/interface.h, which explains them. Every number and order is read from there.
+
+Without the compiled extension the names still exist, and their numbers mean nothing.
+"""
+
+from collections.abc import Mapping
+from enum import IntEnum, auto
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from quantir.runtime.ir.dtypes import INT64, Array
+from quantir.runtime.ir.types import Ints
+from quantir.runtime.native.library import Library
+from quantir.runtime.primitives.window import Window
+
+try:
+    from quantir.runtime.native._kernels import interface
+except ImportError:  # installed without a compiler
+    _lists: dict[str, str] = {}
+    _constants: dict[str, int] = {}
+else:
+    _lists, _constants = interface()
+
+NAMES = {title: text.split() for title, text in _lists.items()}
+MAX_SPATIAL_AXES, EXACT_TAPS, ROUNDED_CHUNK, MAX_INPUTS = (
+    _constants.get(name, 0) for name in ("AXES", "EXACT_TAPS", "ROUNDED_CHUNK", "MAX_INPUTS")
+)
+
+_Entry = TypeVar("_Entry")
+
+
+def _numbered_as(title: str) -> Any:
+    """Makes `auto` give a name's place in one of the lists."""
+    return staticmethod(lambda name, _, count, __: NAMES[title].index(name) if NAMES else count)
+
+
+def in_order(entries: Mapping[Any, _Entry], names: type[IntEnum]) -> list[_Entry | None]:
+    return [entries.get(name) for name in sorted(names)]
+
+
+class Method(IntEnum):
+    """The product kernel's formats of weights, and its pools."""
+
+    _generate_next_value_ = _numbered_as("Method")
+    CODES = auto()
+    BYTES = auto()
+    FLOATS = auto()
+    FLOAT16S = auto()
+    BFLOAT16S = auto()
+    LOW_BITS = auto()
+    LOW_BITS_OFFSET = auto()
+    LOW_BITS_LEVELS = auto()
+    LOW_BITS_ROUNDED = auto()
+    DEPTHWISE = auto()
+    SUM_POOL = auto()
+    MAX_POOL = auto()
+
+
+class Storage(IntEnum):
+    """How numbers are stored."""
+
+    _generate_next_value_ = _numbered_as("Storage")
+    AS_FLOAT32 = auto()
+    AS_FLOAT16 = auto()
+    AS_BFLOAT16 = auto()
+    AS_CODES = auto()
+
+
+class Slot(IntEnum):
+    """The product kernel's operands."""
+
+    _generate_next_value_ = _numbered_as("Slot")
+    SETTINGS = auto()
+    INPUT = auto()
+    INPUT_ZERO_POINT = auto()
+    OUTPUT = auto()
+    WEIGHTS = auto()
+    WEIGHT_ZERO_POINTS = auto()
+    BLOCK_SCALES = auto()
+    BLOCK_ZERO_POINTS = auto()
+    BLOCK_INDICES = auto()
+    LEVELS = auto()
+    EXCESS_WEIGHTS = auto()
+    EXCESS_WORDS = auto()
+    EXCESS_STARTS = auto()
+    WEIGHT_SUMS = auto()
+    INTEGER_BIAS = auto()
+    SCALE = auto()
+    SCALE_FACTOR = auto()
+    BIAS = auto()
+    REQUANTIZATION = auto()
+    RESIDUAL = auto()
+
+
+class Requantization(IntEnum):
+    """The rows of the operand of this name."""
+
+    _generate_next_value_ = _numbered_as("Requantization")
+    MULTIPLIER = auto()
+    ZERO_POINT = auto()
+    LOW = auto()
+    HIGH = auto()
+    OWN_RATIO = auto()
+    RESIDUAL_RATIO = auto()
+    OFFSET = auto()
+    SUM_LOW = auto()
+    SUM_HIGH = auto()
+
+
+class Elements(IntEnum):
+    """The types that the elementwise kernel reads."""
+
+    _generate_next_value_ = _numbered_as("Elements")
+    FLOAT_ELEMENTS = auto()
+    INT32_ELEMENTS = auto()
+    UINT8_ELEMENTS = auto()
+    INT8_ELEMENTS = auto()
+
+
+class Opcode(IntEnum):
+    """The elementwise kernel's instructions."""
+
+    _generate_next_value_ = _numbered_as("Opcode")
+    ADD = auto()
+    SUB = auto()
+    MUL = auto()
+    DIV = auto()
+    MIN = auto()
+    MAX = auto()
+    NEG = auto()
+    ABS = auto()
+    SQRT = auto()
+    ROUND = auto()
+    EXP = auto()
+    ERF = auto()
+    TANH = auto()
+    SIGMOID = auto()
+    SIN = auto()
+    COS = auto()
+    LESS = auto()
+    WHERE = auto()
+    FMA = auto()
+    SATURATE = auto()
+
+
+class Settings(NamedTuple):
+    """The product kernel's, but for the window's."""
+
+    method: Method
+    groups: int = 1
+    filters: int = 0
+    channels_last: bool = False
+    signed_input: bool = False
+    signed_weights: bool = False
+    stacked: bool = False
+    paired: bool = False
+    bits: int = 0
+    in_panels: bool = False
+    high_first: bool = False
+    scale_storage: Storage = Storage.AS_FLOAT32
+    zero_point_storage: Storage = Storage.AS_FLOAT32
+    weight_storage: Storage = Storage.AS_FLOAT32
+    rounded_block: int = 0
+    signed_residual: bool = False
+    residual_first: bool = False
+
+    def encoded(self, window: Window | None = None, sizes: Ints = ()) -> tuple[Array, Ints]:
+        """The structure for a window over an input of these spatial sizes, and the output's."""
+        fields: dict[str, Ints] = {name: (value,) for name, value in self._asdict().items()}
+        ones = (1,) * (MAX_SPATIAL_AXES - (window.rank if window else 0))
+        zeros, outputs = (0,) * len(ones), tuple[int, ...]()
+        if window is None:
+            fields |= {"kernel": ones, "strides": ones, "dilations": ones}
+            fields |= {"pads": zeros, "outputs": zeros}
+        else:
+            extents = window.extents(sizes)
+            outputs = tuple(extent.outputs for extent in extents)
+            fields |= {
+                "kernel": window.kernel + ones,
+                "strides": window.strides + ones,
+                "dilations": window.dilations + ones,
+                "pads": tuple(extent.before for extent in extents) + zeros,
+                "outputs": outputs + ones,
+            }
+        return np.array([n for name in NAMES["Settings"] for n in fields[name]], INT64), outputs
+
+
+class Traits(NamedTuple):
+    """What an instruction set says of itself."""
+
+    lanes: int
+    rows: int
+    panel: int
+    dot_saturates: int
+
+    @classmethod
+    def of(cls, library: Library) -> "Traits":
+        numbers = np.empty(len(NAMES["Traits"]), INT64)
+        library("describe")(numbers)
+        return cls(**dict(zip(NAMES["Traits"], numbers.tolist(), strict=True)))
