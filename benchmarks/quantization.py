@@ -1,10 +1,13 @@
 """Accuracy of quantir's quantizer beside ONNX Runtime's, and the cost of per-channel activations.
 
-    python benchmarks/quantization.py [FOLDER] [--model NAME] [--match TEXT] [--time-only]
+    python benchmarks/quantization.py [FOLDER] [--model NAME] [--match REGEX] [--time-only]
 
 FOLDER holds resnet50_float and minilm_float. Both quantizers calibrate on the same 24 samples and
 are scored on 24 others, as the signal-to-noise ratio of the output against the float model's.
-It needs scikit-image and tokenizers 1 or later besides the `dev` extra.
+Every model runs in ONNX Runtime with its default settings, and in OpenVINO. "summary" is the figure
+that quantir reports from the calibration samples alone, and "at risk" counts the layers in which
+`compare` finds that sums can saturate.
+It needs openvino, scikit-image and tokenizers 1 or later besides the `dev` extra.
 """
 
 import argparse
@@ -12,19 +15,23 @@ import contextlib
 import io
 import logging
 import pydoc_data.topics
+import re
 import statistics
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import onnx
+import openvino
 from huggingface_hub import hf_hub_download
 from skimage import data, transform
 from tokenizers import Tokenizer
 
 import quantir
-from quantir.comparison.exact_runtime import exact_session, import_onnxruntime
+from quantir.comparison.exact_runtime import import_onnxruntime
+from quantir.comparison.saturation import emulator
 
 SAMPLES = 24
 ROUNDS = 40
@@ -33,24 +40,31 @@ PHOTOS = ("astronaut", "chelsea", "coffee", "hubble_deep_field", "retina", "rock
 PER_CHANNEL = {"per_channel_activations": True}
 OURS = {
     "defaults": {},
+    "full range": {"full_range": True},
+    "7 bits": {"reduce_range": True},
+    "error compensation": {"error_compensation": True},
     "no bias correction": {"bias_correction": False},
     "equalized": {"equalize": True},
     "percentile": {"method": "percentile"},
     "entropy": {"method": "entropy"},
     "mse": {"method": "mse"},
     "per channel": PER_CHANNEL,
-    "per channel, percentile": {**PER_CHANNEL, "method": "percentile"},
-    "per channel, entropy": {**PER_CHANNEL, "method": "entropy"},
-    "per channel, mse": {**PER_CHANNEL, "method": "mse"},
+    "per channel, error compensation": {**PER_CHANNEL, "error_compensation": True},
+    "16 bits": {"activations": "uint16"},
+    "dynamic": {"scheme": "dynamic"},
 }
 # Like quantir, these leave attention in floats and do not quantize what a matrix product gives.
+# Tuned models also get 7-bit weights, so that they do not saturate.
 FLOAT_RESULTS = {"MatMulConstBOnly": True, "OpTypesToExcludeOutputQuantization": ["Gemm", "MatMul"]}
 THEIRS = {
     "min-max": ("MinMax", False),
-    "percentile": ("Percentile", False),
-    "entropy": ("Entropy", False),
     "min-max, tuned": ("MinMax", True),
     "percentile, tuned": ("Percentile", True),
+}
+THEIR_DYNAMIC = {
+    "dynamic": {},
+    "dynamic, per channel": {"per_channel": True},
+    "dynamic, per channel, 7 bits": {"per_channel": True, "reduce_range": True},
 }
 
 
@@ -91,7 +105,8 @@ class Reader:
         return next(self.batches, None)
 
 
-def quantized_by_onnxruntime(path, batches, method, tuned, op_types):
+def quantized_by_onnxruntime(path, quantize):
+    """`quantize` takes onnxruntime's module, the source and where to write."""
     import_onnxruntime()
     from onnxruntime import quantization
 
@@ -101,28 +116,40 @@ def quantized_by_onnxruntime(path, batches, method, tuned, op_types):
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
         source, result = Path(folder, "float.onnx"), Path(folder, "quantized.onnx")
         onnx.save(model, source)
-        quantization.quantize_static(
-            source,
-            result,
-            Reader(batches),
-            per_channel=True,
-            activation_type=quantization.QuantType.QUInt8,
-            calibrate_method=quantization.CalibrationMethod[method],
-            op_types_to_quantize=op_types if tuned else None,
-            extra_options=dict(FLOAT_RESULTS) if tuned else {},
-        )
+        quantize(quantization, source, result)
         return onnx.load(result)
 
 
+def statically(batches, method, tuned, op_types, quantization, source, result):
+    quantization.quantize_static(
+        source,
+        result,
+        Reader(batches),
+        per_channel=True,
+        activation_type=quantization.QuantType.QUInt8,
+        calibrate_method=quantization.CalibrationMethod[method],
+        op_types_to_quantize=op_types if tuned else None,
+        extra_options=dict(FLOAT_RESULTS) if tuned else {},
+        reduce_range=tuned,
+    )
+
+
+def dynamically(options, quantization, source, result):
+    quantization.quantize_dynamic(source, result, **options)
+
+
 def outputs_in_onnxruntime(model, batches):
-    """With no rewrites, QDQ is computed as written, so no sum saturates."""
-    session = exact_session(model, {})
+    session = import_onnxruntime().InferenceSession(model.SerializeToString())
     return np.concatenate([session.run(None, batch)[0] for batch in batches])
 
 
-def outputs_in_quantir(model, batches):
-    loaded = quantir.load(model)
-    return np.concatenate([next(iter(loaded.run(batch).values())) for batch in batches])
+def outputs_in_openvino(model, batches):
+    core = openvino.Core()
+    try:
+        compiled = core.compile_model(core.read_model(model.SerializeToString()), "CPU")
+    except RuntimeError:  # it refuses scales along the last axis of an activation
+        return np.nan
+    return np.concatenate([compiled(batch)[0] for batch in batches])
 
 
 def decibels(actual, expected):
@@ -133,21 +160,29 @@ def decibels(actual, expected):
 def compare_accuracy(path, calibration, held_out, op_types, match):
     expected = outputs_in_onnxruntime(onnx.load(path), held_out)
 
-    def row(title, model, outputs):
-        ratio = decibels(outputs(model, held_out), expected)
-        print(f"  {title:36}{ratio:6.1f} dB{model.ByteSize() / 1e6:7.1f} MB", flush=True)
+    def row(title, model, summary=""):
+        runtimes = outputs_in_onnxruntime, outputs_in_openvino
+        ratios = "".join(f"{decibels(run(model, held_out), expected):12.1f}" for run in runtimes)
+        at_risk = len(emulator(quantir.from_onnx(model))[1])
+        print(
+            f"  {title:44}{ratios}{summary:>9}{at_risk:9}{model.ByteSize() / 1e6:7.1f}", flush=True
+        )
 
+    print(f"  {'':44} onnxruntime    openvino  summary  at risk     MB")
     for name, options in OURS.items():
-        if match in (title := f"quantir, {name}"):
-            row(title, quantir.quantize(path, calibration, **options), outputs_in_quantir)
-    for name, (method, tuned) in THEIRS.items():
-        if match in (title := f"onnxruntime, {name}"):
-            try:
-                model = quantized_by_onnxruntime(path, calibration, method, tuned, op_types)
-            except ValueError as error:  # its histograms cannot take some tensors
-                print(f"  {title:36}failed: {error}", flush=True)
-            else:
-                row(title, model, outputs_in_onnxruntime)
+        if re.search(match, title := f"quantir, {name}"):
+            summaries = []
+            model = quantir.quantize(
+                path, calibration, report=summaries.append, rank=False, **options
+            )
+            row(title, model, f"{min(summaries[0].decibels.values()):.1f}")
+    theirs = {
+        name: partial(statically, calibration, *how, op_types) for name, how in THEIRS.items()
+    }
+    theirs |= {name: partial(dynamically, options) for name, options in THEIR_DYNAMIC.items()}
+    for name, quantize in theirs.items():
+        if re.search(match, title := f"onnxruntime, {name}"):
+            row(title, quantized_by_onnxruntime(path, quantize))
 
 
 def compare_time(path, batch, threads):
@@ -173,7 +208,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("folder", nargs="?", type=Path, default="~/.cache/quantir-models")
     parser.add_argument("--model", choices=WORKLOADS, action="append")
-    parser.add_argument("--match", default="", help="only the rows whose title has this text")
+    parser.add_argument("--match", default="", help="only the rows whose title this regex finds")
     parser.add_argument("--time-only", action="store_true")
     parser.add_argument("--threads", type=int, default=2, help="for the timing")
     arguments = parser.parse_args()

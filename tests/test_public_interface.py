@@ -96,7 +96,7 @@ def everything():
     (commands,) = (a for a in build_parser()._actions if isinstance(a, argparse._SubParsersAction))
     for name, command in commands.choices.items():
         for action in command._actions[1:]:
-            choices = f" {{{','.join(action.choices)}}}" if action.choices else ""
+            choices = f" {{{','.join(map(str, action.choices))}}}" if action.choices else ""
             yield f"quantir {name} {' '.join(action.option_strings) or action.metavar}{choices}"
 
 

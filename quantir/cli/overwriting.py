@@ -51,8 +51,9 @@ def _inputs(given: Mapping[str, Any]) -> Iterator[Path]:
     paths = [Path(given[name]) for name in ("inputs", "against", "ranges") if name in given]
     for text in given.get("input", ()):  # only the model knows at which sign the name ends
         paths += [Path(text[place + 1 :]) for place, sign in enumerate(text) if sign == "="]
-    if "data" in given:
-        paths += find_batches(Path(given["data"])).batches
+    for name, purpose in (("data", "calibration"), ("evaluate", "evaluation")):
+        if name in given:
+            paths += find_batches(Path(given[name]), purpose).batches
     for path in paths:
         yield from path.glob("*.pb") if os.path.isdir(path) else [path]
     for name in ("model", "float_model"):

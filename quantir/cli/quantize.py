@@ -1,26 +1,28 @@
-"""Quantize a float model to 8 bits, calibrating it on sample data."""
+"""Quantize a float model: statically on sample data, dynamically, or only its weights."""
 
 import argparse
+import os
+from dataclasses import fields
+from pathlib import Path
 
 from quantir.cli.options import add_model_arguments, limits_of
-from quantir.files import atomic_write
 from quantir.quantizer.alignment import DEFAULT_POLICIES, POLICIES
 from quantir.quantizer.data import DataFolder
-from quantir.quantizer.quantization import ACTIVATION_TYPES, WRITERS, quantize
+from quantir.quantizer.options import CHOICES, Options
+from quantir.quantizer.quantization import prepare
 from quantir.quantizer.statistics import METHODS
-from quantir.quantizer.summary import Summary
 from quantir.runtime.errors import InputError
 from quantir.runtime.ir.printer import printable
-
-_PASSED_ON = (
-    *("method", "percentile", "symmetric", "ranges", "per_channel_activations", "activations"),
-    *("format", "equalize", "bias_correction", "reduce_range", "exclude"),
-)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_arguments(parser)
     parser.add_argument("-o", "--output", metavar="OUT.onnx", required=True, help="where to write")
+
+    add = parser.add_argument_group("scheme").add_argument
+    add("--scheme", choices=CHOICES["scheme"], default="static", help="what is quantized (static)")
+    add("--format", choices=CHOICES["format"], default="qdq", help="or fused operators (qdq)")
+    add("--integer-only", action="store_true", help="leave nothing in floats, as TFLite needs")
 
     add = parser.add_argument_group("calibration").add_argument
     add("--data", metavar="FOLDER", help=".npz, .npy or image files, each one batch")
@@ -29,16 +31,29 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--ranges", metavar="FILE", help="use saved ranges instead of calibrating")
     add("--save-ranges", metavar="FILE", help="save the ranges as JSON")
 
+    add = parser.add_argument_group("scoring").add_argument
+    add("--evaluate", metavar="FOLDER", help="data to score on (a held-back share of --data)")
+    add("--target-db", metavar="DB", type=float, help="keep the worst layers precise to reach this")
+    add("--rank", action=argparse.BooleanOptionalAction, help="rank layers by error (if quick)")
+
     add = parser.add_argument_group("images").add_argument
     add("--image-size", metavar="H[,W]", type=_integers, help="scale and crop (the model's size)")
-    add("--image-mean", metavar="R,G,B", type=_floats, default=0.0, help="subtracted from 0..1")
-    add("--image-deviation", metavar="R,G,B", type=_floats, default=1.0, help="then divided by")
+    add("--image-mean", metavar="R,G,B", type=_floats, help="subtracted from 0..1")
+    add("--image-deviation", metavar="R,G,B", type=_floats, help="then divided by")
 
     add = parser.add_argument_group("quantization").add_argument
     add("--per-channel-activations", action="store_true", help="give each channel its own scale")
-    add("--activations", choices=ACTIVATION_TYPES, default="uint8", help="their type (uint8)")
+    add("--activations", choices=CHOICES["activations"], default="uint8", help="their type (uint8)")
+    add(
+        "--sixteen-bit",
+        metavar="NODE",
+        action="append",
+        default=[],
+        help="give 16 bits to the inputs and the result of these nodes",
+    )
+    add("--weight-bits", type=int, choices=CHOICES["weight_bits"], default=8, help="in blocks (8)")
+    add("--block-size", type=int, choices=CHOICES["block_size"], default=32, help="of those (32)")
     add("--symmetric", action="store_true", help="put zero in the middle of the codes")
-    add("--format", choices=WRITERS, default="qdq", help="QDQ, or QLinear operators (qdq)")
     add(
         "--align",
         metavar="[OPERATOR=]POLICY",
@@ -53,7 +68,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="store_false",
         help="do not cancel the mean error of rounding the weights",
     )
-    add("--reduce-range", action="store_true", help="7-bit weights, for runtimes that saturate")
+    add(
+        "--error-compensation",
+        action=argparse.BooleanOptionalAction,
+        help="let each weight make up for others' rounding (with --scheme weights and --data)",
+    )
+    add("--reduce-range", action="store_true", help="7-bit weights")
+    add("--full-range", action="store_true", help="all 8 bits, though some runtimes then saturate")
     add(
         "--exclude",
         metavar="NODE",
@@ -65,37 +86,42 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def execute(arguments: argparse.Namespace) -> int:
     _check(arguments)
-    summaries: list[Summary] = []
-    with atomic_write(arguments.output) as file:  # opened first, so that a bad path costs no wait
-        model = quantize(
-            arguments.model,
-            _data(arguments),
-            align=_policies(arguments.align),
-            report=summaries.append,
-            limits=limits_of(arguments),
-            **{name: getattr(arguments, name) for name in _PASSED_ON},
-        )
-        file.write(model.SerializeToString())
-        (summary,) = summaries
-        if arguments.save_ranges:
-            summary.ranges.save(arguments.save_ranges)
-    for line in f"Wrote {arguments.output}\n{summary}".split("\n"):
+    given = {**vars(arguments), "align": _policies(arguments.align)}
+    options = Options(**{each.name: given.get(each.name, each.default) for each in fields(Options)})
+    data, evaluation = (_data(arguments, path) for path in (arguments.data, arguments.evaluate))
+    limits = limits_of(arguments)
+    result = prepare(arguments.model, data, evaluation, options, limits, summarized=True)
+    if arguments.save_ranges and result.summary:
+        result.summary.ranges.save(arguments.save_ranges)
+    weights = result.serializer.save(Path(arguments.output))
+    beside = f" and {weights}, which must stay beside it" if weights else ""
+    for line in f"Wrote {arguments.output}{beside}\n{result.summary}".split("\n"):
         print(printable(line))
     return 0
 
 
 def _check(arguments: argparse.Namespace) -> None:
-    if arguments.data is None and arguments.ranges is None:
+    """Before the work, so that a mistake costs no wait."""
+    static, output = arguments.scheme == "static", arguments.output
+    if static and arguments.data is None and arguments.ranges is None:
         raise InputError("there is no calibration data: give --data FOLDER, or --ranges FILE")
+    if arguments.save_ranges and not static:
+        raise InputError("only the static scheme has ranges to save")
     if arguments.equalize and arguments.save_ranges:
         raise InputError("equalizing changes the ranges, so they cannot be saved for the original")
+    if output.lower().endswith(".tflite"):
+        raise InputError(
+            "quantize writes ONNX: give it --integer-only, and then run"
+            " 'quantir export QUANTIZED.onnx -o OUT.tflite'"
+        )
+    if "\0" in output or not os.access(Path(os.path.realpath(output)).parent, os.W_OK):
+        raise InputError(f"cannot write {output!r}: its folder is missing or read-only")
 
 
-def _data(arguments: argparse.Namespace) -> DataFolder | None:
-    if arguments.data is None:
-        return None
-    size, mean, deviation = arguments.image_size, arguments.image_mean, arguments.image_deviation
-    return DataFolder(arguments.data, size=size, mean=mean, deviation=deviation)
+def _data(arguments: argparse.Namespace, path: str | None) -> DataFolder | None:
+    options = {name: getattr(arguments, f"image_{name}") for name in ("size", "mean", "deviation")}
+    given = {name: value for name, value in options.items() if value is not None}
+    return None if path is None else DataFolder(path, **given)
 
 
 def _policies(texts: list[str]) -> dict[str, str]:

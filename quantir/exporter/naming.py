@@ -1,15 +1,15 @@
 """Gives every tensor and node a unique name: the one it had in the source, where it had one."""
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from quantir.exporter.nodes import Body, Node
 from quantir.runtime.ir.graph import Origin, Value
 
 
 class _Names:
-    def __init__(self) -> None:
-        self.taken: set[str] = set()
+    def __init__(self, taken: Iterable[str]) -> None:
+        self.taken = set(taken)
         self.repeats: Counter[str] = Counter()
 
     def claim(self, wish: str) -> str:
@@ -22,11 +22,13 @@ class _Names:
 
 
 def name_nodes(body: Body) -> dict[Node, str]:
-    """Where a node became several, the one that does its work gets its name."""
+    """Where a node became several, the one that does its work gets its name. Copies keep theirs."""
+    given = {node: node.source.name for node in body.walk() if node.source}
     groups: defaultdict[Origin | None, list[Node]] = defaultdict(list)
     for node in body.walk():
-        groups[node.origin].append(node)
-    names, given = _Names(), {}
+        if node not in given:
+            groups[node.origin].append(node)
+    names = _Names(given.values())
     for origin, nodes in groups.items():
         if origin is not None and origin.name:
             namesakes = [node for node in nodes if node.op_type in origin.op_type]
@@ -39,19 +41,27 @@ def name_nodes(body: Body) -> dict[Node, str]:
 
 
 def name_values(
-    body: Body, outputs: Sequence[str], known: Mapping[Value, str], nodes: Mapping[Node, str]
+    body: Body,
+    outputs: Sequence[str],
+    known: Mapping[Value, str],
+    nodes: Mapping[Node, str],
+    fixed: Mapping[Value, str],
 ) -> dict[Value, str]:
-    """Small constants without a name share one if they are equal."""
+    """Small constants without a name share one if they are equal.
+
+    `known` names are wishes. `fixed` ones are given as they are, and to nothing else.
+    """
     given = {value: value.name for value in body.inputs}
     given.update(zip(body.outputs, outputs, strict=True))
-    names = _Names()
-    names.taken.update(given.values())
+    names = _Names([*given.values(), *fixed.values()])
     wishes: dict[Value, str] = {}
     for node in body.walk():
         inner = [value for nested in node.bodies() for value in nested.inputs]
-        for role, values in (("output", node.outputs), ("state", inner), ("input", node.inputs)):
+        inputs = (*node.inputs, *node.captured)
+        for role, values in (("output", node.outputs), ("state", inner), ("input", inputs)):
             for value in filter(None, values):
-                wishes.setdefault(value, f"{nodes[node]}/{role}")
+                wishes.setdefault(value, f"{nodes[node] or node.op_type}/{role}")
+    given |= {value: fixed[value] for value in wishes if value in fixed}
     for value in wishes:
         if value not in given and (name := known.get(value, value.name)):
             given[value] = names.claim(name)

@@ -6,6 +6,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import onnx
+
 from quantir.runtime.ir.graph import Origin, Value
 
 
@@ -18,13 +20,18 @@ class Node:
     opset: int
     """The lowest that has it."""
     origin: Origin | None
+    domain: str = ""
+    source: onnx.NodeProto | None = None
+    """The node that it is a copy of, but for its inputs, its outputs and any `attributes`."""
+    captured: tuple[Value, ...] = ()
+    """What the subgraphs of `source` read from outside."""
 
     def bodies(self) -> list[Body]:
         return [value for value in self.attributes.values() if isinstance(value, Body)]
 
     def reads(self) -> Iterator[Value]:
         """Its inputs, and whatever its subgraphs read."""
-        yield from filter(None, self.inputs)
+        yield from filter(None, (*self.inputs, *self.captured))
         for body in self.bodies():
             for node in body.nodes:
                 yield from node.reads()
@@ -37,6 +44,8 @@ class Body:
     inputs: tuple[Value, ...]
     nodes: tuple[Node, ...]
     outputs: tuple[Value, ...]
+    source: onnx.GraphProto | None = None
+    """The graph that it is an edited copy of."""
 
     @staticmethod
     def pruned(inputs: list[Value], nodes: list[Node], outputs: list[Value]) -> Body:

@@ -112,12 +112,12 @@ def _sigmoid_table(w: Lowering, match: Match) -> Value | None:
     return w.gather(w.constant(table), w.cast(codes, INT32), 0)
 
 
-_COMMON = (
+COMMON = (
     *(_relu, _clip, _leaky_relu, _gemm, _layer_normalization),
     *(_transposed_weight, _unpacked_codes),
 )
 PATTERNS = {
-    "qdq": (*_COMMON, _pooled_codes, scaled_product, qdq_product),
-    "integer": (*_COMMON, _sigmoid_table, qlinear_product),
+    "qdq": (*COMMON, _pooled_codes, scaled_product, qdq_product),
+    "integer": (*COMMON, _sigmoid_table, qlinear_product),
 }
 """The rules of each form."""

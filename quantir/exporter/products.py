@@ -1,4 +1,9 @@
-"""Writes an integer product together with the scaling of its sums."""
+"""Writes an integer product together with the scaling of its sums.
+
+The exporter finds such products in the IR, and the quantizer makes them from float layers.
+"""
+
+import math
 
 from quantir.exporter.lowering import Lowering
 from quantir.runtime import primitives as p
@@ -11,7 +16,7 @@ from quantir.runtime.ir.patterns import (
 )
 from quantir.runtime.ir.quantized import made_with
 from quantir.runtime.ir.requantizing import is_ordinary_scale
-from quantir.runtime.ir.types import static_shape
+from quantir.runtime.ir.types import TensorType, static_shape
 from quantir.runtime.primitives.layouts import alike, simplest, varying_axes
 from quantir.runtime.primitives.quantization import write_dequantize, write_quantize
 
@@ -39,7 +44,18 @@ def _fits(product: Op, x_scale: Value, w_scale: Value) -> bool:
     return not axes or (axes == {channel} and sums.dim(channel) != 1)
 
 
-def _in_floats(w: Lowering, product: Op, x_scale: Value, w_scale: Value) -> Value:
+def fenced(w: Lowering, x: Value) -> Value:
+    """A Max that changes nothing, to keep onnxruntime from a fusion that it would then fail on.
+
+    It puts per-axis scales into QLinear operators, which refuse them. And it makes MatMulNBits of
+    a dequantized weight inside a subgraph, and then cannot find the weight.
+    """
+    return w.clamp(x, -math.inf)
+
+
+def write_in_floats(
+    w: Lowering, product: Op, x_scale: Value, w_scale: Value, *, fence_weights: bool = False
+) -> Value:
     """The float operator on dequantized operands."""
     x, x_zero, weights, w_zero, *biases = product.inputs
     w.origin = product.origin
@@ -51,7 +67,8 @@ def _in_floats(w: Lowering, product: Op, x_scale: Value, w_scale: Value) -> Valu
             codes = w.broadcast(codes, w.shape(units))
         bias = write_dequantize(w, codes, units, w.like(0, codes))
     if product.primitive is p.MATMUL_INTEGER:
-        return w.add(w.matmul(real, write_dequantize(w, weights, w_scale, w_zero)), bias)
+        matrix = write_dequantize(w, weights, w_scale, w_zero)
+        return w.add(w.matmul(real, fenced(w, matrix) if fence_weights else matrix), bias)
     filters = w.dequantize(weights, w_scale, w_zero, ((0, 1),))
     return w.emit(p.CONV, real, filters, bias, **product.attributes)
 
@@ -62,7 +79,7 @@ def qdq_product(w: Lowering, match: Match) -> Value | None:
     product, (_, x_scale, w_scale, *output) = match.op("sums"), match.root.inputs
     if not _fits(product, x_scale, w_scale):
         return None
-    return write_quantize(w, _in_floats(w, product, x_scale, w_scale), *output)
+    return write_quantize(w, write_in_floats(w, product, x_scale, w_scale), *output)
 
 
 def _splits(w: Lowering, product: Op, factor: Value) -> list[tuple[Value, ...]]:
@@ -83,7 +100,7 @@ def scaled_product(w: Lowering, match: Match) -> Value | None:
     product, factor, bias = match.op("sums"), match["factor"], match.values.get("bias")
     for split in _splits(w, product, factor):
         if _fits(product, *split):
-            real = _in_floats(w, product, *split)
+            real = write_in_floats(w, product, *split)
             return w.add(real, bias and w.mul(w.cast(bias, FLOAT32), factor))
     return None
 
@@ -91,9 +108,17 @@ def scaled_product(w: Lowering, match: Match) -> Value | None:
 @rule(p.REQUANTIZE(_SUMS))
 def qlinear_product(w: Lowering, match: Match) -> Value | None:
     """A requantized product, as QLinearConv or QLinearMatMul."""
-    product, (_, x_scale, w_scale, scale, zero_point) = match.op("sums"), match.root.inputs
+    product, (_, x_scale, w_scale, *output) = match.op("sums"), match.root.inputs
     if not _fits(product, x_scale, w_scale):
         return None
+    return write_qlinear(w, product, x_scale, w_scale, *output)
+
+
+def write_qlinear(
+    w: Lowering, product: Op, x_scale: Value, w_scale: Value, scale: Value, zero_point: Value
+) -> Value | None:
+    """None if no standard operator takes these types, or this bias."""
+    types = [TensorType(zero_point.dtype, product.output.shape)]
     x, x_zero, weights, w_zero, *bias = product.inputs
     if (x.dtype, weights.dtype, zero_point.dtype) not in _QLINEAR_TYPES:
         return None
@@ -105,7 +130,8 @@ def qlinear_product(w: Lowering, match: Match) -> Value | None:
     operands = (x, x_scale, x_zero, weights, w_scale, w_zero, *output, *bias)
     if product.primitive is p.CONV_INTEGER:
         window, group = product.attributes["window"], product.attributes["group"]
-        return w.node("QLinearConv", *operands, group=group, **window.onnx_attributes())
+        attributes = window.onnx_attributes()
+        return w.nodes("QLinearConv", *operands, types=types, group=group, **attributes)[0]
     if bias or (weights.rank > 2 and w_scale.shape != ()):
         return None
-    return w.node("QLinearMatMul", *operands)
+    return w.nodes("QLinearMatMul", *operands, types=types)[0]

@@ -28,10 +28,17 @@ _ALIGNMENT = 4096  # so that a runtime can map each tensor
 
 
 class Serializer:
-    def __init__(self, source: Graph, body: Body, opset: int, known: Mapping[Value, str]) -> None:
+    def __init__(
+        self,
+        source: Graph,
+        body: Body,
+        opset: int,
+        known: Mapping[Value, str],
+        fixed: Mapping[Value, str] | None = None,
+    ) -> None:
         self.source, self.body, self.opset = source, body, opset
         self.node_names = name_nodes(body)
-        self.names = name_values(body, source.output_names, known, self.node_names)
+        self.names = name_values(body, source.output_names, known, self.node_names, fixed or {})
         self.weights = {
             name: value.constant for value, name in self.names.items() if value.constant is not None
         }
@@ -39,11 +46,19 @@ class Serializer:
     def model(self) -> onnx.ModelProto:
         return self._filled(self._without_data())
 
+    def size(self) -> int:
+        """In bytes. For a model that needs a data file, it is within a few bytes a tensor."""
+        bound = self._bound(self._without_data())
+        return self.model().ByteSize() if bound <= PROTOBUF_LIMIT else bound
+
+    def _bound(self, model: onnx.ModelProto) -> int:
+        sizes = (packed_bytes(x.size, x.dtype) + _TENSOR_OVERHEAD for x in self.weights.values())
+        return model.ByteSize() + sum(sizes)
+
     def save(self, path: Path, limit: int = PROTOBUF_LIMIT) -> Path | None:
         """Write the model. Past `limit` bytes its weights go into a new file, which is returned."""
         model = self._without_data()
-        sizes = (packed_bytes(x.size, x.dtype) + _TENSOR_OVERHEAD for x in self.weights.values())
-        if model.ByteSize() + sum(sizes) <= limit:
+        if self._bound(model) <= limit:
             with atomic_write(path) as file:
                 file.write(self._filled(model).SerializeToString())
             return None
@@ -85,16 +100,12 @@ class Serializer:
         graph.doc_string = metadata.graph_description
         for name, array in self.weights.items():
             graph.initializer.add(name=name, data_type=to_onnx(array.dtype), dims=array.shape)
-        for info, output in zip(output_infos(self.source), graph.output, strict=True):
-            if info.containers:
-                continue
-            shape = metadata.output_shapes.get(info.name) if info.shape is None else info.shape
-            output.CopyFrom(helper.make_tensor_value_info(info.name, to_onnx(info.dtype), shape))
-        opsets = [helper.make_opsetid("", self.opset)]
+        self._declare_outputs(graph)
+        opsets = self._opsets(graph)
         model = helper.make_model(
             graph,
             opset_imports=opsets,
-            ir_version=helper.find_min_ir_version_for(opsets),
+            ir_version=helper.find_min_ir_version_for(opsets, ignore_unknown=True),
             producer_name="quantir",
             producer_version=__version__,
             domain=metadata.domain,
@@ -103,6 +114,17 @@ class Serializer:
         )
         helper.set_model_props(model, dict(metadata.properties))
         return model
+
+    def _declare_outputs(self, graph: onnx.GraphProto) -> None:
+        declared = self.source.metadata.output_shapes
+        for info, output in zip(output_infos(self.source), graph.output, strict=True):
+            if info.containers:
+                continue
+            shape = declared.get(info.name) if info.shape is None else info.shape
+            output.CopyFrom(helper.make_tensor_value_info(info.name, to_onnx(info.dtype), shape))
+
+    def _opsets(self, graph: onnx.GraphProto) -> list[onnx.OperatorSetIdProto]:
+        return [helper.make_opsetid("", self.opset)]
 
     def _graph(self, body: Body, name: str) -> onnx.GraphProto:
         outputs = set(body.outputs)
@@ -117,7 +139,8 @@ class Serializer:
     def _node(self, node: Node) -> onnx.NodeProto:
         name = self.node_names[node]
         inputs = [self.names[value] if value else "" for value in node.inputs]
-        proto = helper.make_node(node.op_type, inputs, [self.names[v] for v in node.outputs], name)
+        outputs = [self.names[value] for value in node.outputs]
+        proto = helper.make_node(node.op_type, inputs, outputs, name, domain=node.domain or None)
         for key, value in node.attributes.items():
             plain = self._graph(value, f"{name}/{key}") if isinstance(value, Body) else value
             proto.attribute.append(helper.make_attribute(key, plain))

@@ -6,18 +6,19 @@ order of the nodes cannot matter.
 
 import math
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Collection, Hashable, Iterator, Mapping
 from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 
 from quantir.quantizer.channels import Channels
-from quantir.quantizer.network import attribute
-from quantir.quantizer.parameters import Parameters, Scheme
-from quantir.quantizer.plan import MOVES, POOLS, RESHAPES, Plan, Step
+from quantir.quantizer.parameters import Activations, Parameters
 from quantir.quantizer.ranges import Range
+from quantir.quantizer.steps import POOLS, Kind, StaticPlan, Step
+from quantir.runtime import primitives as p
 from quantir.runtime.errors import InputError
 from quantir.runtime.ir.dtypes import Array
+from quantir.runtime.ir.primitive import Trait
 
 POLICIES = ("largest_input", "output", "none")
 DEFAULT_POLICIES = {
@@ -72,7 +73,7 @@ class Groups:
     """`channels` is empty unless activations are to be quantized per channel."""
 
     def __init__(
-        self, plan: Plan, policies: Mapping[str, str], channels: Mapping[str, Channels]
+        self, plan: StaticPlan, policies: Mapping[str, str], channels: Mapping[str, Channels]
     ) -> None:
         self._plan, self._channels = plan, channels
         self.aligned: set[str] = set()
@@ -81,8 +82,8 @@ class Groups:
         """The tensors that decide their group's range, each with the tensor to observe for it."""
         self._ties: list[_Tie] = []
         for step in plan.steps.values():
-            kind = step.node.op_type
-            self._align(step, "largest_input" if kind in MOVES else policies.get(kind, "none"))
+            selects = step.kind is Kind.SELECTION
+            self._align(step, "largest_input" if selects else policies.get(step.kind, "none"))
         tied: _Sets[str] = _Sets()
         for tie in self._ties:
             tied.join(tie.first, tie.second)
@@ -102,7 +103,7 @@ class Groups:
         else:
             self.deciders |= {name: self.deciders.get(name, name) for name in step.inputs}
         # A sum can outgrow its largest input, so it keeps a scale of its own.
-        apart = step.node.op_type == "Add" and policy == "largest_input"
+        apart = step.kind is Kind.ADD and policy == "largest_input"
         target = step.inputs[0] if apart else step.output
         start = 0
         for name in step.inputs:
@@ -117,16 +118,19 @@ class Groups:
         before, after = (self._plan.network.tensors[name].shape for name in (source, target))
         if ours is None or theirs is None or before is None or after is None:
             return None
-        kind, rank = step.node.op_type, len(before)
-        if kind in RESHAPES:
-            return _reshaped(before[ours.axis :], after[theirs.axis :])
-        if kind == "Concat" and attribute(step.node, "axis") % rank - rank == ours.axis:
+        rank, ops = len(before), step.ops
+        if step.kind is Kind.CONCAT and ops[0].attributes["axis"] % rank - rank == ours.axis:
             fits = theirs.axis == ours.axis
             return [(index, start + index) for index in range(ours.size)] if fits else None
-        if kind == "Transpose":
-            order = list(attribute(step.node, "perm", range(rank)[::-1]))
-            ours = Channels(order.index(ours.axis + rank) - rank, ours.size)
-        if ours != theirs or kind in ("Gather", "Slice"):
+        if step.kind is Kind.SELECTION and ops:
+            if not all(Trait.REARRANGES in op.primitive.traits for op in ops):
+                return None
+            if all(op.primitive is not p.TRANSPOSE for op in ops):
+                return _reshaped(before[ours.axis :], after[theirs.axis :])
+            if ops[1:]:
+                return None
+            ours = Channels(ops[0].attributes["perm"].index(ours.axis + rank) - rank, ours.size)
+        if ours != theirs:
             return None
         return [(index, index) for index in range(ours.size)]
 
@@ -138,12 +142,15 @@ class Groups:
             if step.layer:
                 ends = (step.layer.input, step.layer.reads), (step.output, step.layer.writes)
                 yield from (name for name, needed in ends if channels.get(name) != needed)
-            elif step.node.op_type in POOLS:
+            elif step.kind in POOLS:
                 for name in filter(channels.__contains__, (*step.inputs, step.output)):
                     if channels[name].axis != 1 - len(self._plan.network.tensors[name].shape or ()):
                         yield name
 
-    def solve(self, ranges: Mapping[str, Range], scheme: Scheme) -> dict[str, Parameters]:
+    def solve(
+        self, ranges: Mapping[str, Range], narrow: Activations, wide: Collection[str] = ()
+    ) -> dict[str, Parameters]:
+        """A group with a `wide` tensor gets 16 bits."""
         slots: _Sets[tuple[str, int]] = _Sets()  # a slot is a channel, or else a whole tensor
         for first, second, pairs in self._ties:
             for ours, theirs in pairs or () if first in self.per_channel else [(0, 0)]:
@@ -163,6 +170,7 @@ class Groups:
                 its_low, its_high = self._observed(name, ranges[self.deciders[name]])
                 np.minimum.at(low, places[name], its_low)
                 np.maximum.at(high, places[name], its_high)
+            scheme = narrow.widened() if any(name in wide for name in members) else narrow
             scales, zero_point = scheme.solve(low, high)
             for name, place in places.items():
                 solved[name] = (

@@ -4,14 +4,14 @@ from collections.abc import Iterable, Mapping
 from concurrent.futures import Executor
 
 from quantir.importer.loading import Source
-from quantir.model import load
 from quantir.quantizer.channels import find_channels
 from quantir.quantizer.data import Batches, Data
-from quantir.quantizer.network import Network, operator
+from quantir.quantizer.network import Network
 from quantir.quantizer.observation import Observer
 from quantir.quantizer.ranges import Ranges
 from quantir.quantizer.statistics import Method, Probe
 from quantir.runtime.errors import InputError
+from quantir.runtime.ir.graph import Value
 from quantir.runtime.limits import Limits, enforcing
 
 
@@ -37,52 +37,68 @@ def calibrate(
     """
     chosen = Method(method, symmetric, percentile)
     with enforcing(limits):
-        network = Network(source)
-        axes = _axes(network, channel_axis)
-        probes = {
-            name: Probe(axes.get(name), per_channel and name in axes)
-            for name in _observed(network, op_types)
-        }
-        observer = Observer(load(network.graph, fuse_qdq=False, limits=limits), probes, chosen)
-        data = Batches(batches, network.graph)
-        return observer.ranges(data, data.count, executor, progress)
+        root = Network.read(source)
+        observed = _observed(root, op_types)
+        axes = _axes(root, channel_axis)
+        probes = {name: Probe(axes.get(name), per_channel and name in axes) for name in observed}
+        data = Batches(batches, root.graph)
+        return Observer(root, probes, chosen).observe({}, data, data.count, executor, progress)
 
 
-def _observed(network: Network, op_types: Iterable[str] | None) -> list[str]:
-    names = list(filter(network.is_activation, network.tensors))
+def _activations(root: Network) -> dict[str, Value]:
+    return {
+        network.prefix + name: value
+        for network in root.walk()
+        for name, value in network.tensors.items()
+        if network.is_activation(name)
+    }
+
+
+def _observed(root: Network, op_types: Iterable[str] | None) -> list[str]:
+    names = list(_activations(root))
     if op_types is None:
         if not names:
             raise InputError("the model has no float tensors to calibrate")
         return names
     wanted = [op_types] if isinstance(op_types, str) else list(op_types)
-    nodes = [node for node in network.nodes if node.op_type in wanted or operator(node) in wanted]
-    touched = {name for node in nodes for name in (*node.input, *node.output)}
+    nodes = [node for network in root.walk() for node in network.nodes]
+    touched = {
+        node.network.prefix + name
+        for node in nodes
+        if node.origin.op_type in wanted or node.origin.operator in wanted
+        for name in (*node.proto.input, *node.proto.output)
+    }
     if touched.isdisjoint(names):
-        present = ", ".join(sorted(set(map(operator, network.nodes))))
+        present = ", ".join(sorted({node.origin.operator for node in nodes}))
         raise InputError(f"op_types={wanted} selects no float tensor; the model has {present}")
     return [name for name in names if name in touched]
 
 
-def _axes(network: Network, chosen: int | Mapping[str, int] | None) -> dict[str, int]:
+def _axes(root: Network, chosen: int | Mapping[str, int] | None) -> dict[str, int]:
+    values = _activations(root)
     if isinstance(chosen, int):
-        axes = {name: _from_end(network, name, chosen) for name in network.tensors}
+        axes = {name: _from_end(value, chosen) for name, value in values.items()}
         return {name: axis for name, axis in axes.items() if axis is not None}
     if not isinstance(chosen, Mapping | None):
         raise InputError(f"channel_axis must be an integer or a dict of them, not {chosen!r}")
-    found = {name: channels.axis for name, channels in find_channels(network).items()}
+    found = {
+        network.prefix + name: channels.axis
+        for network in root.walk()
+        for name, channels in find_channels(network).items()
+    }
     for name, given in (chosen or {}).items():
-        if not network.is_activation(name):
+        if name not in values:
             raise InputError(
                 f"channel_axis names {name!r}, which is not a float tensor that varies"
             )
-        if not isinstance(given, int) or (axis := _from_end(network, name, given)) is None:
-            raise InputError(f"'{name}' ({network.tensors[name].type}) has no axis {given!r}")
+        if not isinstance(given, int) or (axis := _from_end(values[name], given)) is None:
+            raise InputError(f"'{name}' ({values[name].type}) has no axis {given!r}")
         found[name] = axis
     return found
 
 
-def _from_end(network: Network, name: str, axis: int) -> int | None:
-    shape = network.tensors[name].shape
+def _from_end(value: Value, axis: int) -> int | None:
+    shape = value.shape
     if shape is None:
         return axis if axis < 0 else None
     return axis % len(shape) - len(shape) if -len(shape) <= axis < len(shape) else None

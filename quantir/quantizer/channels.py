@@ -3,13 +3,17 @@
 from collections import defaultdict
 from typing import NamedTuple
 
-import onnx
+from quantir.quantizer.network import Network, Node
+from quantir.runtime import primitives as p
+from quantir.runtime.ir.graph import Op, Value
+from quantir.runtime.ir.patterns import operation
+from quantir.runtime.ir.primitive import Trait
 
-from quantir.quantizer.network import Network, attribute, operator
-from quantir.runtime.ir.graph import Value
-
-PRODUCTS = ("Conv", "Gemm", "MatMul")
-_MIXING = (*PRODUCTS, "Reshape", "Transpose")  # an axis of their result is not the same axis
+_INPUT = p.CAST("x") | "x"
+_PRODUCT = operation(
+    [p.CONV, p.CONV_ANY_KERNEL, p.MATMUL], p.TRANSPOSE(_INPUT, perm=(1, 0)).named("turned") | _INPUT
+)
+_REARRANGEMENT = operation(Trait.REARRANGES, "x")
 
 
 class Channels(NamedTuple):
@@ -25,18 +29,23 @@ def find_channels(network: Network) -> dict[str, Channels]:
     """
     tensors = network.tensors
     wishes: dict[str, set[Channels | None]] = defaultdict(set)
-    for node in reversed(network.nodes):
-        if operator(node) in PRODUCTS:
-            wishes[node.input[0]].add(_summed(network, node))
+    products: dict[Node, Op] = {}
+    for node in network.nodes:
+        for match in filter(None, (_PRODUCT.match(op, node.uses) for op in node.ops)):
+            if name := node.name_of(match["x"]):
+                products[node] = match.root
+                wishes[name].add(_summed(match.root, match["x"], "turned" in match.values))
     direct = set(wishes)
+    passages = {node: [] if node in products else _passages(node) for node in network.nodes}
     for node in reversed(network.nodes):
-        for source, result in _passages(network, node):
+        for source, result in passages[node]:
             if source not in direct:
                 wishes[source] |= {c for c in wishes[result] if c and _has(tensors[source], c)}
     for node in network.nodes:
-        if operator(node) in PRODUCTS and not wishes[node.output[0]]:
-            wishes[node.output[0]].add(_made(network, node))
-        for source, result in _passages(network, node):
+        if node in products and node.result and not wishes[node.key]:
+            is_matrix = products[node].primitive is p.MATMUL
+            wishes[node.key].add(_along(node.result, -1 if is_matrix else 1))
+        for source, result in passages[node]:
             if not wishes[result]:
                 wishes[result] |= {c for c in wishes[source] if c and _has(tensors[result], c)}
     found = {}
@@ -57,26 +66,21 @@ def _has(value: Value, channels: Channels) -> bool:
     return _along(value, channels.axis) == channels
 
 
-def _passages(network: Network, node: onnx.NodeProto) -> list[tuple[str, str]]:
+def _passages(node: Node) -> list[tuple[str, str]]:
     """The pairs of an input and the result between which an axis keeps its meaning."""
-    if operator(node) in _MIXING or not node.output or not network.is_activation(node.output[0]):
+    network = node.network
+    source, moves = node.trace(_REARRANGEMENT)
+    if not network.is_activation(node.key) or (moves and node.name_of(source)):
         return []
-    rank = len(network.tensors[node.output[0]].shape or ())
-    sources = filter(network.is_activation, node.input)
-    return [(x, node.output[0]) for x in sources if len(network.tensors[x].shape or ()) == rank]
+    rank = len(network.tensors[node.key].shape or ())
+    sources = filter(network.is_activation, node.proto.input)
+    return [(x, node.key) for x in sources if len(network.tensors[x].shape or ()) == rank]
 
 
-def _summed(network: Network, node: onnx.NodeProto) -> Channels | None:
+def _summed(product: Op, x: Value, transposed: bool) -> Channels | None:
     """The weight often tells the size where the input's own type does not."""
-    x, weight = (network.tensors[name] for name in node.input[:2])
-    if node.op_type == "Conv":
-        inner = _along(weight, 1)
-        groups = attribute(node, "group", 1)
+    if product.primitive is not p.MATMUL:
+        inner, groups = _along(product["w"], 1), product.attributes["group"]
         return Channels(inner.axis, inner.size * groups) if inner else _along(x, 1)
-    axis = -2 if attribute(node, "transA") else -1
-    inner = _along(weight, -1 if attribute(node, "transB") else -2)
+    axis, inner = -2 if transposed else -1, _along(product["w"], -2)
     return Channels(axis, inner.size) if inner else _along(x, axis)
-
-
-def _made(network: Network, node: onnx.NodeProto) -> Channels | None:
-    return _along(network.tensors[node.output[0]], 1 if node.op_type == "Conv" else -1)

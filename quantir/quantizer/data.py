@@ -4,6 +4,7 @@ import os
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
+from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol, TypeAlias, runtime_checkable
 
@@ -18,6 +19,8 @@ from quantir.runtime.ir.dtypes import Array
 from quantir.runtime.ir.graph import Graph
 
 _LISTED = 5
+_MOST_HELD_BACK = 16
+_GOLDEN_RATIO = (5**0.5 + 1) / 2
 
 
 @dataclass(frozen=True)
@@ -50,19 +53,24 @@ class Batch:
     label: str
     """The file or the position, for messages."""
     inputs: dict[str, Array]
+    is_plain_image: bool = False
+    """Whether it is an image file for which no mean or deviation was given."""
 
 
 class Batches:
     """Iterates over `data` once, holding one batch at a time."""
 
-    def __init__(self, data: Data, graph: Graph) -> None:
-        self._graph = graph
+    def __init__(self, data: Data, graph: Graph, purpose: str = "calibration") -> None:
+        self._graph, self._purpose = graph, purpose
         self.count: int | None = None
+        self._plain_images: set[str] = set()
         if isinstance(data, str | os.PathLike):
             data = DataFolder(data)
         if isinstance(data, DataFolder):
-            files = _files(Path(data.path))
+            files = _files(Path(data.path), purpose)
             self.count = len(files)
+            if data.mean is DataFolder.mean and data.deviation is DataFolder.deviation:  # defaults
+                self._plain_images = {f"'{file}'" for file in files if is_image(file)}
             self._labelled = ((f"'{file}'", _read(file, data, graph)) for file in files)
             return
         batches = _iterable(data)
@@ -78,9 +86,10 @@ class Batches:
                 raise InputError(f"{label}: {error}") from error
             # Copied, because a batch may wait for its turn while a reader refills its buffer.
             pairs = zip(self._graph.inputs, arrays, strict=True)
-            yield Batch(label, {value.name: np.array(array) for value, array in pairs})
+            copies = {value.name: np.array(array) for value, array in pairs}
+            yield Batch(label, copies, label in self._plain_images)
         if label is None:
-            raise InputError("there is no calibration data: the batches are empty, or used up")
+            raise InputError(f"there is no {self._purpose} data: the batches are empty, or used up")
 
 
 def _iterable(data: object) -> Iterable[Any]:
@@ -106,10 +115,10 @@ class Listing(NamedTuple):
     skipped: list[Path]
 
 
-def find_batches(top: Path) -> Listing:
+def find_batches(top: Path, purpose: str = "calibration") -> Listing:
     """Subfolders count, as image sets have one for each class. Hidden files do not."""
     if not os.path.exists(top):
-        raise InputError(f"there is no calibration data: '{top}' does not exist")
+        raise InputError(f"there is no {purpose} data: '{top}' does not exist")
     if not os.path.isdir(top):
         return Listing([top], [])
     batches, skipped, seen, folders = [], [], set(), [top]
@@ -139,12 +148,10 @@ def _is_array_file(path: Path) -> bool:
     return path.suffix.lower() in (".npz", ".npy")
 
 
-def _files(folder: Path) -> list[Path]:
-    files, skipped = find_batches(folder)
+def _files(folder: Path, purpose: str) -> list[Path]:
+    files, skipped = find_batches(folder, purpose)
     if not files:
-        raise InputError(
-            f"there is no calibration data: '{folder}' has no .npz, .npy or image files"
-        )
+        raise InputError(f"there is no {purpose} data: '{folder}' has no .npz, .npy or image files")
     if skipped:
         names = ", ".join(repr(str(path.relative_to(folder))) for path in skipped[:_LISTED])
         more = f" and {len(skipped) - _LISTED} more" if skipped[_LISTED:] else ""
@@ -162,3 +169,28 @@ def _read(file: Path, folder: DataFolder, graph: Graph) -> Mapping[str, Array]:
         raise InputError(f"'{file}' is an image, but the model has {len(graph.inputs)} inputs")
     (value,) = graph.inputs
     return {value.name: read_image(file, value, folder.size, folder.mean, folder.deviation)}
+
+
+class Split:
+    """Reads the data once, and holds back a `share` of it, up to 16 batches, for scoring."""
+
+    def __init__(self, data: Data | None, graph: Graph, share: float) -> None:
+        self.all = None if data is None else Batches(data, graph)
+        self.count = self.all.count if self.all else None
+        self._share = min(share, _MOST_HELD_BACK / (self.count or 1))
+        self.first: Sequence[Batch] = ()
+        self.held_back: list[Batch] = []
+
+    def __iter__(self) -> Iterator[Batch]:
+        for index, batch in enumerate(self.all or ()):
+            self.first = self.first or [batch]
+            # From the second on, evenly, and in step with no period that the data may have.
+            chosen = (index - 1) * _GOLDEN_RATIO % 1 < self._share
+            if chosen and len(self.held_back) < _MOST_HELD_BACK:
+                self.held_back.append(batch)
+            else:
+                yield batch
+
+    def only_for_scoring(self) -> None:
+        self.held_back = list(islice(self.all or (), _MOST_HELD_BACK))
+        self.first = self.held_back[:1]

@@ -9,13 +9,17 @@ from typing import NamedTuple
 import numpy as np
 
 from quantir.quantizer.layers import Layer
-from quantir.quantizer.network import key, operator
-from quantir.quantizer.plan import POOLS, Plan
+from quantir.quantizer.network import Node
+from quantir.quantizer.plan import Plan
+from quantir.quantizer.steps import POOLS, read_step
+from quantir.runtime import primitives as p
 from quantir.runtime.ir.dtypes import FLOAT32, Array
+from quantir.runtime.ir.patterns import scalar
 
 _MAX_SWEEPS = 20
 _SETTLED = 0.01  # no factor of a sweep is further than this from 1
 _MAX_GAIN = 64.0  # a channel with almost no weights may still have a bias, which would explode
+_RECTIFIER = p.MAX("x", 0) | p.WHERE(p.LESS("x", 0), p.MUL("x", scalar()), "x")
 
 
 class _Pair(NamedTuple):
@@ -36,20 +40,27 @@ def equalize_layers(plan: Plan) -> dict[str, Array]:
 
 
 def _pair_from(plan: Plan, first: Layer) -> _Pair | None:
-    passable = ("LeakyRelu", "Relu", *(POOLS if first.node.op_type == "Conv" else ()))
     between = [first.output]
     while node := plan.network.only_reader(between[-1]):
-        if second := plan.layers.get(key(node)):
+        if second := plan.layers.get(node):
             return _Pair(first, second, between) if second.reads == first.writes else None
-        if operator(node) not in passable:
+        if not _passes_gains(node, first):
             break
-        between.append(key(node))
+        between.append(node.key)
     return None
+
+
+def _passes_gains(node: Node, first: Layer) -> bool:
+    """Whether multiplying a channel before the node is the same as multiplying it after."""
+    if match := node.match(_RECTIFIER):
+        return node.name_of(match["x"]) is not None
+    step = read_step(node)
+    return step is not None and step.kind in POOLS and not first.is_matrix
 
 
 def _balance(pair: _Pair, gain: Array) -> float:
     first, second, _ = pair
-    made = np.abs(first.weight).reshape(len(gain), -1).max(1)
+    made = np.abs(first.weight).reshape(len(gain), -1).max(1).astype(FLOAT32)
     by_group = (second.groups, -1, second.weight.shape[1], second.weight[0, 0].size)
     used = np.abs(second.weight).reshape(by_group).max(1).max(2).ravel()
     wanted = np.sqrt(np.divide(used, made, np.ones(len(gain)), where=(made > 0) & (used > 0)))

@@ -1,38 +1,51 @@
-"""Conv, Gemm and MatMul in one form, with the bias or normalization that follows folded in."""
+"""Products with a stored weight in one form, with the bias or normalization folded in."""
 
 from collections.abc import Container
 from dataclasses import dataclass, field
 
 import numpy as np
-import onnx
 
 from quantir.quantizer.channels import Channels
-from quantir.quantizer.network import Network, attribute, key, operator
-from quantir.runtime.ir.dtypes import FLOAT32, FLOAT64, Array
+from quantir.quantizer.network import Node
+from quantir.runtime import primitives as p
+from quantir.runtime.ir.dtypes import FLOAT16, FLOAT32, FLOAT64, Array
+from quantir.runtime.ir.graph import Op
+from quantir.runtime.ir.patterns import Match, constant, operation
+from quantir.runtime.primitives.window import channels_first, channels_last
 
-_MAX_TERMS = 2**30 // (255 * 127)  # the products get half of int32, and the bias the other half
+WEIGHT_TYPES = (FLOAT32, FLOAT16)
+_PRODUCT = operation([p.CONV, p.MATMUL], "x", constant("w"))
+_AFFINE = operation([p.ADD, p.SUB, p.MUL, p.DIV], "x", constant("other"))
+_WIDENED = p.CAST("x").where(
+    lambda match: {match["x"].dtype, match.root.output.dtype} <= {*WEIGHT_TYPES}, "it rounds"
+)
+_SMALLEST_TABLE = 1 << 16  # a smaller one saves little, and may be anchors or angles
+_LOOKUP = p.GATHER(constant("table"), "indices", axis=0)
 
 
 class StaysFloatError(Exception):
     """A node cannot be quantized. The text says why, for the summary."""
 
 
-@dataclass
+@dataclass(eq=False)
 class Layer:
-    node: onnx.NodeProto
+    node: Node
+    input: str
+    product: Op | None
+    """The convolution or the matrix product. A transposed convolution is no single operation."""
     weight: Array
-    """[outputs, inputs of a group, kernel...], as Conv has it."""
+    """[outputs, inputs of a group, kernel...], as Conv has it. It is the file's until scaled."""
     bias: Array
     groups: int = 1
-    folded: list[onnx.NodeProto] = field(default_factory=list)
-
-    @property
-    def input(self) -> str:
-        return self.node.input[0]
+    folded: list[Node] = field(default_factory=list)
 
     @property
     def output(self) -> str:
-        return key([self.node, *self.folded][-1])
+        return [self.node, *self.folded][-1].key
+
+    @property
+    def is_matrix(self) -> bool:
+        return self.weight.ndim == 2
 
     @property
     def reads(self) -> Channels:
@@ -44,8 +57,10 @@ class Layer:
 
     def along_inputs(self, values: Array) -> Array:
         """A value for each input channel, shaped to broadcast against the weight."""
-        by_output = np.repeat(values.reshape(self.groups, -1), len(self.weight) // self.groups, 0)
-        return by_output.reshape(*by_output.shape, *[1] * (self.weight.ndim - 2))
+        grouped = values.reshape(self.groups, -1)
+        if self.groups > 1:
+            grouped = np.repeat(grouped, len(self.weight) // self.groups, 0)
+        return grouped.reshape(*grouped.shape, *[1] * (self.weight.ndim - 2))
 
     def along_outputs(self, values: Array) -> Array:
         return values.reshape(-1, *[1] * (self.weight.ndim - 1))
@@ -54,72 +69,136 @@ class Layer:
         self.weight = self.weight * self.along_outputs(factors).astype(FLOAT32)
         self.bias = self.bias * factors
 
+    def as_rows(self, weight: Array) -> Array:
+        """[outputs, terms], in the order in which kernels sum: by tap, and then by channel."""
+        return channels_last(weight).reshape(len(weight), -1)
 
-def read_layer(network: Network, node: onnx.NodeProto, excluded: Container[str]) -> Layer:
-    weight = network.constant(node.input[1])
-    if weight is None or network.constant(node.input[0]) is not None:
-        raise StaysFloatError("it does not multiply an activation by a stored weight")
-    if weight.dtype != FLOAT32:
-        raise StaysFloatError(f"its weight is {weight.dtype}, not float32")
-    if node.op_type != "Conv":
-        shape = network.tensors[node.input[0]].shape
-        if weight.ndim != 2 or (shape is not None and len(shape) < 2) or attribute(node, "transA"):
-            raise StaysFloatError("it is not a product of rows and one matrix")
-        weight = weight if attribute(node, "transB") else weight.T
-        weight = weight * np.float32(attribute(node, "alpha", 1))
-    if not weight.size or weight[0].size > _MAX_TERMS:
-        raise StaysFloatError("its sums are empty, or so long that they might overflow int32")
-    layer = Layer(node, weight, np.zeros(len(weight)), attribute(node, "group", 1))
-    if len(node.input) > 2 and node.input[2]:
-        bias = network.constant(node.input[2])
-        if bias is not None and node.op_type == "Gemm":
-            bias = _per_output(network, layer, bias)
-        if bias is None:
-            raise StaysFloatError("its bias is not one stored value for each channel")
-        layer.bias = bias.astype(FLOAT64) * attribute(node, "beta", 1)
+    def from_rows(self, rows: Array) -> Array:
+        return channels_first(rows.reshape(channels_last(self.weight).shape))
+
+    def compute(self, x: Array, weight: Array, bias: Array) -> Array:
+        """Its result with another weight and bias."""
+        x, weight, bias = (array.astype(FLOAT32, copy=False) for array in (x, weight, bias))
+        if self.product is None:
+            raise NotImplementedError("a transposed convolution")
+        if self.is_matrix:
+            return np.asarray(p.MATMUL.compute(x, weight.T) + bias)
+        return np.asarray(p.CONV.compute(x, weight, bias, **self.product.attributes))
+
+
+@dataclass(eq=False)
+class Table:
+    """An embedding table, and a node that picks rows of it."""
+
+    node: Node
+    indices: str
+    weight: Array
+
+
+def read_table(node: Node) -> Table | None:
+    match = node.match(_LOOKUP)
+    if match is None or (indices := node.name_of(match["indices"])) is None:
+        return None
+    table = np.asarray(match["table"].constant)
+    if table.dtype not in WEIGHT_TYPES or table.ndim != 2 or table.size < _SMALLEST_TABLE:
+        return None
+    return Table(node, indices, table) if _is_finite(table) else None
+
+
+def read_layer(node: Node, excluded: Container[Node], *, transposed: bool) -> Layer | None:
+    """None if the node has no product. `transposed` lets transposed convolutions be layers."""
+    if node.origin.operator == "ConvTranspose":
+        layer = _transposed_convolution(node) if transposed else None
+    else:
+        layer = _plain(node)
+    if layer is None:
+        return None
+    tensors = node.network.tensors
     with np.errstate(all="ignore"):
-        while (reader := network.only_reader(layer.output)) and key(reader) not in excluded:
-            if not _fold(network, layer, reader):
+        while (reader := node.network.only_reader(layer.output)) and reader not in excluded:
+            source, steps = reader.trace(_AFFINE | _WIDENED)
+            if not (steps and source is tensors[layer.output] and _fold(layer, steps)):
                 break
             layer.folded.append(reader)
-    if not (np.isfinite(layer.weight).all() and np.isfinite(layer.bias).all()):
+    if not (_is_finite(layer.weight) and _is_finite(layer.bias)):
         raise StaysFloatError("its weight or bias holds NaN or infinity")
     return layer
 
 
-def _fold(network: Network, layer: Layer, node: onnx.NodeProto) -> bool:
-    """Make `node` part of the layer, if it scales or shifts each channel by a constant."""
-    others = [network.constant(name) for name in node.input if name not in ("", layer.output)]
-    constants = [array.astype(FLOAT64) for array in others if array is not None]
-    if operator(node) in ("Add", "Mul") and len(constants) == 1:
-        if (values := _per_output(network, layer, constants[0])) is None:
-            return False
-        if node.op_type == "Add":
-            layer.bias = layer.bias + values
-        else:
-            layer.scale_outputs(values)
-        return True
-    if operator(node) == "BatchNormalization" and _normalizes_channels(network, layer, node):
-        if [array.shape for array in constants] != [layer.bias.shape] * 4:
-            return False
-        gain, shift, mean, variance = constants
-        layer.bias = layer.bias - mean
-        layer.scale_outputs(gain / np.sqrt(variance + attribute(node, "epsilon", 1e-5)))
-        layer.bias += shift
-        return True
-    return False
+def _plain(node: Node) -> Layer | None:
+    op = next((op for op in node.ops if op.primitive in (p.CONV, p.MATMUL)), None)
+    if op is None:
+        return None
+    if not _PRODUCT.match(op, node.uses) or op["x"].constant is not None:
+        raise StaysFloatError("it does not multiply an activation by a stored weight")
+    weight, x = _checked(op["w"].constant), _WIDENED.trace(op["x"], node.uses, 1)[0]
+    if op.primitive is p.MATMUL:
+        if weight.ndim != 2 or len(op["x"].shape or (0, 0)) < 2:
+            raise StaysFloatError("it is not a product of rows and one matrix")
+        weight = weight.T
+    bias = op["bias"].constant if "bias" in op.operands else np.zeros(len(weight))
+    source, steps = node.trace(_AFFINE | _WIDENED)
+    if (name := node.name_of(x)) is None or source is not op.output:
+        raise StaysFloatError("it is more than a product and a stored bias")
+    if bias is not None:
+        layer = Layer(node, name, op, weight, bias.astype(FLOAT64), op.attributes.get("group", 1))
+        if _fold(layer, steps):
+            return layer
+    raise StaysFloatError("its bias is not one stored value for each channel")
 
 
-def _normalizes_channels(network: Network, layer: Layer, node: onnx.NodeProto) -> bool:
-    on_axis_1 = len(network.tensors[layer.output].shape or ()) == layer.weight.ndim
-    training = attribute(node, "training_mode") or any(node.output[1:])
-    return node.input[0] == layer.output and on_axis_1 and not training
+def _transposed_convolution(node: Node) -> Layer:
+    x, *names = filter(None, node.proto.input)
+    stored = [value.constant for value in map(node.network.tensors.get, names) if value]
+    if not node.network.is_activation(x) or sum(s is not None for s in stored) < len(names):
+        raise StaysFloatError("it does not multiply an activation by a stored weight")
+    groups = next((each.i for each in node.proto.attribute if each.name == "group"), 1)
+    weight = swap_channels(_checked(stored[0]), groups)
+    bias = np.asarray(stored[1], FLOAT64) if stored[1:] else np.zeros(len(weight))
+    return Layer(node, x, None, weight, bias, groups)
 
 
-def _per_output(network: Network, layer: Layer, array: Array) -> Array | None:
+def swap_channels(weight: Array, groups: int) -> Array:
+    """From ConvTranspose's layout to Conv's, or back."""
+    swapped = weight.reshape(groups, -1, *weight.shape[1:]).swapaxes(1, 2)
+    return swapped.reshape(-1, *swapped.shape[2:])
+
+
+def _checked(stored: Array | None) -> Array:
+    weight = np.asarray(stored)
+    if weight.dtype not in WEIGHT_TYPES:
+        raise StaysFloatError(f"its weight is {weight.dtype}, not float32 or float16")
+    if not weight.size:
+        raise StaysFloatError("its sums are empty")
+    return weight
+
+
+def _is_finite(array: Array) -> bool:
+    return bool(np.isfinite(array.sum(dtype=FLOAT64)))  # which makes no copy
+
+
+def _fold(layer: Layer, steps: list[Match]) -> bool:
+    """Make the steps part of the layer, if each scales or shifts each channel by a constant."""
+    if steps and steps[-1].root.output.dtype != layer.node.network.tensors[layer.input].dtype:
+        return False
+    gain, bias = np.ones(len(layer.bias)), layer.bias
+    for step in steps:
+        if "other" in step.values:
+            if (values := _per_output(layer, step)) is None:
+                return False
+            primitive = step.root.primitive
+            bias = primitive.compute(bias, values)
+            gain = primitive.compute(gain, values) if primitive in (p.MUL, p.DIV) else gain
+    if np.any(gain != 1):
+        layer.scale_outputs(gain)
+    layer.bias = bias
+    return True
+
+
+def _per_output(layer: Layer, step: Match) -> Array | None:
     """An operand that broadcasts against the layer's result, if it varies by channel only."""
-    axis, count = layer.writes
-    if array.ndim > max(len(network.tensors[layer.output].shape or ()), layer.weight.ndim):
+    (axis, count), array = layer.writes, np.asarray(step["other"].constant, FLOAT64)
+    if array.ndim > max(len(step["x"].shape or ()), layer.weight.ndim):
         return None
     if array.size == 1 or (array.ndim >= -axis and array.size == array.shape[axis] == count):
         return np.broadcast_to(array.ravel(), count)

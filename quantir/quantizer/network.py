@@ -1,126 +1,173 @@
-"""A float ONNX model, with what the importer knows about each of its tensors."""
+"""A float ONNX model's nodes, each with the operations that the importer made of it."""
+
+from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
+from functools import cached_property
 
 import onnx
-import onnx.inliner
-import onnx.version_converter
-from onnx import helper
 
+from quantir.exporter.editing import names_defined
 from quantir.importer.loading import ModelFile, Source, read_model
 from quantir.importer.operators import canonical_domain, read_opsets
-from quantir.importer.ordering import names_read, sorted_nodes, subgraphs
+from quantir.importer.ordering import names_read, sorted_nodes
 from quantir.importer.passes.constant_folding import fold_constants
 from quantir.importer.pipeline import import_as_written
-from quantir.importer.tensors import TensorReader
-from quantir.runtime.errors import UnsupportedError
-from quantir.runtime.ir.containers import type_proto
-from quantir.runtime.ir.dtypes import Array, is_float
-from quantir.runtime.ir.graph import Value
+from quantir.quantizer.upgrading import inlined, upgraded
+from quantir.runtime import primitives as p
+from quantir.runtime.errors import InputError
+from quantir.runtime.ir.dtypes import is_float
+from quantir.runtime.ir.graph import Graph, Op, Origin, Value
+from quantir.runtime.ir.patterns import Match, Pattern
+from quantir.runtime.ir.uses import Uses
+
+
+@dataclass(eq=False)
+class Node:
+    """Patterns say what a node does, whatever its operator. They do not reach past the node."""
+
+    network: Network
+    proto: onnx.NodeProto
+    ops: list[Op]
+
+    @cached_property
+    def key(self) -> str:
+        """The first output. Unlike a node's name, it is always there and unique."""
+        return next(filter(None, self.proto.output), "")
+
+    @property
+    def label(self) -> str:
+        return self.proto.name or self.key
+
+    @cached_property
+    def origin(self) -> Origin:
+        proto = self.proto
+        return Origin(proto.op_type, canonical_domain(proto.domain), 0, proto.name, self.key)
+
+    @cached_property
+    def uses(self) -> Uses:
+        return Uses(Graph((), tuple(self.ops), ()))
+
+    @property
+    def result(self) -> Value | None:
+        """Its output, if it has just one."""
+        single = list(self.proto.output)[:1] == list(filter(None, self.proto.output))
+        return self.network.tensors.get(self.key) if single else None
+
+    def match(self, pattern: Pattern) -> Match | None:
+        """The match that ends in its result."""
+        op = self.uses.producers.get(self.result) if self.result else None
+        return pattern.match(op, self.uses) if op else None
+
+    def trace(self, pattern: Pattern) -> tuple[Value | None, list[Match]]:
+        """What its result is made from by a chain of matches, and those."""
+        return pattern.trace(self.result, self.uses, len(self.ops)) if self.result else (None, [])
+
+    def name_of(self, value: Value | None) -> str | None:
+        """The name by which the node can read a value, unless that is made inside it."""
+        tensors = self.network.tensors
+        if value is None or value in self.uses.producers:
+            return None
+        return next((n for n in (*self.proto.input, value.name) if tensors.get(n) is value), None)
 
 
 class Network:
-    """`opset` is the oldest version of the standard that the model is allowed to keep."""
+    """One graph of a model: the outermost, or a branch of an If."""
 
-    def __init__(self, source: Source, opset: int = 0) -> None:
-        self.file = read_model(source)
-        graph = import_as_written(self.file)  # first, since it explains what is wrong with a file
-        if self.file.proto.functions:
-            self.file = ModelFile(_inlined(self.file.proto), self.file.path)
-            graph = import_as_written(self.file)
-        if read_opsets(self.file.proto.opset_import).get("", opset) < opset:
-            self.file = ModelFile(_upgraded(self.file, dict(graph.tensors), opset), self.file.path)
-            graph = import_as_written(self.file)
-        self.graph = fold_constants(graph)
-        self.tensors = self.graph.tensors
-        self.nodes = _sorted(self.file.proto.graph)
-        self.readers: dict[str, list[onnx.NodeProto]] = defaultdict(list)
+    def __init__(
+        self,
+        file: ModelFile,
+        proto: onnx.GraphProto,
+        graph: Graph,
+        prefix: str = "",
+        outer: frozenset[str] = frozenset(),
+    ) -> None:
+        self.file, self.proto, self.graph = file, proto, graph
+        self.prefix = prefix
+        """Makes its tensors' names unique in the model, since two branches may use the same."""
+        visible = outer | names_defined(proto)
+        self.tensors = _named(graph, visible) if prefix else graph.tensors
+        self.outputs = [info.name for info in proto.output]
+        ops = defaultdict(list)
+        for op in graph.ops:
+            ops[op.origin and op.origin.output].append(op)
+        given = {info.name for info in proto.input} | {each.name for each in proto.initializer}
+        self.nodes = [Node(self, each, []) for each in sorted_nodes(proto.node, given, outer)]
+        self.readers: dict[str, list[Node]] = defaultdict(list)
+        self.branches: dict[Node, dict[str, Network]] = {}
         for node in self.nodes:
-            for name in names_read(node):
+            node.ops = ops[node.key]
+            for name in names_read(node.proto):
                 self.readers[name].append(node)
+            if node.origin.operator == "If" and (choice := _choice(node)):
+                self.branches[node] = {
+                    a.name: Network(
+                        file,
+                        a.g,
+                        choice.attributes[a.name],
+                        f"{prefix}{node.key}/{a.name}/",
+                        visible,
+                    )
+                    for a in node.proto.attribute
+                }
 
-    def constant(self, name: str) -> Array | None:
-        return self.tensors[name].constant
+    @staticmethod
+    def read(source: Source | ModelFile, opset: int = 0) -> Network:
+        """`opset` is the oldest version of the standard that the model is allowed to keep."""
+        file = read_model(source, detach=True)
+        graph = import_as_written(file)  # first, since it explains what is wrong with a file
+        if file.proto.functions:
+            file = replace(file, proto=inlined(file.proto))
+            graph = import_as_written(file)
+        if read_opsets(file.proto.opset_import).get("", 0) < opset:
+            file = replace(file, proto=upgraded(file, graph.tensors, opset))
+            graph = import_as_written(file)
+        return Network(file, file.proto.graph, fold_constants(graph))
+
+    def walk(self) -> Iterator[Network]:
+        yield self
+        for branches in self.branches.values():
+            for branch in branches.values():
+                yield from branch.walk()
 
     def is_activation(self, name: str) -> bool:
         """Whether a tensor holds floats that are not stored in the model."""
         value = self.tensors.get(name)
         return value is not None and value.constant is None and is_float(value.dtype)
 
-    def only_reader(self, name: str) -> onnx.NodeProto | None:
+    def only_reader(self, name: str) -> Node | None:
         """The node that reads a tensor, if nothing else can see the tensor."""
         readers = self.readers[name]
-        return readers[0] if len(readers) == 1 and name not in self.graph.output_names else None
+        return readers[0] if len(readers) == 1 and name not in self.outputs else None
+
+    def select(self, patterns: Iterable[str], purpose: str) -> set[Node]:
+        """The nodes, in any branch, with one of these names, operators or first outputs."""
+        chosen = set()
+        for pattern in [patterns] if isinstance(patterns, str) else map(str, patterns):
+            matches = {
+                node
+                for network in self.walk()
+                for node in network.nodes
+                for name in filter(None, (node.proto.name, node.proto.op_type, node.key))
+                if name == pattern or fnmatchcase(name, pattern)
+            }
+            if not matches:
+                raise InputError(
+                    f"cannot {purpose} '{pattern}': no node has that name, type or output"
+                )
+            chosen |= matches
+        return chosen
 
 
-def operator(node: onnx.NodeProto) -> str:
-    """The operator's name, with its domain unless it is a standard one."""
-    domain = canonical_domain(node.domain)
-    return f"{domain}.{node.op_type}" if domain else node.op_type
+def _choice(node: Node) -> Op | None:
+    """None if the condition is a constant: the importer has then put a branch in its place."""
+    return next((op for op in node.ops if op.primitive is p.IF), None)
 
 
-def key(node: onnx.NodeProto) -> str:
-    """The first output. Unlike a node's name, it is always there and unique."""
-    return next(filter(None, node.output), "")
-
-
-def attribute(node: onnx.NodeProto, name: str, default: Any = None) -> Any:
-    found = (helper.get_attribute_value(entry) for entry in node.attribute if entry.name == name)
-    return next(found, default)
-
-
-def declaration(name: str, value: Value) -> onnx.ValueInfoProto:
-    return helper.make_value_info(name, type_proto(value.type))
-
-
-def graphs_within(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
-    yield graph
-    for node in graph.node:
-        for subgraph in subgraphs(node):
-            yield from graphs_within(subgraph)
-
-
-def embed_external_data(graph: onnx.GraphProto, reader: TensorReader) -> None:
-    for inner in graphs_within(graph):
-        in_attributes = (a.t for node in inner.node for a in node.attribute if a.HasField("t"))
-        for tensor in (*inner.initializer, *in_attributes):
-            if tensor.data_location == onnx.TensorProto.EXTERNAL:
-                tensor.raw_data = reader.stored_bytes(tensor).tobytes()
-                tensor.ClearField("external_data")
-                tensor.ClearField("data_location")
-
-
-def _sorted(graph: onnx.GraphProto) -> list[onnx.NodeProto]:
-    given = {info.name for info in graph.input} | {tensor.name for tensor in graph.initializer}
-    return sorted_nodes(graph.node, given)
-
-
-def _inlined(proto: onnx.ModelProto) -> onnx.ModelProto:
-    try:
-        return onnx.inliner.inline_local_functions(proto)
-    except (RuntimeError, ValueError, onnx.checker.ValidationError) as error:
-        raise UnsupportedError(f"cannot inline the model's functions: {error}") from error
-
-
-def _upgraded(file: ModelFile, tensors: dict[str, Value], opset: int) -> onnx.ModelProto:
-    """ONNX's converter wants a tidy model, and writes simpler nodes where it knows the ranks."""
-    tidy = onnx.ModelProto()
-    tidy.CopyFrom(file.proto)
-    graph = tidy.graph
-    nodes = _sorted(file.proto.graph)
-    for field in ("node", "value_info", "output"):
-        graph.ClearField(field)
-    graph.node.extend(nodes)
-    graph.value_info.extend(declaration(n, tensors[n]) for n in map(key, nodes) if n in tensors)
-    graph.output.extend(declaration(o.name, tensors[o.name]) for o in file.proto.graph.output)
-    tidy.ir_version = max(tidy.ir_version, 7)  # before 4, initializers had to be inputs as well
-    embed_external_data(graph, TensorReader(file.path))
-    try:
-        upgraded = onnx.version_converter.convert_version(tidy, opset)
-    except (RuntimeError, ValueError, onnx.version_converter.ConvertError) as error:
-        raise UnsupportedError(f"cannot upgrade the model to opset {opset}: {error}") from error
-    upgraded.graph.ClearField("output")
-    upgraded.graph.output.extend(file.proto.graph.output)
-    return upgraded
+def _named(graph: Graph, visible: frozenset[str]) -> Mapping[str, Value]:
+    """A nested graph keeps no table of tensors, but its values know their names."""
+    values = (value for op in graph.ops for value in (*op.inputs, *op.outputs))
+    return {value.name: value for value in values if value.name in visible}

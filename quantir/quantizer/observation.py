@@ -1,22 +1,21 @@
 """Runs a float model over the data and gathers statistics, here or through an executor."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import FIRST_COMPLETED, Executor, Future, wait
-from contextlib import contextmanager
 from functools import partial
 from itertools import islice
 from typing import TypeAlias
 
 import numpy as np
-from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
 
-from quantir.model import Model
 from quantir.quantizer.data import Batch
+from quantir.quantizer.network import Network
+from quantir.quantizer.progress import progress_bar
 from quantir.quantizer.ranges import Range, Ranges
 from quantir.quantizer.statistics import Method, Probe, Statistics
+from quantir.quantizer.taps import Tapped
 from quantir.runtime.errors import InputError
-from quantir.runtime.ir.dtypes import is_float
+from quantir.runtime.ir.dtypes import Array, is_float
 
 Gathered: TypeAlias = dict[str, Statistics]
 
@@ -25,18 +24,26 @@ _PENDING_TASKS = 32
 
 
 class Observer:
-    def __init__(self, model: Model, probes: Mapping[str, Probe], method: Method) -> None:
-        self.model, self.probes, self.method = model, probes, method
+    """`probes` names each tensor with its network's prefix."""
 
-    def ranges(
-        self, batches: Iterable[Batch], count: int | None, executor: Executor | None, progress: bool
+    def __init__(self, network: Network, probes: Mapping[str, Probe], method: Method) -> None:
+        self.model, self.probes, self.method = Tapped(network, probes), probes, method
+        self.always_made = {name for name in probes if name in network.tensors}
+
+    def observe(
+        self,
+        gathered: Gathered,
+        batches: Iterable[Batch],
+        count: int | None,
+        executor: Executor | None,
+        progress: bool,
     ) -> Ranges:
+        """Add to `gathered`. A branch that no batch has taken gets no ranges."""
         if not isinstance(executor, Executor | None):
             raise InputError(
                 f"executor must be a concurrent.futures.Executor, not {type(executor).__name__}"
             )
-        gathered: Gathered = {}
-        with _progress_bar("Calibrating", count, progress) as advance:
+        with progress_bar("Calibrating", count, progress) as advance:
             if executor is None:
                 for batch in batches:
                     self._add(gathered, batch)
@@ -48,9 +55,12 @@ class Observer:
         if not gathered:
             raise InputError("there is no calibration data: every batch has zero elements")
         ranges = {}
-        with _progress_bar("Choosing ranges", len(self.probes), progress) as advance:
-            for name in self.probes:  # a tensor may have been empty every time
-                ranges[name] = gathered[name].range() if name in gathered else _NOTHING
+        with progress_bar("Choosing ranges", len(self.probes), progress) as advance:
+            for name in self.probes:
+                if name in gathered:
+                    ranges[name] = gathered[name].range()
+                elif name in self.always_made:  # it was empty every time
+                    ranges[name] = _NOTHING
                 advance(1)
         return Ranges(ranges)
 
@@ -61,18 +71,16 @@ class Observer:
         return len(batches), gathered
 
     def _add(self, gathered: Gathered, batch: Batch) -> None:
-        try:
-            tensors = self.model.run(batch.inputs, list(self.probes))
-        except InputError as error:
-            raise InputError(f"{batch.label}: {error}") from error
-        for name, tensor in tensors.items():
+        def record(name: str, tensor: Array) -> None:
             try:
                 if tensor.size:
                     rows = self.probes[name].rows(tensor)
                     self._entry(gathered, name, len(rows)).add(rows)
             except InputError as error:
                 cause = "" if name in batch.inputs else _non_finite_input(batch)
-                raise InputError(f"{batch.label}: {cause}tensor '{name}' {error}") from error
+                raise InputError(f"{cause}tensor '{name}' {error}") from error
+
+        self.model.run(batch, record)
 
     def _merge(self, gathered: Gathered, part: Gathered) -> None:
         for name, statistics in part.items():
@@ -112,12 +120,3 @@ def _non_finite_input(batch: Batch) -> str:
         if is_float(array.dtype) and not np.isfinite(array).all():
             return f"input '{name}' holds {'NaN' if np.isnan(array).any() else 'infinity'}, and "
     return ""
-
-
-@contextmanager
-def _progress_bar(title: str, total: int | None, wanted: bool) -> Iterator[Callable[[int], None]]:
-    console = Console(stderr=True)
-    shown = wanted and (console.is_terminal or console.is_jupyter)
-    columns = (title, BarColumn(), MofNCompleteColumn(), TimeRemainingColumn())
-    with Progress(*columns, console=console, transient=True, disable=not shown) as bar:
-        yield partial(bar.advance, bar.add_task(title, total=total))

@@ -1,14 +1,16 @@
 """From ranges to scales and a zero point."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from quantir.runtime.ir.dtypes import FLOAT32, FLOAT64, Array, DType, integer_range
+from quantir.runtime.primitives.quantization import dequantize, quantize
 
 SMALLEST_SCALE = 2.0**-40  # products and quotients of three scales stay ordinary float32 numbers
 _POWER = 0.7
 _FLOOR = 1 / 8
+_HEADROOM = 2  # 16 bits can spare one for values beyond those that calibration saw
 
 
 @dataclass(frozen=True)
@@ -31,23 +33,41 @@ class Parameters:
     def per_tensor(self) -> "Parameters":
         return Parameters(self.widest, self.zero_point)
 
+    @property
+    def is_wide(self) -> bool:
+        return self.zero_point.itemsize > 1
+
+    def rounded(self, x: Array) -> Array:
+        """What quantizing and dequantizing makes of `x`."""
+        blocks = () if self.axis is None else ((self.axis, 1),)
+        codes = quantize(x.astype(FLOAT32), self.scale, self.zero_point, blocks=blocks)
+        return dequantize(codes, self.scale, self.zero_point, blocks=blocks)
+
 
 @dataclass(frozen=True)
-class Scheme:
+class Activations:
     """How activations are quantized."""
 
     dtype: DType
     symmetric: bool
 
+    def widened(self) -> "Activations":
+        return replace(self, dtype=np.dtype(f"{self.dtype.kind}2"))
+
     def solve(self, low: Array, high: Array) -> tuple[Array, Array]:
         """A scale for each range, and the one zero point that suits them all best."""
         least, most = integer_range(self.dtype)
         below, above = np.maximum(-low, 0).astype(FLOAT64), np.maximum(high, 0).astype(FLOAT64)
+        steps = most - least
         if self.symmetric:
-            offset, scales = 128, np.maximum(below, above) / 127
+            offset, scales = steps // 2 + 1, np.maximum(below, above) / (steps // 2)
         else:
-            offset = _best_offset(below, above, most - least)
-            scales = _scales(below, above, np.asarray(offset), most - least)
+            offset = _best_offset(below, above, 255)
+            if steps > 255:  # a side with values needs codes, which half a step no longer gives
+                offset = int(np.clip(offset, below.any(), 255 - above.any())) * (steps // 255)
+            scales = _scales(below, above, np.asarray(offset), steps)
+        if self.dtype.itemsize > 1:
+            scales = scales * _HEADROOM
         return _tempered(scales).astype(FLOAT32), np.array(least + offset, self.dtype)
 
 

@@ -1,39 +1,36 @@
-"""From a float model and sample data to a model that computes in 8-bit integers."""
+"""From a float model, and sample data where it is needed, to a quantized one."""
 
-import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Executor
-from itertools import islice
+from dataclasses import dataclass, fields
 
-import numpy as np
 import onnx
 
 from quantir.array_files import FilePath
+from quantir.exporter.serializing import Serializer
 from quantir.importer.loading import Source
-from quantir.model import load
-from quantir.quantizer.alignment import Groups, read_policies
-from quantir.quantizer.channels import Channels, find_channels
-from quantir.quantizer.data import Batch, Batches, Data
-from quantir.quantizer.equalization import equalize_layers
-from quantir.quantizer.layers import Layer
+from quantir.quantizer.data import Batches, Data, Split
+from quantir.quantizer.dynamic import Dynamic
+from quantir.quantizer.integer_only import check_integer_only, spelled_out
 from quantir.quantizer.network import Network
-from quantir.quantizer.observation import Observer
-from quantir.quantizer.parameters import Scheme
+from quantir.quantizer.options import Options
 from quantir.quantizer.plan import Plan
-from quantir.quantizer.qdq_writer import QdqWriter
-from quantir.quantizer.qlinear_writer import QLinearWriter
-from quantir.quantizer.ranges import Range, Ranges
-from quantir.quantizer.statistics import Method, Probe
-from quantir.quantizer.summary import Summary, signal_to_noise, summarize
-from quantir.quantizer.weights import quantize_layer
+from quantir.quantizer.ranges import Range
+from quantir.quantizer.scheme import Scheme
+from quantir.quantizer.scoring import ScoredOn, Scorer
+from quantir.quantizer.static import Static
+from quantir.quantizer.summary import Summary, source_bytes, summarize
+from quantir.quantizer.weights_only import WeightsOnly
 from quantir.runtime.errors import InputError
-from quantir.runtime.ir.dtypes import Array
 from quantir.runtime.limits import Limits, enforcing
 
-ACTIVATION_TYPES = ("uint8", "int8")
-WRITERS = {"qdq": QdqWriter, "qoperator": QLinearWriter}
-_OPSET = 13  # the first with per-axis QuantizeLinear
-_MEASURED_BATCHES = 16  # kept for the summary, as the data may not be readable twice
+_SCHEMES: dict[str, Callable[[Network, Options], Scheme[Plan]]] = {
+    "static": Static,
+    "dynamic": Dynamic,
+    "weights": WeightsOnly,
+}
+_SHARE_LENT = 1 / 3  # held back from calibration only while the model is scored
+_SHARE_KEPT = 1 / 5  # held back for good
 
 
 def quantize(
@@ -56,106 +53,91 @@ def quantize(
     progress: bool = True,
     report: Callable[[Summary], object] | None = None,
     limits: Limits | None = None,
+    scheme: str = "static",
+    weight_bits: int = 8,
+    block_size: int = 32,
+    evaluation: Data | None = None,
+    target_db: float | None = None,
+    rank: bool | None = None,
+    error_compensation: bool | None = None,
+    full_range: bool = False,
+    sixteen_bit: Iterable[str] = (),
+    integer_only: bool = False,
 ) -> onnx.ModelProto:
-    """A model with 8-bit activations and per-channel int8 weights. The source is not changed.
+    """A quantized model. The source is not changed. docs/quantizing.md explains every option.
 
-    `format` is "qdq" or "qoperator". `align` is "largest_input", "output" or "none", or a dict of
-    those by operator. `exclude` has names, operators or wildcard patterns of nodes to leave in
-    floats. `ranges` from an earlier calibration take the place of `batches`. `reduce_range` keeps
-    weights to 7 bits, for runtimes whose sums saturate. `report=print` prints a summary.
+    The `scheme` "static" calibrates activations on `batches`, or takes `ranges`. "dynamic" needs no
+    data. "weights" has `weight_bits` in blocks, and rounds better with `batches`. `format` is "qdq"
+    or "qoperator". `exclude` and `sixteen_bit` have names, operators or wildcard patterns of nodes.
+    `report=print` prints a summary, scored on `evaluation` or on a held-back share of `batches`.
     """
-    chosen, policies = Method(method, symmetric, percentile), read_policies(align)
-    _check_option("activations", activations, ACTIVATION_TYPES)
-    _check_option("format", format, tuple(WRITERS))
-    if ranges is not None and equalize:
-        raise InputError("equalizing changes the ranges, so it cannot start from given ones")
+    given = locals()
+    options = Options(**{each.name: given[each.name] for each in fields(Options)})
+    result = prepare(source, batches, evaluation, options, limits, summarized=bool(report))
+    if report and result.summary:
+        report(result.summary)
+    return result.serializer.model()
+
+
+@dataclass(frozen=True)
+class Quantized:
+    serializer: Serializer
+    summary: Summary | None
+
+
+def prepare(
+    source: Source,
+    batches: Data | None,
+    evaluation: Data | None,
+    options: Options,
+    limits: Limits | None,
+    *,
+    summarized: bool,
+) -> Quantized:
+    target = options.target_db
+    scored = summarized or target is not None
+    if evaluation is not None and not scored:
+        raise InputError("evaluation data needs a report to go to, or a target_db")
     with enforcing(limits):
-        network = Network(source, _OPSET)
-        plan = Plan(network, exclude)
-        _check_not_empty(plan)
-        channels = find_channels(network)
-        groups = Groups(plan, policies, channels if per_channel_activations else {})
-        original = load(network.graph, fuse_qdq=False, limits=limits)
-        data = Batches(() if batches is None else batches, network.graph)
-        samples: list[Batch] = []
-        if ranges is None:
-            probes = _probes(plan, groups, channels, equalize_layers(plan) if equalize else {})
-            stream = _keeping_first(data, samples) if report else data
-            found = Observer(original, probes, chosen).ranges(
-                stream, data.count, executor, progress
-            )
-        else:
-            found = _given_ranges(ranges, groups)
-            if report and batches is not None:
-                samples += islice(data, _MEASURED_BATCHES)
-
-        parameters = groups.solve(found, Scheme(np.dtype(activations), symmetric))
-        layers = {
-            name: quantize_layer(
-                layer,
-                parameters[layer.input],
-                _input_mean(layer, found) if bias_correction else None,
-                63 if reduce_range else 127,
-            )
-            for name, layer in plan.layers.items()
-        }
-        result = WRITERS[format](plan, parameters, layers, groups.aligned).write()
-        if report:
-            decibels = signal_to_noise(original, load(result, limits=limits), samples)
-            report(summarize(plan, result, found, decibels, len(samples)))
-        return result
+        root = Network.read(source, options.opset)
+        float_bytes = source_bytes(root) if summarized else 0
+        if options.integer_only:
+            file = spelled_out(root, root.select(options.exclude, "exclude"))
+            root = Network.read(file) if file else root
+        scheme = _SCHEMES[options.scheme](root, options)
+        tests = [] if evaluation is None else list(Batches(evaluation, root.graph, "evaluation"))
+        # Ranges take in more data at little cost. Compensation or a search would start again.
+        lends = target is None and not options.compensates(batches is not None)
+        share = 0 if tests or not scored else _SHARE_LENT if lends else _SHARE_KEPT
+        data = Split(batches, root.graph, share)
+        left_over = _calibrate(scheme, data)
+        scorer = Scorer(scheme, (tests or data.held_back or data.first) if scored else ())
+        built, scores = scorer.measure(ScoredOn.EVALUATION if tests else left_over)
+        if lends and left_over is ScoredOn.HELD_BACK and isinstance(scheme, Static):
+            scheme.calibrate(data.held_back, None)  # so that asking for a summary changes nothing
+            built = scheme.build({})
+        if options.integer_only:
+            check_integer_only(built.serializer.model(), scheme.excluded, data.first)
+        summary = summarize(scheme, built, scores, float_bytes) if summarized else None
+        return Quantized(built.serializer, summary)
 
 
-def _check_option(name: str, value: str, choices: tuple[str, ...]) -> None:
-    if value not in choices:
-        raise InputError(f"{name} must be one of {', '.join(choices)}, not {value!r}")
-
-
-def _check_not_empty(plan: Plan) -> None:
-    if not plan.layers:
-        raise InputError(
-            "there is nothing to quantize: the model needs a Conv, Gemm or MatMul that is not"
-            " excluded and has stored float32 weights. Is it quantized already?"
-        )
-
-
-def _probes(
-    plan: Plan, groups: Groups, channels: Mapping[str, Channels], gains: Mapping[str, Array]
-) -> dict[str, Probe]:
-    """In the graph's order, so that an error names the first tensor that goes wrong."""
-    owners = {layer.input: layer.input for layer in plan.layers.values()}
-    owners |= {observed: name for name, observed in groups.deciders.items()}
-    probes = {}
-    for name in filter(owners.__contains__, plan.network.tensors):
-        owner = owners[name]
-        axis = channels[owner].axis if owner in channels else None
-        probes[name] = Probe(axis, owner in groups.per_channel, gains.get(name))
-    return probes
-
-
-def _keeping_first(batches: Iterable[Batch], kept: list[Batch]) -> Iterator[Batch]:
-    for batch in batches:
-        if len(kept) < _MEASURED_BATCHES:
-            kept.append(batch)
-        yield batch
-
-
-def _given_ranges(given: Mapping[str, Range] | FilePath, groups: Groups) -> Ranges:
-    ranges = Ranges.load(given) if isinstance(given, str | os.PathLike) else given
-    if not isinstance(ranges, Mapping):
-        raise InputError(
-            f"ranges must come from calibrate, or be a path, not {type(given).__name__}"
-        )
-    for name in groups.deciders.values():
-        if not isinstance(ranges.get(name), Range):
-            raise InputError(f"the ranges lack tensor '{name}': calibrate this model, all of it")
-    if groups.per_channel and not any(ranges[name].low.ndim for name in groups.deciders.values()):
-        raise InputError("per-channel activations need ranges that were calibrated per channel")
-    return Ranges(ranges)
-
-
-def _input_mean(layer: Layer, ranges: Ranges) -> Array | None:
-    seen = ranges.get(layer.input)
-    if seen is None or seen.mean is None or (seen.axis, seen.mean.size) != layer.reads:
-        return None
-    return seen.mean
+def _calibrate(scheme: Scheme[Plan], data: Split) -> ScoredOn:
+    """Give the scheme the data that it needs. Returns what the data that is left over is."""
+    options = scheme.options
+    compensates = options.compensates(data.all is not None)
+    observes = isinstance(scheme, Static) and options.ranges is None
+    if data.all is None and (compensates or observes):
+        raise InputError("there is no calibration data: give batches")
+    if compensates:
+        scheme.batches = list(data)
+    elif not observes:
+        data.only_for_scoring()
+    if isinstance(scheme, Static):
+        if options.ranges is not None:
+            scheme.use(options.ranges)
+            return ScoredOn.CALIBRATION  # as far as anyone can tell
+        scheme.calibrate(scheme.batches or data, data.count)
+    if not (compensates or observes):
+        return ScoredOn.EVALUATION
+    return ScoredOn.HELD_BACK if data.held_back else ScoredOn.CALIBRATION

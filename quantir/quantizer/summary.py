@@ -2,19 +2,29 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-import numpy as np
 import onnx
 
-from quantir.array_files import flattened
-from quantir.model import Model
-from quantir.quantizer.data import Batch
-from quantir.quantizer.network import Network, graphs_within, key, operator
+from quantir.exporter.editing import graphs_within
+from quantir.quantizer.network import Network
+from quantir.quantizer.normalization import normalization_warning
 from quantir.quantizer.plan import Plan
 from quantir.quantizer.ranges import Ranges
-from quantir.runtime.ir.dtypes import FLOAT64, is_float
+from quantir.quantizer.scheme import Built, Scheme, layers_of
+from quantir.quantizer.scoring import ScoredOn, Scores, worst
+from quantir.quantizer.static import NOT_TAKEN, Static
+from quantir.runtime.ir.dtypes import from_onnx
+from quantir.runtime.primitives.casting import packed_bytes
+
+_LISTED = 5
+_POOR = 15  # dB: the error is then over a sixth of the signal
+_PHRASES = {
+    ScoredOn.EVALUATION: "that calibration did not see",
+    ScoredOn.HELD_BACK: "held back from calibration",
+    ScoredOn.CALIBRATION: "of the calibration data",
+}
 
 
 @dataclass(frozen=True)
@@ -22,6 +32,14 @@ class FloatNode:
     name: str
     operator: str
     reason: str
+
+
+@dataclass(frozen=True)
+class RankedLayer:
+    name: str
+    operator: str
+    decibels: float
+    """The worst output's signal-to-noise ratio if only this layer is quantized."""
 
 
 @dataclass(frozen=True)
@@ -36,66 +54,112 @@ class Summary:
     batches: int
     """How many batches that was measured on."""
     ranges: Ranges
+    scored_on: str = ScoredOn.CALIBRATION
+    """What those were: "evaluation", "held back" or "calibration"."""
+    layers: Sequence[RankedLayer] = ()
+    """From the one that adds the most error. Empty unless they were ranked."""
+    widened: Sequence[str] = ()
+    """The layers with more bits than the others."""
+    warnings: Sequence[str] = ()
 
     def __str__(self) -> str:
         sizes = f"{_size(self.float_bytes)} -> {_size(self.quantized_bytes)}"
         lines = [f"Size: {sizes} ({self.quantized_bytes / self.float_bytes:.0%})"]
         lines.append(f"Quantized: {_counted(self.quantized)}")
+        if self.widened:
+            more = f" and {len(self.widened) - _LISTED} more" * (len(self.widened) > _LISTED)
+            lines.append(f"With more bits: {', '.join(self.widened[:_LISTED])}{more}")
         lines.append("Stayed in float:" if self.floats else "Stayed in float: nothing")
         by_reason: dict[str, Counter[str]] = defaultdict(Counter)
         for node in self.floats:
             by_reason[node.reason][node.operator] += 1
         lines += [f"  {_counted(counts)}: {reason}" for reason, counts in by_reason.items()]
-        if self.decibels:
-            batches = "1 batch" if self.batches == 1 else f"{self.batches} batches"
-            lines.append(f"Signal-to-noise ratio on {batches} of the calibration data:")
-        for name, ratio in self.decibels.items():
-            text = "unknown" if math.isnan(ratio) else f"{ratio:.1f} dB"
-            lines.append(f"  {name}: {text}")
-        return "\n".join(lines)
+        lines += self._error_lines()
+        return "\n".join([*lines, *(f"Warning: {text}." for text in self.warnings)])
+
+    def _error_lines(self) -> Iterator[str]:
+        if not self.decibels:
+            return
+        batches = "1 batch" if self.batches == 1 else f"{self.batches} batches"
+        yield f"Signal-to-noise ratio on {batches} {_PHRASES[ScoredOn(self.scored_on)]}:"
+        outputs = list(self.decibels.items())
+        shown = outputs if len(outputs) <= _LISTED else outputs[:1]  # a decoder has many caches
+        yield from (f"  {name}: {_decibels(ratio)}" for name, ratio in shown)
+        if rest := dict(outputs[len(shown) :]):
+            yield f"  the worst of {len(rest)} more outputs: {_decibels(worst(rest))}"
+        if self.layers:
+            yield "The layers that add the most error, each quantized alone:"
+            for layer in self.layers[:_LISTED]:
+                yield f"  {layer.name} ({layer.operator}): {_decibels(layer.decibels)}"
+        else:
+            yield "The layers are not ranked by their error: --rank, or rank=True, does that."
 
 
-def summarize(
-    plan: Plan, result: onnx.ModelProto, ranges: Ranges, decibels: dict[str, float], batches: int
-) -> Summary:
-    nodes = plan.network.nodes
-    quantized = Counter(operator(n) for n in nodes if key(n) in plan.steps or key(n) in plan.tables)
+def summarize(scheme: Scheme[Plan], built: Built, scores: Scores, float_bytes: int) -> Summary:
+    quantized = Counter(x.origin.operator for plan in built.plans for x in plan.quantized_nodes())
     floats = [
-        FloatNode(node.name or key(node), operator(node), plan.floats[key(node)])
-        for node in nodes
-        if key(node) in plan.floats
+        FloatNode(node.label, node.origin.operator, reason)
+        for plan in built.plans
+        for node, reason in plan.float_nodes().items()
+        if not scheme.options.integer_only or node in scheme.excluded  # the others only move codes
     ]
-    sizes = _bytes_with_external_data(plan.network), result.ByteSize()
-    return Summary(*sizes, dict(quantized), floats, decibels, batches, ranges)
+    ranking = (scores.ranking or {}).items()
+    return Summary(
+        float_bytes,
+        built.serializer.size(),
+        dict(quantized),
+        floats,
+        scores.decibels,
+        len(scores.batches),
+        scheme.ranges if isinstance(scheme, Static) else Ranges({}),
+        scores.scored_on.value,
+        [RankedLayer(node.label, node.origin.operator, ratio) for node, ratio in ranking],
+        [node.label for node in built.widened],
+        list(_warnings(scheme, built, scores, floats)),
+    )
 
 
-@np.errstate(all="ignore")
-def signal_to_noise(original: Model, changed: Model, batches: Iterable[Batch]) -> dict[str, float]:
-    signal: dict[str, float] = defaultdict(float)
-    noise: dict[str, float] = defaultdict(float)
-    for batch in batches:
-        actual = flattened(changed.run(batch.inputs))
-        for name, expected in flattened(original.run(batch.inputs)).items():
-            if is_float(expected.dtype):
-                wide = expected.astype(FLOAT64)
-                comparable = name in actual and actual[name].shape == wide.shape
-                signal[name] += np.square(wide).sum()
-                noise[name] += np.square(actual[name] - wide).sum() if comparable else math.nan
-    return {
-        name: float(10 * np.log10(signal[name] / noise[name])) if noise[name] else math.inf
-        for name in signal
-    }
+def _warnings(
+    scheme: Scheme[Plan], built: Built, scores: Scores, floats: Sequence[FloatNode]
+) -> Iterator[str]:
+    if built.saturating:
+        yield (
+            f"with full-range weights, {built.saturating} of the layers can saturate in ONNX"
+            " Runtime and OpenVINO on x86 processors without VNNI, which these figures leave out"
+        )
+    if text := normalization_warning(layers_of(scheme.plans.values()), scores.batches):
+        yield text
+    if any(node.reason == NOT_TAKEN for node in floats):
+        yield "a branch of an If stayed in floats: calibrate on data that takes each branch"
+    if scores.decibels and scores.scored_on is ScoredOn.CALIBRATION:
+        yield "new data may score lower: give data that calibration did not see (--evaluate)"
+    if (
+        worst(dict(list(scores.decibels.items())[:1])) < _POOR
+        and scheme.options.scheme != "weights"
+    ):
+        yield (
+            "the error is large. Try --target-db, --per-channel-activations,"
+            " --activations uint16, or --scheme weights"
+        )
 
 
-def _bytes_with_external_data(network: Network) -> int:
-    proto = network.file.proto
+def source_bytes(network: Network) -> int:
+    file = network.file
     outside = sum(
-        math.prod(tensor.dims) * onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize
-        for graph in graphs_within(proto.graph)
+        packed_bytes(math.prod(tensor.dims), from_onnx(tensor.data_type))
+        for graph in graphs_within(file.proto.graph)
         for tensor in graph.initializer
         if tensor.data_location == onnx.TensorProto.EXTERNAL
     )
-    return proto.ByteSize() + outside
+    if file.path and file.path.is_file():
+        return file.path.stat().st_size + outside
+    # Weight by weight, since protobuf cannot measure a message of over 2 GB.
+    parts = (*file.proto.graph.initializer, *file.proto.graph.node)
+    return sum(part.ByteSize() for part in parts) + outside
+
+
+def _decibels(ratio: float) -> str:
+    return "unknown" if math.isnan(ratio) else f"{ratio:.1f} dB"
 
 
 def _size(count: int) -> str:

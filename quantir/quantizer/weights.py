@@ -1,43 +1,144 @@
-"""A layer's weight and bias as integers, with per-channel activation scales folded in."""
+"""A layer's weight and bias as integers, with a scale for each output channel.
 
+On x86 processors without VNNI, runtimes add each two neighbouring products of unsigned and signed
+bytes in 16 bits, and saturate. That cannot happen if no two such weights of one sign add up to more
+than 128, which takes a slightly wider scale than holding the largest weight does.
+"""
+
+from enum import Enum, auto
 from typing import NamedTuple
 
 import numpy as np
 
+from quantir.quantizer.compensation import round_compensated
 from quantir.quantizer.layers import Layer
 from quantir.quantizer.parameters import SMALLEST_SCALE, Parameters
-from quantir.runtime.ir.dtypes import FLOAT32, FLOAT64, INT8, INT32, Array
+from quantir.runtime.ir.dtypes import FLOAT32, FLOAT64, INT8, INT16, INT32, Array
 
 _LARGEST_BIAS = 2.0**30
+_LARGEST_PAIR = 128  # 255 times it fits int16
+_TIES = 0.01  # so that two weights do not both round up from a half
+_LIKENESS = 0.8  # the correlation that is assumed between two neighbouring pixels
+_LARGEST_KERNEL = 1 << 10  # taps
 
 
-class IntegerLayer(NamedTuple):
-    weight: Array
+class WeightRange(Enum):
+    SAFE = auto()
+    FULL = auto()
+    SEVEN_BITS = auto()
+
+
+class IntegerWeight(NamedTuple):
+    codes: Array
     scale: Array
-    """The weight's, for each output channel. The bias's is this times the input's widest scale."""
-    bias: Array
+    """For each output channel. The bias's is this times the input's widest scale."""
+
+    def real(self, layer: Layer) -> Array:
+        return np.asarray(self.codes * layer.along_outputs(self.scale))
 
 
-def quantize_layer(
-    layer: Layer, source: Parameters, mean: Array | None, largest_code: int
-) -> IntegerLayer:
-    """The layer for an input that is read with its widest scale in every channel.
+def quantize_weight(
+    layer: Layer, source: Parameters | None, allowed: WeightRange, moments: Array | None
+) -> IntegerWeight:
+    """For an input that is read with its widest scale in every channel, or quantized as it comes.
 
-    With the `mean` of each input channel, the bias cancels the mean error of rounding the weight.
+    With the `moments` of that input, rounding compensates.
     """
-    relative = np.broadcast_to(source.relative, layer.reads.size)
-    weight = layer.weight * layer.along_inputs(relative)
-    rows = weight.reshape(len(weight), -1)
-    # Where the weights are tiny beside the bias, a finer scale would overflow the bias's int32.
-    for_bias = np.abs(layer.bias) / (float(source.widest) * _LARGEST_BIAS / 2)
-    scale = np.maximum(np.abs(rows).max(1) / largest_code, np.maximum(for_bias, SMALLEST_SCALE))
-    codes = np.rint(weight / layer.along_outputs(scale))
+    rows = layer.as_rows(_for_widest(layer, source))
+    largest = 63 if allowed is WeightRange.SEVEN_BITS else 127
+    pairings = _pairings(layer) if allowed is WeightRange.SAFE else []
+    scale = np.maximum(np.abs(rows).max(1) / largest, SMALLEST_SCALE)
+    for partners in pairings:
+        sums = np.abs(rows + rows[:, partners])[:, partners != np.arange(len(partners))]
+        scale = np.maximum(scale, sums.max(1, initial=0) / (_LARGEST_PAIR - _TIES))
+    if source:  # where the weights are tiny beside the bias, a finer scale would overflow its int32
+        scale = np.maximum(scale, np.abs(layer.bias) / (float(source.widest) * _LARGEST_BIAS / 2))
+    if layer.product is None:  # ConvTranspose's groups share the axis that has the scales
+        scale = np.tile(scale.reshape(layer.groups, -1).max(0), layer.groups)
+    scale = scale.astype(FLOAT32)
+    steps = rows / scale[:, None]
+    if moments is not None:
+        codes = _compensated(steps, moments, largest, pairings)
+    elif layer.product and 1 < layer.weight[0, 0].size <= _LARGEST_KERNEL:
+        codes = _within_pairs(_balanced(steps, layer.weight.shape[2:], largest), pairings)
+    else:
+        codes = np.rint(steps)
+    return IntegerWeight(layer.from_rows(codes.astype(INT8)), scale)
+
+
+def _for_widest(layer: Layer, source: Parameters | None) -> Array:
+    if source is None or source.axis is None:
+        return layer.weight.astype(FLOAT32, copy=False)
+    return np.asarray(layer.weight * layer.along_inputs(source.relative.astype(FLOAT32)))
+
+
+def _pairings(layer: Layer) -> list[Array]:
+    """For each way of pairing a sum's terms, the partner of each. One without is its own.
+
+    ONNX Runtime pairs them straight through. Kernels that pad each tap's channels begin anew there.
+    """
+    (outputs, channels), terms = layer.weight.shape[:2], layer.weight[0].size
+    if channels == 1 and layer.groups == outputs > 1:  # depthwise kernels multiply in 16 bits
+        return []
+    places, pairings = np.arange(terms), []
+    for run in {terms, channels if channels % 2 else terms}:
+        pairings.append(places - places % run + np.minimum(places % run ^ 1, run - 1))
+    return pairings
+
+
+def _compensated(steps: Array, moments: Array, largest: int, pairings: list[Array]) -> Array:
+    columns = np.zeros(steps.shape[::-1], FLOAT32)
+
+    def round_column(k: int, values: Array) -> Array:
+        codes = np.rint(values).clip(-largest, largest)
+        for partner in (columns[partners[k]] for partners in pairings):  # zeros until it is rounded
+            codes = codes.clip(-_LARGEST_PAIR - partner, _LARGEST_PAIR - partner)
+        columns[k] = codes
+        return np.asarray(codes)
+
+    round_compensated(steps, moments, round_column)
+    return columns.T
+
+
+def _balanced(steps: Array, kernel: tuple[int, ...], largest: int) -> Array:
+    """Neighbouring pixels are alike, so a kernel's taps can compensate without any data."""
+    places = np.array(list(np.ndindex(*kernel)))
+    moments = _LIKENESS ** np.linalg.norm(places - places[:, None], axis=-1)
+    kernels = steps.reshape(len(steps), len(places), -1).swapaxes(1, 2)
+    codes = _compensated(kernels.reshape(-1, len(places)), moments, largest, [])
+    return codes.reshape(kernels.shape).swapaxes(1, 2).reshape(steps.shape)
+
+
+def _within_pairs(codes: Array, pairings: list[Array]) -> Array:
+    """Where compensation has taken a pair past the limit, its second weight gives way."""
+    for partners in pairings:
+        second = partners < np.arange(len(partners))
+        first = codes[:, partners[second]]
+        codes[:, second] = codes[:, second].clip(-_LARGEST_PAIR - first, _LARGEST_PAIR - first)
+    return codes
+
+
+def can_saturate(layer: Layer, weight: IntegerWeight) -> bool:
+    rows = layer.as_rows(weight.codes).astype(INT16)
+    return any(
+        (np.abs(rows + rows[:, partners]) > _LARGEST_PAIR)[
+            :, partners != np.arange(len(partners))
+        ].any()
+        for partners in _pairings(layer)
+    )
+
+
+def quantize_bias(
+    layer: Layer, weight: IntegerWeight, source: Parameters, mean: Array | None
+) -> Array:
+    """With the `mean` of each input channel, it cancels the mean error of rounding the weight."""
     bias = layer.bias
     if mean is not None:
-        error = (codes * layer.along_outputs(scale) - weight) * layer.along_inputs(mean / relative)
-        bias = bias - error.reshape(rows.shape).sum(1)
-    bias = np.rint(bias / (scale * float(source.widest))).clip(-_LARGEST_BIAS, _LARGEST_BIAS)
-    return IntegerLayer(codes.astype(INT8), scale, bias.astype(INT32))
+        error = weight.real(layer) - _for_widest(layer, source)
+        shifts = error * layer.along_inputs((mean / source.relative).astype(FLOAT32))
+        bias = bias - shifts.reshape(len(shifts), -1).sum(1, FLOAT64)
+    codes = np.rint(bias / (weight.scale.astype(FLOAT64) * float(source.widest)))
+    return np.asarray(codes.clip(-_LARGEST_BIAS, _LARGEST_BIAS), INT32)
 
 
 def quantize_table(table: Array) -> tuple[Array, Parameters]:

@@ -2,6 +2,7 @@
 
 import numpy as np
 import onnx
+import onnxruntime
 from onnx import helper, numpy_helper
 
 import quantir
@@ -87,6 +88,18 @@ def operators(model):
 
 def primitives(model):
     return [op.primitive.name for op in quantir.from_onnx(model).ops]
+
+
+def in_onnxruntime(model, inputs):
+    """As users run it, with every optimisation."""
+    session = onnxruntime.InferenceSession(model.SerializeToString())
+    names = [output.name for output in session.get_outputs()]
+    return dict(zip(names, session.run(None, inputs), strict=True))
+
+
+def summarized(model, batches=None, **options):
+    summaries = []
+    return quantir.quantize(model, batches, report=summaries.append, **options), summaries[0]
 
 
 def check_standard(model):

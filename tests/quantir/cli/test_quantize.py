@@ -30,7 +30,7 @@ def test_it_writes_the_model_and_a_summary(capsys):
     assert quantize("--data data") == 0
     assert onnx.load("out.onnx") == quantir.quantize("float.onnx", "data")
     text = capsys.readouterr().out
-    for part in ("Size: 15.9 kB ->", "2 Conv", "Stayed in float: nothing", "3 batches", " dB"):
+    for part in ("Size: 15.9 kB ->", "2 Conv", "Stayed in float: nothing", "1 batch held", " dB"):
         assert part in text
 
 
@@ -73,6 +73,11 @@ def test_images(rng):
         ("--data data -o float.onnx", "a file of their own"),
         ("--data data --equalize --save-ranges ranges.json", "cannot be saved"),
         ("--data data --save-ranges absent/ranges.json", "cannot write"),
+        ("--data data --evaluate nowhere", "no evaluation data"),
+        ("--data data -o absent/out.onnx", "cannot write"),
+        ("--data data -o out.tflite", "--integer-only"),
+        ("--scheme dynamic --evaluate data -o data/0.npz", "a file of their own"),
+        ("--scheme dynamic --save-ranges ranges.json", "only the static scheme"),
         ("--ranges float.onnx", "cannot read ranges"),
     ],
 )
@@ -91,3 +96,24 @@ def test_skipped_files_are_named(capsys):
         "quantir: warning: skipped in 'data', as hidden or not .npz, .npy or an image:"
         " 'labels\\x1b.txt'\n"
     )
+
+
+@pytest.mark.parametrize(
+    ("flags", "options"),
+    [
+        ("--scheme dynamic --full-range", {"scheme": "dynamic", "full_range": True}),
+        (
+            "--scheme weights --weight-bits 4 --block-size 16 --data data --evaluate data",
+            {"scheme": "weights", "weight_bits": 4, "block_size": 16, "batches": "data"},
+        ),
+        (
+            "--data data --evaluate data --sixteen-bit classify --error-compensation --no-rank",
+            {"batches": "data", "sixteen_bit": ["classify"], "error_compensation": True},
+        ),
+        ("--data data --target-db 45", {"batches": "data", "target_db": 45}),
+        ("--data data --integer-only", {"batches": "data", "integer_only": True}),
+    ],
+)
+def test_the_schemes_and_their_flags(flags, options):
+    assert quantize(flags) == 0
+    assert onnx.load("out.onnx") == quantir.quantize("float.onnx", **options)

@@ -13,7 +13,7 @@ from quantir.quantizer.alignment import Groups, read_policies
 from quantir.quantizer.channels import find_channels
 from quantir.quantizer.equalization import equalize_layers
 from quantir.quantizer.network import Network
-from quantir.quantizer.plan import Plan
+from quantir.quantizer.steps import StaticPlan
 from tests.support.float_networks import (
     Net,
     branching_net,
@@ -34,7 +34,7 @@ SOUND = 25
 
 
 def check_in_onnxruntime(model, inputs):
-    """As users run it, with every optimisation. Weights of 7 bits keep its sums from saturating."""
+    """As users run it, with every optimisation."""
     session = onnxruntime.InferenceSession(model.SerializeToString())
     ours = quantir.load(model).run(inputs).values()
     for actual, expected in zip(ours, session.run(None, inputs), strict=True):
@@ -46,7 +46,7 @@ def checked(net, *outputs, opset=17, **options):
     """Quantize, and check the result against the standard, the float model and onnxruntime."""
     original, batches = net.model(*outputs, opset=opset), net.batches()
     untouched = original.SerializeToString()
-    model = quantir.quantize(original, batches, reduce_range=True, **options)
+    model = quantir.quantize(original, batches, **options)
     assert original.SerializeToString() == untouched
     check_standard(model)
     for output in original.graph.output:
@@ -108,7 +108,7 @@ def test_uneven_channels_gain(option):
 
 def test_equalization_evens_the_ranges_and_keeps_the_function():
     net = uneven_net()
-    plan = Plan(Network(net.model()), ())
+    plan = StaticPlan(Network.read(net.model()), {})
     assert set(equalize_layers(plan)) == {"sums", "features"}
     first, second = plan.layers.values()
     used = np.abs(second.weight).reshape(2, 2, 4).max(1).ravel()
@@ -121,7 +121,7 @@ def test_equalization_evens_the_ranges_and_keeps_the_function():
 
 
 def test_equalization_leaves_a_tensor_that_something_else_sees():
-    assert not equalize_layers(Plan(Network(uneven_net().model("y", "features")), ()))
+    assert not equalize_layers(StaticPlan(Network.read(uneven_net().model("y", "features")), {}))
 
 
 @pytest.mark.parametrize("per_channel", [False, True])
@@ -186,7 +186,7 @@ class TestUnusualModels:
         net("Gemm", "z", net("Reshape", "flat", "a", [-1, 64]), net.random(64, 3))
         model = checked(net, "y", "z", **options)
         assert primitives(model).count("quantize") == 1  # the moves are on codes
-        plan = Plan(Network(net.model("y", "z")), ())
+        plan = StaticPlan(Network.read(net.model("y", "z")), {})
         groups = Groups(plan, read_policies(None), find_channels(plan.network))
         assert groups.per_channel == {"x", "a", "last", "flat"}
 
@@ -232,7 +232,7 @@ def test_a_transformer_block_quantizes_its_weights_and_nothing_else():
     original = net.model()
     batches = [{"x": net.random(4, tokens).astype(np.float32)} for tokens in (5, 9)]
     summaries = []
-    options = {"per_channel_activations": True, "reduce_range": True, "report": summaries.append}
+    options = {"per_channel_activations": True, "report": summaries.append}
     model = quantir.quantize(original, iter(batches), **options)
     check_standard(model)
     check_in_onnxruntime(model, batches[0])
@@ -241,16 +241,7 @@ def test_a_transformer_block_quantizes_its_weights_and_nothing_else():
     assert summary.quantized == {"Gather": 1, "MatMul": 2}
     assert {"wide", "scores", "context", "y"} <= {node.name for node in summary.floats}
     assert summary.quantized_bytes == model.ByteSize() < 0.3 * summary.float_bytes
-    assert summary.decibels["y"] > SOUND
-
-
-def test_the_summary_measures_the_error():
-    net, summaries = branching_net(), []
-    batches = net.batches()
-    model = quantir.quantize(net.model(), batches, exclude=["side"], report=summaries.append)
-    expected = decibels(model, net.model(), joined(batches))
-    assert f"y: {expected:.1f} dB" in str(summaries[0])
-    assert "1 Conv: it is excluded" in str(summaries[0])
+    assert decibels(model, original, batches[0]) > SOUND
 
 
 @pytest.mark.parametrize(("exclude", "left"), [(["side"], 1), (["g*", "side"], 3), ("Conv", 5)])

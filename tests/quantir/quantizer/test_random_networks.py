@@ -56,7 +56,7 @@ def test_a_random_network_stays_standard_and_accurate(seed):
     options = {name: among[net.rng.integers(len(among))] for name, among in choices.items()}
     original, batches = net.model(), net.batches(2)
     inputs = joined(batches)
-    model = quantir.quantize(original, batches, reduce_range=True, **options)
+    model = quantir.quantize(original, batches, **options)
     check_standard(model)
     assert decibels(model, original, inputs) > 20  # a wrong scale or axis gives under 15
     (theirs,) = onnxruntime.InferenceSession(model.SerializeToString()).run(None, inputs)

@@ -1,0 +1,106 @@
+"""The options of `quantize`, and which of them go together."""
+
+from collections.abc import Iterable, Mapping
+from concurrent.futures import Executor
+from dataclasses import dataclass, fields
+from math import isfinite
+
+from quantir.array_files import FilePath
+from quantir.quantizer.ranges import Range
+from quantir.quantizer.weights import WeightRange
+from quantir.runtime.errors import InputError
+
+CHOICES = {
+    "scheme": ("static", "dynamic", "weights"),
+    "activations": ("uint8", "int8", "uint16", "int16"),
+    "format": ("qdq", "qoperator"),
+    "weight_bits": (4, 8),
+    "block_size": (16, 32, 64, 128, 256),  # those that MatMulNBits has kernels for
+}
+_STATIC = (
+    *("method", "percentile", "per_channel_activations", "activations", "sixteen_bit", "align"),
+    *("equalize", "ranges", "executor", "integer_only"),
+)
+_SCHEMES_OF = {
+    **dict.fromkeys(_STATIC, ("static",)),
+    **dict.fromkeys(("weight_bits", "block_size"), ("weights",)),
+    **dict.fromkeys(("symmetric", "format"), ("static", "weights")),
+    **dict.fromkeys(("reduce_range", "full_range"), ("static", "dynamic")),
+}
+_CONFLICTS = {
+    ("equalize", "ranges"): "equalizing changes the ranges, so it cannot start from given ones",
+    ("equalize", "target_db"): "an equalized layer cannot go back to floats, as a target needs",
+    ("full_range", "reduce_range"): "weights have either their full range or a reduced one",
+    ("integer_only", "target_db"): "a target leaves layers in floats, and integer_only leaves none",
+    ("integer_only", "per_channel_activations"): "integer_only needs one scale for each tensor",
+    ("integer_only", "format"): "integer_only writes the QDQ format",
+    ("integer_only", "sixteen_bit"): "integer_only needs activations of 8 bits",
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    scheme: str = "static"
+    weight_bits: int = 8
+    block_size: int = 32
+    method: str = "minmax"
+    per_channel_activations: bool = False
+    activations: str = "uint8"
+    sixteen_bit: Iterable[str] = ()
+    symmetric: bool = False
+    percentile: float = 99.999
+    format: str = "qdq"
+    align: str | Mapping[str, str] | None = None
+    equalize: bool = False
+    bias_correction: bool = True
+    error_compensation: bool | None = None
+    reduce_range: bool = False
+    full_range: bool = False
+    integer_only: bool = False
+    exclude: Iterable[str] = ()
+    target_db: float | None = None
+    rank: bool | None = None
+    ranges: Mapping[str, Range] | FilePath | None = None
+    executor: Executor | None = None
+    progress: bool = True
+
+    def __post_init__(self) -> None:
+        for name, choices in CHOICES.items():
+            value = getattr(self, name)
+            if value not in choices or isinstance(value, float):
+                listed = ", ".join(map(str, choices))
+                raise InputError(f"{name} must be one of {listed}, not {value!r}")
+        given = {
+            each.name
+            for each in fields(self)
+            if getattr(self, each.name) not in (each.default, [], {})
+        }
+        for name in sorted(given.intersection(_SCHEMES_OF)):
+            if self.scheme not in _SCHEMES_OF[name]:
+                schemes = " or ".join(map(repr, _SCHEMES_OF[name]))
+                raise InputError(f"{name} belongs to the scheme {schemes}, not {self.scheme!r}")
+        if self.activations.endswith("16"):
+            given.add("sixteen_bit")
+        for names, reason in _CONFLICTS.items():
+            if given.issuperset(names):
+                raise InputError(reason)
+        target = self.target_db
+        if target is not None and not (isinstance(target, int | float) and isfinite(target)):
+            raise InputError(f"target_db must be a number of decibels, not {target!r}")
+
+    @property
+    def weight_range(self) -> WeightRange:
+        if self.reduce_range:
+            return WeightRange.SEVEN_BITS
+        return WeightRange.FULL if self.full_range else WeightRange.SAFE
+
+    def compensates(self, has_data: bool) -> bool:
+        if self.error_compensation is None:
+            return self.scheme == "weights" and has_data
+        return self.error_compensation
+
+    @property
+    def opset(self) -> int:
+        """13 brought a scale for each channel, and 21 blocks and 16 bits."""
+        blocks = self.scheme == "weights" and self.format == "qdq"
+        return 21 if blocks or self.sixteen_bit or self.activations.endswith("16") else 13

@@ -1,0 +1,93 @@
+"""With nothing left in floats, a model lowers to integers and becomes a .tflite file of them."""
+
+import numpy as np
+import pytest
+from ai_edge_litert.interpreter import Interpreter
+
+import quantir
+from quantir import UnsupportedError
+from tests.support.float_networks import (
+    Net,
+    branching_net,
+    check_standard,
+    in_onnxruntime,
+    joined,
+    summarized,
+)
+from tests.support.models import relative_error
+
+
+def statistics(net, count):
+    return net.rng.uniform(0.5, 2, count), *net.random(2, count), net.rng.uniform(0.5, 2, count)
+
+
+def mobile_net():
+    net = Net(3, 8, 8)
+    net("Div", "scaled", net("Sub", "centered", "x", net.random(3, 1, 1)), [[[1.0]], [[2]], [[3]]])
+    net("HardSwish", "a", net.conv("stem", net("Pad", "padded", "scaled", [0, 0, 1, 0] * 2), 3, 8))
+    net("Mul", "silu", net.conv("b", "a", 8, 8, group=8), net("Sigmoid", "s", "b"))
+    net.conv("squeezed", net("GlobalAveragePool", "mean", "silu"), 8, 8, size=1)
+    net("Mul", "excited", "silu", net("HardSigmoid", "gate", "squeezed"))
+    net("Relu", "c", net("BatchNormalization", "normal", "excited", *statistics(net, 8)))
+    net("PRelu", "d", net.conv("late", "c", 8, 8), net.rng.uniform(0, 0.5, (8, 1, 1)))
+    net("ReduceMean", "pooled", "d", axes=[2, 3], keepdims=0)
+    net("Softmax", "y", net("Gemm", "logits", "pooled", net.random(8, 5) / 2, net.random(5)))
+    return net
+
+
+def u_net():
+    net = Net(2, 8, 8)
+    net("LeakyRelu", "a", net.conv("down", "x", 2, 4))
+    net("MaxPool", "small", "a", kernel_shape=[2, 2], strides=[2, 2])
+    net("ConvTranspose", "up", "small", net.random(4, 6, 2, 2) / 2, net.random(6), strides=[2, 2])
+    net("Relu", "b", net("BatchNormalization", "normal", "up", *statistics(net, 6)))
+    net("Resize", "large", "small", "", [1.0, 1, 2, 2])
+    net("Split", "left", net("Concat", "joined", "b", "a", "large", axis=1), [8, 6], axis=1)
+    net.nodes[-1].output.append("right")
+    net("ConvTranspose", "c", "left", net.random(8, 3, 3, 3) / 6, group=2, pads=[1] * 4)
+    net("Tanh", "y", net("Add", "sum", "c", "right"))
+    return net
+
+
+def attention_net():
+    net = Net(6, 16)
+    net("Add", "placed", "x", net.random(1, 6, 16))
+    net("LayerNormalization", "normal", "placed", net.rng.uniform(0.5, 1, 16), net.random(16) / 4)
+    q, k, v = (net("MatMul", name, "normal", net.random(16, 16) / 4) for name in "qkv")
+    net("MatMul", "scores", q, net("Transpose", "keys", k, perm=[0, 2, 1]))
+    net("MatMul", "context", net("Softmax", "shares", net("Div", "cool", "scores", 4.0)), v)
+    net(
+        "Add", "hidden", net("MatMul", "product", "context", net.random(16, 16) / 4), net.random(16)
+    )
+    net("Add", "one", net("Erf", "erf", net("Div", "narrow", "hidden", 2**0.5)), 1.0)
+    net("Add", "y", net("Mul", "gelu", net("Mul", "twice", "hidden", "one"), 0.5), "placed")
+    return net
+
+
+@pytest.mark.parametrize("make", [branching_net, mobile_net, u_net, attention_net])
+@pytest.mark.parametrize("options", [{}, {"activations": "int8", "symmetric": True}])
+def test_nothing_is_left_in_floats(make, options):
+    net = make()
+    batches = net.batches()
+    inputs = joined(batches)
+    model, summary = summarized(net.model(), batches, integer_only=True, **options)
+    check_standard(model)
+    assert not summary.floats
+    lowered = quantir.lower(model)
+    assert lowered.floats == {}
+    exact = quantir.load(net.model()).run(inputs)["y"]
+    for actual in (quantir.load(lowered).run(inputs), in_onnxruntime(model, inputs)):
+        assert relative_error(actual["y"], exact) < 0.06  # some twenty roundings of 1% each
+    content = quantir.export_tflite(model, io="int8", shapes={"batch": 1})
+    tensors = Interpreter(model_content=content).get_tensor_details()
+    assert all(np.issubdtype(tensor["dtype"], np.integer) for tensor in tensors)
+
+
+def test_what_has_no_integer_form_is_refused_unless_it_is_excluded():
+    net = Net(2, 4, 4)
+    net.conv("y", net("CumSum", "running", net.conv("a", "x", 2, 2), 2), 2, 2)
+    with pytest.raises(UnsupportedError, match=r"no integer form(.|\n)*'running'"):
+        quantir.quantize(net.model(), net.batches(), integer_only=True)
+    model, summary = summarized(net.model(), net.batches(), integer_only=True, exclude="CumSum")
+    assert [node.name for node in summary.floats] == ["running"]
+    assert [origin.name for origin in quantir.lower(model).floats] == ["running"]

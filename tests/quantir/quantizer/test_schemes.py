@@ -1,0 +1,312 @@
+"""Each scheme, on each kind of source."""
+
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+from onnx import helper, numpy_helper
+
+import quantir
+from quantir import InputError
+from quantir.quantizer import Ranges
+from quantir.quantizer.options import Options
+from quantir.quantizer.quantization import prepare
+from tests.support import digits
+from tests.support.float_networks import (
+    Net,
+    branching_net,
+    check_standard,
+    decibels,
+    in_onnxruntime,
+    joined,
+    operators,
+    stored_arrays,
+    summarized,
+)
+from tests.support.memory import peak_memory
+from tests.support.models import make_model, relative_error
+
+SCHEMES = [
+    {},
+    {"format": "qoperator"},
+    {"per_channel_activations": True},
+    {"activations": "int16"},
+    {"scheme": "dynamic"},
+    {"scheme": "weights"},
+    {"scheme": "weights", "format": "qoperator"},
+]
+
+
+def language_model(width=64, dtype=np.float32):
+    """An embedding, a layer with a bias, and a head whose weight is the embedding's."""
+    rng = np.random.default_rng(0)
+    stored = {
+        "head": rng.normal(size=(width, 2048)),
+        "w": rng.normal(size=(width, width)) / 8,
+        "b": rng.normal(size=width) / 4,
+    }
+    nodes = [
+        helper.make_node("Transpose", ["head"], ["table"]),
+        helper.make_node("Gather", ["table", "ids"], ["words"]),
+        helper.make_node("MatMul", ["words", "w"], ["product"]),
+        helper.make_node("Add", ["b", "product"], ["biased"]),
+        helper.make_node("Tanh", ["biased"], ["hidden"]),
+        helper.make_node("MatMul", ["hidden", "head"], ["y"]),
+    ]
+    inputs, stored = (
+        {"ids": rng.integers(2048, size=(2, 50))},
+        {name: array.astype(dtype) for name, array in stored.items()},
+    )
+    shapes = {"ids": ["batch", "tokens"]}
+    return make_model(nodes, inputs, ["y"], stored, opset=17, shapes=shapes), inputs
+
+
+def check_both_runtimes(model, original, inputs, least):
+    check_standard(model)
+    exact = quantir.load(original).run(inputs)["y"]
+    for actual in (quantir.load(model).run(inputs)["y"], in_onnxruntime(model, inputs)["y"]):
+        assert actual.dtype == exact.dtype
+        assert -20 * np.log10(relative_error(actual, exact)) > least
+
+
+@pytest.mark.parametrize("format", ["qdq", "qoperator"])
+@pytest.mark.parametrize("symmetric", [False, True])
+@pytest.mark.parametrize(("width", "block_size"), [(64, 32), (96, 32), (45, 16), (64, 128)])
+@pytest.mark.parametrize(("bits", "least"), [(4, 14), (8, 36)])  # three roundings of 20 or 44 dB
+def test_weights_in_blocks(format, symmetric, width, block_size, bits, least):
+    original, inputs = language_model(width)
+    options = {"format": format, "symmetric": symmetric, "block_size": block_size}
+    model, summary = summarized(original, scheme="weights", weight_bits=bits, **options)
+    check_both_runtimes(model, original, inputs, least)
+    assert summary.quantized == {"Gather": 1, "MatMul": 2}
+    assert operators(model).count("MatMulNBits") == (2 if format == "qoperator" else 0)
+    assert format == "qoperator" or not any(node.domain for node in model.graph.node)
+
+
+def test_tied_weights_are_stored_once():
+    model = quantir.quantize(
+        language_model()[0], scheme="weights", weight_bits=4, format="qoperator"
+    )
+    assert model.ByteSize() < 1.5 * 2048 * 64 / 2
+
+
+def test_dynamic_needs_no_data_and_quantizes_a_shared_input_once():
+    net = branching_net()
+    net("MatMul", "z", "biased", net.random(9, 3))
+    model = quantir.quantize(net.model("y", "z"), scheme="dynamic")
+    check_both_runtimes(model, net.model("y", "z"), net.batches()[0], 25)
+    counts = [operators(model).count(x) for x in ("ConvInteger", "MatMulInteger")]
+    assert (*counts, operators(model).count("DynamicQuantizeLinear")) == (5, 5, 9)
+
+
+@pytest.mark.parametrize("format", ["qdq", "qoperator"])
+@pytest.mark.parametrize("per_channel", [False, True])
+@pytest.mark.parametrize(("activations", "symmetric"), [("uint16", False), ("int16", True)])
+def test_sixteen_bits_everywhere(format, per_channel, activations, symmetric):
+    net = branching_net()
+    original, batches = net.model(), net.batches()
+    options = {"format": format, "per_channel_activations": per_channel, "symmetric": symmetric}
+    narrow = quantir.quantize(original, batches, **options)
+    model = quantir.quantize(original, batches, activations=activations, **options)
+    inputs = net.batches(1)[0]
+    check_both_runtimes(
+        model, original, inputs, decibels(narrow, original, inputs) + 2
+    )  # weights stay
+    assert stored_arrays(model)["x_zero_point"].dtype == activations
+
+
+@pytest.mark.parametrize("format", ["qdq", "qoperator"])
+@pytest.mark.parametrize("chosen", ["grouped", "hidden_sums", "sum", "side"])
+def test_sixteen_bits_for_chosen_nodes(format, chosen):
+    net = branching_net()
+    batches = net.batches()
+    model = quantir.quantize(net.model(), batches, sixteen_bit=[chosen], format=format)
+    check_both_runtimes(model, net.model(), batches[0], 25)
+    source = next(node.input[0] for node in net.nodes if node.name == chosen)
+    arrays = stored_arrays(model)
+    assert arrays[f"{source}_zero_point"].dtype == np.uint16
+    assert arrays["x_zero_point"].dtype == np.uint8
+
+
+def in_float16(net):
+    stored = {k: x.astype(np.float16) if x.dtype == "f4" else x for k, x in net.stored.items()}
+    inputs, shapes = {"x": np.zeros((), np.float16)}, {"x": ["batch", *net.shape]}
+    return make_model(net.nodes, inputs, ["y"], stored, opset=17, shapes=shapes)
+
+
+@pytest.mark.parametrize("options", SCHEMES)
+def test_float16_sources(options):
+    original, inputs = language_model(dtype=np.float16)
+    check_both_runtimes(quantir.quantize(original, [inputs], **options), original, inputs, 25)
+    net = branching_net()
+    original, inputs = in_float16(net), {"x": joined(net.batches())["x"].astype(np.float16)}
+    model, summary = summarized(original, [inputs], **options)
+    check_both_runtimes(model, original, inputs, 25)
+    assert summary.quantized["Gemm"] == 2
+
+
+def merged_decoder():
+    """Two branches that use the same names, share one weight, and have one of their own each."""
+    net = Net(64)
+
+    def branch(gain):
+        own = numpy_helper.from_array(np.float32(net.random(64, 64) * gain), "own")
+        shift = numpy_helper.from_array(np.float32([gain]), "shift")
+        nodes = [
+            helper.make_node("MatMul", ["first", "own"], ["a"], "inner"),
+            helper.make_node("Max", ["a", "shift"], ["b"]),
+            helper.make_node("MatMul", ["b", shared], ["out"], "shared"),
+        ]
+        result = helper.make_tensor_value_info("out", onnx.TensorProto.FLOAT, None)
+        return helper.make_graph(nodes, "branch", [], [result], [own, shift])
+
+    shared = net.store(net.random(64, 512))
+    net("MatMul", "first", "x", net.random(64, 64) / 8)
+    net("Greater", "test", net("ReduceMean", "mean", "x", keepdims=0), 0.0)
+    net("If", "y", "test", then_branch=branch(1), else_branch=branch(100))
+    return net.model(), [{"x": np.float32(net.random(32, 64) + mean)} for mean in (0.2, -0.2)]
+
+
+@pytest.mark.parametrize("options", SCHEMES)
+def test_layers_inside_an_if(options):
+    original, batches = merged_decoder()
+    model, summary = summarized(original, batches, evaluation=batches, **options)
+    for inputs in batches:
+        check_both_runtimes(model, original, inputs, 25)
+    assert summary.quantized == {"MatMul": 5}
+    assert len(summary.layers) == 5
+    assert all(25 < layer.decibels < 60 for layer in summary.layers)
+
+
+def test_branches_share_their_codes():
+    model = quantir.quantize(merged_decoder()[0], scheme="dynamic")
+    assert [x.shape for x in stored_arrays(model).values()].count((64, 512)) == 1
+
+
+def test_a_branch_that_no_batch_takes_stays_in_floats():
+    original, (taken, other) = merged_decoder()
+    model, summary = summarized(original, [taken])
+    check_both_runtimes(model, original, other, 25)
+    assert summary.quantized == {"MatMul": 3}
+    assert "calibrate on data that takes each branch" in str(summary)
+
+
+def test_ranges_reach_into_branches():
+    original, batches = merged_decoder()
+    ranges = quantir.calibrate(original, batches)
+    assert ranges["y/else_branch/b"].high > 20 * ranges["y/then_branch/b"].high
+    assert quantir.quantize(original, ranges=ranges) == quantir.quantize(original, batches)
+
+
+@pytest.mark.parametrize("options", [{}, *SCHEMES[-3::2]])
+def test_untouched_nodes_come_out_as_they_went_in(options):
+    net = Net(5, 16)
+    net(
+        "BiasGelu",
+        "a",
+        net("MatMul", "first", "x", net.random(16, 16)),
+        net.random(16),
+        domain="com.microsoft",
+    )
+    net(
+        "SkipLayerNormalization", "b", "a", "x", net.random(16), epsilon=0.5, domain="com.microsoft"
+    )
+    net.nodes[-1].output.extend(["", "", "sum"])
+    net.nodes[-1].doc_string = "fused"
+    net("Hardmax", "c", "sum", axis=1)
+    net.nodes[-1].ClearField("name")
+    net("MatMul", "y", "b", net.random(16, 16))
+    original = net.model("y", "c")
+    model = quantir.quantize(original, net.batches(), **options)
+    assert all(node in model.graph.node for node in original.graph.node[1:4])
+    assert {tensor.name for tensor in model.graph.initializer} > {"stored1", "stored2"}
+
+
+def test_a_fused_product_is_found_by_what_it_does():
+    net = Net(3, 16)
+    net("FusedMatMul", "a", "x", net.random(8, 16), transB=1, alpha=0.5, domain="com.microsoft")
+    net("Div", "y", net("Sub", "b", "a", net.random(8)), net.rng.uniform(1, 2, 8))
+    batches = net.batches()
+    model = quantir.quantize(net.model(), batches)
+    check_both_runtimes(model, net.model(), batches[0], 30)
+    assert not {"FusedMatMul", "Sub", "Div"} & set(operators(model))
+
+
+@pytest.mark.parametrize("options", SCHEMES[:4])
+@pytest.mark.parametrize("activations", ["uint8", "int8"])
+def test_whatever_only_selects_keeps_codes(options, activations):
+    net = Net(2, 4, 4)
+    net("DepthToSpace", "b", net("Dropout", "same", net.conv("a", "x", 2, 8)), blocksize=2)
+    net("Expand", "d", net("Tile", "c", "b", [1, 2, 1, 1]), [1, 4, 1, 1])
+    net.conv("y", net("SpaceToDepth", "e", "d", blocksize=2), 16, 2)
+    batches = net.batches()
+    model, summary = summarized(net.model(), batches, **{"activations": activations, **options})
+    check_both_runtimes(model, net.model(), batches[0], 25)
+    assert not summary.floats
+
+
+@pytest.mark.parametrize("scheme", ["dynamic", "weights"])
+def test_a_large_model_is_read_and_written_a_layer_at_a_time(scheme, tmp_path):
+    net, name = Net(256), "x"
+    for index in range(48):
+        name = net("Tanh", f"t{index}", net("MatMul", f"p{index}", name, net.random(256, 256) / 16))
+    source, target = tmp_path / "float.onnx", tmp_path / "out.onnx"
+    onnx.save(net.model(opset=21), source, save_as_external_data=True)
+
+    with peak_memory() as peak:
+        result = prepare(source, None, None, Options(scheme=scheme), None, summarized=False)
+        assert result.serializer.save(target, limit=1000).name == "out.onnx.data"
+
+    assert peak() < 48 * 256 * 256 * 4  # the float weights
+    assert decibels(target, source, net.batches()[0], name) > 20
+
+
+def test_calibration_holds_few_tensors_at_once():
+    net, name = Net(64), "x"
+    for index in range(40):
+        name = net("Sin", f"t{index}", name)
+    batches = net.batches(1, 4096)
+    with peak_memory() as peak:
+        quantir.calibrate(net.model(), batches)
+    assert peak() < 15 * batches[0]["x"].nbytes
+
+
+def test_ranges_that_the_first_release_saved():
+    """The file is what quantir 0.1.0 wrote for the first 120 digits."""
+    path = Path(__file__).with_name("data") / "digits_ranges_v1.json"
+    pixels = np.load(digits.INPUTS)["pixels"]
+    saved, found = (
+        Ranges.load(path),
+        quantir.calibrate(digits.FLOAT_MODEL, {"pixels": pixels[:120]}),
+    )
+    assert saved.keys() == found.keys()
+    for name, entry in saved.items():  # float sums may be taken in another order
+        assert entry.axis == found[name].axis
+        np.testing.assert_allclose(entry.high, found[name].high, 1e-5)
+    model = quantir.quantize(digits.FLOAT_MODEL, ranges=path)
+    assert decibels(model, digits.FLOAT_MODEL, {"pixels": pixels[120:]}, "logits") > 30
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"scheme": "gptq"}, "one of static, dynamic, weights"),
+        ({"weight_bits": 4}, "weight_bits belongs to the scheme 'weights', not 'static'"),
+        ({"scheme": "weights", "weight_bits": 3}, "one of 4, 8"),
+        ({"scheme": "weights", "block_size": 33}, "one of 16, 32"),
+        ({"scheme": "dynamic", "method": "mse"}, "method belongs to"),
+        ({"scheme": "dynamic", "error_compensation": True}, "no calibration data"),
+        ({"scheme": "dynamic", "target_db": 30}, "needs data"),
+        ({"scheme": "dynamic", "evaluation": [], "report": str}, "no evaluation data"),
+        ({"scheme": "dynamic", "evaluation": []}, "needs a report"),
+        ({"full_range": True, "reduce_range": True}, "either"),
+        ({"target_db": np.nan}, "a number of decibels"),
+        ({"target_db": 30, "equalize": True}, "cannot go back to floats"),
+        ({"sixteen_bit": ["typo"]}, "cannot give 16 bits to 'typo'"),
+        ({"integer_only": True, "activations": "int16"}, "activations of 8 bits"),
+    ],
+)
+def test_bad_requests(options, message):
+    with pytest.raises(InputError, match=message):
+        quantir.quantize(branching_net().model(), **options)
