@@ -17,7 +17,7 @@ from quantir.runtime.ir.graph import Graph
 from quantir.runtime.native.library import Library, open_library
 from quantir.runtime.native.rules import native_rules
 
-_ROWS, _DEPTH, _FILTERS = 7, 64, 20
+_ROWS, _DEPTH, _FILTERS = 9, 128, 36
 
 
 def trusted_instruction_set(names: Sequence[str]) -> str:
@@ -62,7 +62,9 @@ def _problem() -> tuple[Graph, list[Array]]:
     sums = [
         b.emit(p.MATMUL_INTEGER, x, zero, w, b.constant(0, INT8)) for w in (b.constant(mild), fed)
     ]
-    nibbles = b.emit(p.UNPACK, b.constant(scattered(_FILTERS, 32)), dtype=UINT4, count=_DEPTH)
+    nibbles = b.emit(
+        p.UNPACK, b.constant(scattered(_FILTERS, _DEPTH // 2)), dtype=UINT4, count=_DEPTH
+    )
     w = b.transpose(b.dequantize(nibbles, scale, b.constant(8, UINT4)), (1, 0))
     results = [
         *sums,

@@ -11,7 +11,7 @@ from tests.support.kernel_builds import all_builds
 
 seeds = st.integers(0, 2**32 - 1).map(np.random.default_rng)
 code_types = st.sampled_from([np.dtype(np.uint8), np.dtype(np.int8)])
-awkward = st.sampled_from([1, 2, 3, 5, 7, 8, 15, 16, 17, 31, 33, 48, 70])
+awkward = st.sampled_from([1, 2, 3, 5, 7, 8, 15, 16, 17, 31, 32, 33, 48, 70])
 """Sizes around the widths of vectors, tiles and panels."""
 
 

@@ -59,6 +59,7 @@ static const struct {
 } candidates[] = {
 #if BUILDS_AVX512_VNNI
     {&avx512_vnni_set, has_avx512_vnni},
+    {&avx512_vnni_256_set, has_avx512_vnni},
 #endif
 #if BUILDS_AVX_VNNI
     {&avx_vnni_set, has_avx_vnni},

@@ -133,7 +133,7 @@ typedef enum { ELEMENTS(AS_ENUM) } Elements;
     X(SQRT, 5, square_root(a))                    \
     X(ROUND, 1, round_even(a))                    \
     X(EXP, 8, exponential(a))                     \
-    X(ERF, 16, error_function(a))                 \
+    X(ERF, 10, error_function(a))                 \
     X(TANH, 10, hyperbolic_tangent(a))            \
     X(SIGMOID, 10, sigmoid(a))                    \
     X(SIN, 8, sine(a, false))                     \

@@ -12,7 +12,6 @@
 
 enum {
     MAX_THREADS = 64,
-    CACHE_LINE = 64,
     MAX_SCRATCH = 256 << 20,
     SPIN_NANOSECONDS = 400000, /* bridges the gaps between a run's kernels; then workers sleep */
 };

@@ -16,5 +16,5 @@
 #define BUILDS_NEON_DOT COMPILER_IS_RECENT
 #endif
 
-extern const InstructionSet portable_set, avx2_set, avx_vnni_set, avx512_vnni_set, neon_set,
-    neon_dot_set;
+extern const InstructionSet portable_set, avx2_set, avx_vnni_set, avx512_vnni_256_set,
+    avx512_vnni_set, neon_set, neon_dot_set;

@@ -75,6 +75,12 @@ INLINE Words splat_word(const void *from) {
     memcpy(&x, from, 4);
     return x + (Words){0};
 }
+INLINE Words lane_numbers(void) {
+    Words numbers = {0};
+    UNROLLED for (int lane = 0; lane < LANES; lane++)
+        numbers[lane] = (uint32_t)lane;
+    return numbers;
+}
 INLINE Floats to_floats(Ints v) { return __builtin_convertvector(v, Floats); }
 INLINE Floats magnitude(Floats x) { return (Floats)((Ints)x & INT32_MAX); }
 
@@ -101,31 +107,58 @@ INLINE int byte_at(const char *from, bool is_signed) {
     return is_signed ? (int)(int8_t)*from : (int)(uint8_t)*from;
 }
 
-/* The first `count` floats, if there are fewer than LANES, with `filler` after them. */
-INLINE Floats load_some(const float *from, int64_t count, float filler) {
-    if (count >= LANES) return load(from);
+/* Fewer than LANES floats, perhaps none. An instruction set that HAS_MASKS defines these. */
+INLINE Floats load_part(const void *from, int64_t count, float filler);
+INLINE void store_part(void *to, int64_t count, Floats v);
+
+#ifndef HAS_MASKS
+INLINE Floats load_part(const void *from, int64_t count, float filler) {
     Floats v = splat(filler);
-    for (int lane = 0; lane < count; lane++) v[lane] = from[lane];
+    for (int lane = 0; lane < count; lane++)
+        v[lane] = ((Floats)splat_word((const char *)from + 4 * lane))[0];
     return v;
+}
+
+INLINE void store_part(void *to, int64_t count, Floats v) {
+    for (int lane = 0; lane < count; lane++) ((float *)to)[lane] = v[lane];
+}
+#endif
+
+/* The first `count` floats, if there are fewer than LANES, with `filler` after them. */
+INLINE Floats load_some(const void *from, int64_t count, float filler) {
+    return count >= LANES ? load(from) : load_part(from, count, filler);
 }
 
 INLINE void store_some(float *to, int64_t count, Floats v) {
     if (count >= LANES) store(to, v);
-    else
-        for (int lane = 0; lane < count; lane++) to[lane] = v[lane];
+    else store_part(to, count, v);
 }
 
 INLINE float sum_of_lanes(Floats v) {
-    float lanes[LANES];
-    store(lanes, v);
-    UNROLLED for (int width = LANES / 2; width; width /= 2) UNROLLED
-        for (int lane = 0; lane < width; lane++) lanes[lane] += lanes[lane + width];
-    return lanes[0];
+    UNROLLED for (uint32_t width = LANES / 2; width; width /= 2)
+        v += pick(v, lane_numbers() ^ width);
+    return v[0];
 }
 
+/* No lane may be NaN. */
 INLINE float largest_lane(Floats v) {
-    float largest = v[0];
-    UNROLLED for (int lane = 1; lane < LANES; lane++)
-        largest = v[lane] > largest ? v[lane] : largest;
-    return largest;
+    UNROLLED for (uint32_t width = LANES / 2; width; width /= 2)
+        v = at_least(pick(v, lane_numbers() ^ width), v);
+    return v[0];
+}
+
+/* Lane i of the result is the sum of vector i's lanes. It overwrites the vectors. */
+INLINE Floats sums_of_vectors(Floats v[LANES]) {
+    UNROLLED for (uint32_t width = LANES / 2; width; width /= 2) {
+        Ints upper = (lane_numbers() & width) != 0;
+        UNROLLED for (uint32_t i = 0; i < width; i++)
+            v[i] = choose(upper, v[i + width], v[i]) +
+                   pick(choose(upper, v[i], v[i + width]), lane_numbers() ^ width);
+    }
+    return v[0];
+}
+
+/* Asks early for memory that will be read. Any address may be asked for. */
+INLINE void prefetch(const void *base, int64_t offset) {
+    __builtin_prefetch((const void *)((uintptr_t)base + (uintptr_t)offset), 0, 2);
 }

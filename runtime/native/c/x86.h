@@ -1,4 +1,4 @@
-/* The vector operations for x86-64 with AVX2, FMA and F16C, and with either kind of VNNI.
+/* The 256-bit vector operations for x86-64 with AVX2, FMA and F16C, and with either kind of VNNI.
  * VNNI_PREFIX, if there is one, chooses the encoding of its two instructions. */
 #define LANES 8
 #define PANEL 16
@@ -53,12 +53,12 @@ INLINE Words dot_halves(Words sums, Words a, Words b) {
 }
 #else
 INLINE Words dot_halves(Words sums, Words a, Words b) {
-    __asm__ volatile(VNNI_PREFIX "vpdpwssd %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
+    __asm__ volatile(VNNI_PREFIX "vpdpwssd %2, %1, %0" : "+x"(sums) : "x"(a), "x"(b));
     return sums;
 }
 
 INLINE Words dot_bytes(Words sums, Words a, Words b) {
-    __asm__ volatile(VNNI_PREFIX "vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
+    __asm__ volatile(VNNI_PREFIX "vpdpbusd %2, %1, %0" : "+x"(sums) : "x"(a), "x"(b));
     return sums;
 }
 #endif
@@ -79,12 +79,8 @@ INLINE Floats pick(Floats table, Words lanes) {
 }
 
 INLINE Floats pick_of_16(const float *table, Words indices) {
-#ifdef HAS_AVX512
-    return _mm256_permutex2var_ps(load(table), (__m256i)indices, load(table + 8));
-#else
     return _mm256_blendv_ps(pick(load(table), indices), pick(load(table + 8), indices),
                             (Floats)(indices << 28));
-#endif
 }
 
 INLINE Words load_shorts(const char *from) {

@@ -8,8 +8,10 @@ static Status check_packed(Product *job) {
     return NULL;
 }
 
+/* While several tiles read one panel, memory has the time to bring the whole next one. */
 static void use_stored(const Product *job, const Block *block, Panel panel, Patch *patch) {
     patch->panel = stored_panel(job, panel);
+    patch->ahead = block->count > ROWS ? job->words * PANEL_BYTES : PREFETCH_BYTES;
 }
 
 /* CODES: both sides are centered, and multiplied in 16 bits. */
@@ -74,7 +76,7 @@ static Status check_bytes(Product *job) {
 /* What was taken out of a panel's risky words follows as a second patch, each word a run. */
 static void add_excess(const Product *job, const Block *block, Panel panel, Patch *patch) {
     const Tensor *t = job->operands;
-    patch->panel = stored_panel(job, panel);
+    use_stored(job, block, panel, patch);
     if (!t[EXCESS_STARTS].data) return;
     const int32_t *starts = (const int32_t *)t[EXCESS_STARTS].data + panel.index;
     const int32_t *words = (const int32_t *)t[EXCESS_WORDS].data + starts[0];
@@ -97,9 +99,7 @@ INLINE bool needs_patch_sums(const Product *job) {
 static void add_up_patches(const Product *job, const Block *block, const Patch *patch,
                            uint32_t *to) {
     const Words ones = 0x01010101 + (Words){0};
-    Words lanes;
-    UNROLLED for (int lane = 0; lane < LANES; lane++)
-        lanes[lane] = (uint32_t)lane;
+    const Words lanes = lane_numbers();
     /* The last vector of a run overlaps the one before. */
     int64_t words = patch->words, last = words - LANES;
     Words last_ones = ones & (Words)(lanes >= (uint32_t)(round_up(words, LANES) - words));
@@ -128,7 +128,10 @@ INLINE void widen_panel(const Product *job, const Block *block, Panel panel, Pat
                         Storage storage) {
     const char *from = stored_panel(job, panel);
     char *to = block->prepared;
-    for (int64_t i = 0, count = job->words * PANEL; i < count; i += PANEL) EACH_VECTOR store(to + 4 * (i + v * LANES), load_floats(from + 2 * (i + v * LANES), storage));
+    for (int64_t i = 0, count = job->words * PANEL; i < count; i += PANEL) {
+        prefetch(from, 2 * i + PREFETCH_BYTES);
+        EACH_VECTOR store(to + 4 * (i + v * LANES), load_floats(from + 2 * (i + v * LANES), storage));
+    }
     patch->panel = to;
 }
 
@@ -140,7 +143,7 @@ INLINE void stream_narrow(const Product *job, const Block *block, Panel panel, c
         for (int64_t run = 0; run < patch->runs; run++) {
             const char *x = block->slab + block->pixels[row] + patch->offsets[run];
             for (int64_t k = 0; k < patch->words; k += 2) {
-                prefetch(from, 2048);
+                prefetch_words(from, PREFETCH_BYTES);
                 UNROLLED for (int i = 0; i < 2; i++) {
                     if (k + i == patch->words) break;
                     EACH_VECTOR

@@ -57,12 +57,36 @@ INLINE Floats hyperbolic_tangent(Floats x) {
     return (Floats)((Ints)choose(large, 1 - quotient, quotient) | ((Ints)x & INT32_MIN));
 }
 
-/* The formula of primitives/special.py, with the 1 of the last coefficient added last. */
+/* A polynomial of degree 5 around each quarter from 0 to 3.75, the highest power's coefficients
+ * first. They are least-squares fits of the relative error at Chebyshev nodes. */
+static const float ERF_PIECES[6][16] = {
+    {0.117998116f, 0.0812112242f, 0.00883950293f, -0.0522809699f, -0.0689676926f, -0.0470671393f,
+     -0.0149833849f, 0.00648412108f, 0.0130087025f, 0.0106416205f, 0.00613053516f, 0.00277346396f,
+     0.00102719711f, 0.00031846948f, 8.3722065e-05f, 0.000139643977f},
+    {-0.00168547314f, 0.12607801f, 0.182086229f, 0.150353149f, 0.0691079572f, -0.00553816697f,
+     -0.0439587124f, -0.0477096625f, -0.0341450498f, -0.0189027134f, -0.00905699003f,
+     -0.00317274476f, -0.00135978113f, -0.000144974736f, 0.000295507314f, -5.59683685e-05f},
+    {-0.37595737f, -0.309198827f, -0.14649196f, 0.026776528f, 0.138369784f, 0.167534754f,
+     0.138752818f, 0.0901580676f, 0.0482234545f, 0.0217246544f, 0.00835000444f, 0.00276025082f,
+     0.000789017708f, 0.000195773056f, 4.22828671e-05f, 7.14699081e-06f},
+    {-6.09942117e-06f, -0.264998794f, -0.439387858f, -0.482200384f, -0.415104538f, -0.295656741f,
+     -0.178401753f, -0.092361033f, -0.0413396731f, -0.0160746723f, -0.00543811731f, -0.0016144613f,
+     -0.000411836489f, -9.77147065e-05f, -2.60173183e-05f, -2.28433987e-06f},
+    {1.12837923f, 1.06001425f, 0.87878269f, 0.642931104f, 0.415107489f, 0.236521125f, 0.118930288f,
+     0.0527749956f, 0.0206669848f, 0.00714231888f, 0.00217828434f, 0.000586277514f, 0.000139253214f,
+     2.91890974e-05f, 5.39945177e-06f, 8.72658745e-07f},
+    {0.0f, 0.276326388f, 0.520499885f, 0.711155653f, 0.842700779f, 0.92290014f, 0.966105163f,
+     0.986671686f, 0.995322287f, 0.998537302f, 0.999593019f, 0.999899387f, 0.999977887f,
+     0.999995708f, 0.999999285f, 0.999999881f},
+};
+
 INLINE Floats error_function(Floats x) {
-    Floats factor =
-        POLYNOMIAL(x * x, 5.42098532e-09f, 2.75910757e-08f, -4.79473717e-06f, 8.45971164e-05f,
-                   -6.14839267e-04f, -1.95287276e-04f, 0.102769864f, 0.12837925f);
-    return hyperbolic_tangent(multiply_add(x, factor, x));
+    Floats size = at_most(splat(4), magnitude(x));
+    Floats shifted = at_most(size, splat(3.75f)) + 0x1p21f; /* its low bits count the quarters */
+    Floats offset = size - (shifted - 0x1p21f), total = pick_of_16(ERF_PIECES[0], (Words)shifted);
+    UNROLLED for (int i = 1; i < 6; i++)
+        total = multiply_add(total, offset, pick_of_16(ERF_PIECES[i], (Words)shifted));
+    return (Floats)((Ints)total | ((Ints)x & INT32_MIN));
 }
 
 INLINE Floats sine(Floats x, bool cosine) {

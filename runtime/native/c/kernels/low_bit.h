@@ -2,8 +2,6 @@
  * that are stored as rows are read where they lie, so that they can stay in the map of their file.
  * Each weight is decoded exactly as numpy does it, one panel at a time. */
 
-_Static_assert(LANES <= 8, "parameters are widened from at most eight bytes of codes at a time");
-
 static int64_t stored_words(const Product *job) { return divide_up(job->depth * job->is.bits, 32); }
 
 INLINE int64_t storage_bits(const Product *job, int64_t storage) {
@@ -34,12 +32,13 @@ static int64_t low_bit_spare_bytes(const Product *job) {
 INLINE Floats load_stored(const char *from, Storage storage, int bits) {
     if (storage != AS_CODES) return load_floats(from, storage);
     if (bits == 8) return to_floats(load_bytes(from, false));
-    uint32_t word = 0;
-    Words shifts;
-    memcpy(&word, from, (size_t)(LANES * bits / 8));
-    UNROLLED for (int lane = 0; lane < LANES; lane++)
-        shifts[lane] = (uint32_t)(lane * bits);
-    return to_floats((Ints)((word + (Words){0}) >> shifts & ((1u << bits) - 1)));
+    int per_word = 32 / bits;
+    uint32_t words[2] = {0};
+    _Static_assert(LANES * 4 <= 8 * sizeof words, "a vector of 4-bit codes is at most two words");
+    memcpy(words, from, (size_t)(LANES * bits / 8));
+    Words codes = (Words)choose((Ints)(lane_numbers() < (uint32_t)per_word),
+                                (Floats)splat_word(words), (Floats)splat_word(words + 1));
+    return to_floats((Ints)(codes >> (lane_numbers() * (uint32_t)bits & 31) & ((1u << bits) - 1)));
 }
 
 INLINE void widen_numbers(float *to, const char *from, int64_t bytes, Storage storage, int bits) {
@@ -52,26 +51,30 @@ INLINE void widen_numbers(float *to, const char *from, int64_t bytes, Storage st
     store(to, load_stored(last, storage, bits));
 }
 
-/* A panel's rows of BLOCK_SCALES or BLOCK_ZERO_POINTS, as floats. */
-static void widen_rows(const Product *job, float *to, const Tensor *t, int64_t storage,
-                       Panel panel) {
-    const char *from = t->data + panel.first * t->shape[1];
+/* A panel's rows of BLOCK_SCALES or BLOCK_ZERO_POINTS as floats, and a readable vector after. */
+static float *widen_rows(const Product *job, float *to, const Tensor *t, int64_t storage,
+                         Panel panel) {
+    char *from = t->data + panel.first * t->shape[1];
     int64_t bytes = panel.width * t->shape[1];
-    if (storage == AS_FLOAT32) widen_numbers(to, from, bytes, AS_FLOAT32, 32);
+    int64_t bytes_after = (t->shape[0] - panel.first) * t->shape[1] - bytes;
+    if (storage == AS_FLOAT32 && bytes_after >= (int64_t)sizeof(Words)) return (float *)from;
+    if (storage == AS_FLOAT32) memcpy(to, from, (size_t)bytes);
     else if (storage == AS_FLOAT16) widen_numbers(to, from, bytes, AS_FLOAT16, 16);
     else if (storage == AS_BFLOAT16) widen_numbers(to, from, bytes, AS_BFLOAT16, 16);
     else if (job->is.bits == 2) widen_numbers(to, from, bytes, AS_CODES, 2);
     else if (job->is.bits == 4) widen_numbers(to, from, bytes, AS_CODES, 4);
     else widen_numbers(to, from, bytes, AS_CODES, 8);
+    return to;
 }
 
 static SparePanel read_parameter_rows(const Product *job, const Block *block, Panel panel) {
     const Tensor *t = job->operands;
     SparePanel spare = spare_panel(job, block->spare);
-    widen_rows(job, spare.scale_rows, &t[BLOCK_SCALES], job->is.scale_storage, panel);
+    spare.scale_rows =
+        widen_rows(job, spare.scale_rows, &t[BLOCK_SCALES], job->is.scale_storage, panel);
     if (t[BLOCK_ZERO_POINTS].data)
-        widen_rows(job, spare.zero_point_rows, &t[BLOCK_ZERO_POINTS], job->is.zero_point_storage,
-                   panel);
+        spare.zero_point_rows = widen_rows(job, spare.zero_point_rows, &t[BLOCK_ZERO_POINTS],
+                                           job->is.zero_point_storage, panel);
     return spare;
 }
 
@@ -106,7 +109,8 @@ static SparePanel read_panel(const Product *job, const Block *block, Panel panel
 INLINE void prefetch_word(const Product *job, Panel panel, int64_t word) {
     int64_t panel_bytes = job->is.in_panels ? stored_words(job) * PANEL_BYTES
                                             : job->operands[WEIGHTS].shape[1] * PANEL;
-    prefetch(job->operands[WEIGHTS].data, (panel.index + 1) * panel_bytes + word * PANEL_BYTES);
+    prefetch_words(job->operands[WEIGHTS].data,
+                   (panel.index + 1) * panel_bytes + word * PANEL_BYTES);
 }
 
 typedef enum {

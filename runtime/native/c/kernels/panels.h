@@ -1,29 +1,41 @@
 /* Weights in the order that tiles read them: for each word of the patch, PANEL columns. */
 
+/* Turns up to LANES columns of up to LANES neighbouring words into rows of a panel. */
+INLINE void gather_square(char *to, const char *from, int64_t width, int64_t depth,
+                          int64_t column_stride) {
+    Words square[LANES];
+    UNROLLED for (int i = 0; i < LANES; i++)
+        square[i] = i < width ? (Words)load_some(from + i * column_stride, depth, 0) : (Words){0};
+    transpose(square);
+    UNROLLED for (int i = 0; i < LANES; i++)
+        if (i < depth) store_words(to + i * PANEL_BYTES, square[i]);
+}
+
 /* Fills `to` [depth][PANEL] from a strided matrix of words. Columns past `width` become 0. */
 static void gather_panel(char *to, const char *from, int64_t width, int64_t depth,
                          int64_t column_stride, int64_t depth_stride) {
-    int64_t k = 0;
-    if (width == PANEL && column_stride == 4)
-        for (; k < depth; k++) memcpy(to + k * PANEL_BYTES, from + k * depth_stride, PANEL_BYTES);
-    else if (width == PANEL && depth_stride == 4 && depth >= LANES)
-        for (; k < depth; k += LANES) {
-            k = smaller(k, depth - LANES); /* the last square overlaps the one before */
-            EACH_VECTOR {
-                Words square[LANES];
-                UNROLLED for (int i = 0; i < LANES; i++)
-                    square[i] = load_words(from + (v * LANES + i) * column_stride + 4 * k);
-                transpose(square);
-                UNROLLED for (int i = 0; i < LANES; i++)
-                    store_words(to + (k + i) * PANEL_BYTES + v * sizeof(Words), square[i]);
+    if (column_stride == 4)
+        for (int64_t k = 0; k < depth; k++) EACH_VECTOR
+                store(to + k * PANEL_BYTES + v * sizeof(Words),
+                      load_some(from + k * depth_stride + 4 * v * LANES, width - v * LANES, 0));
+    else if (depth_stride == 4)
+        for (int64_t next = 0; next < depth; next += LANES)
+            for (int64_t column = 0; column < PANEL; column += LANES) {
+                /* The last square overlaps the one before. */
+                int64_t k = larger(smaller(next, depth - LANES), 0);
+                char *square = to + k * PANEL_BYTES + 4 * column;
+                const char *corner = from + column * column_stride + 4 * k;
+                if (column + LANES <= width && depth >= LANES)
+                    gather_square(square, corner, LANES, LANES, column_stride);
+                else gather_square(square, corner, width - column, depth, column_stride);
             }
+    else
+        for (int64_t k = 0; k < depth; k++) {
+            memset(to + k * PANEL_BYTES, 0, PANEL_BYTES);
+            for (int64_t column = 0; column < width; column++)
+                memcpy(to + k * PANEL_BYTES + 4 * column,
+                       from + column * column_stride + k * depth_stride, 4);
         }
-    for (; k < depth; k++) {
-        memset(to + k * PANEL_BYTES, 0, PANEL_BYTES);
-        for (int64_t column = 0; column < width; column++)
-            memcpy(to + k * PANEL_BYTES + 4 * column,
-                   from + column * column_stride + k * depth_stride, 4);
-    }
 }
 
 /* The same for 8-bit codes, `per_word` of them together: [depth / per_word][PANEL][per_word]. */

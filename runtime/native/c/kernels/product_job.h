@@ -73,15 +73,12 @@ INLINE const char *stored_panel(const Product *job, Panel panel) {
     return job->operands[WEIGHTS].data + panel.index * job->words * job->method->stored_bytes;
 }
 
-/* Asks early for memory that will be read. Any address may be asked for. */
-INLINE void prefetch(const char *base, int64_t offset) {
-    __builtin_prefetch((const void *)((uintptr_t)base + (uintptr_t)offset), 0, 2);
-}
-
 /* A panel's part of an operand that has one word per filter, or one for all, along `axis`. */
-static void load_columns(void *to, const Tensor *t, int axis, int64_t offset, int64_t first,
+INLINE void load_columns(void *to, const Tensor *t, int axis, int64_t offset, int64_t first,
                          int64_t width) {
     int64_t stride = t->shape[axis] == 1 ? 0 : t->strides[axis];
-    if (stride == 0) EACH_VECTOR store_words((Words *)to + v, splat_word(t->data + offset));
-    else gather_panel(to, t->data + offset + first * stride, width, 1, stride, 0);
+    const char *from = t->data + offset + first * stride;
+    if (stride == 0) EACH_VECTOR store_words((Words *)to + v, splat_word(from));
+    else if (stride == 4 && width == PANEL) memcpy(to, from, PANEL_BYTES);
+    else gather_panel(to, from, width, 1, stride, 0);
 }

@@ -2,7 +2,7 @@
  * integers, a chunk at a time. The codes of a byte belong to different planes: a shift and a mask
  * turn a word of codes into four bytes of one plane, and the input is reordered to match. */
 
-_Static_assert(ROUNDED_CHUNK % (4 * LANES) == 0, "a chunk of the input is whole vectors of bytes");
+_Static_assert(ROUNDED_CHUNK % (2 * LANES) == 0, "a chunk of the input is whole pairs of vectors");
 
 enum { CHUNK_WORDS = ROUNDED_CHUNK / 4 };
 
@@ -65,14 +65,15 @@ static void round_rows(const Product *job, char *to, const char *from, int64_t s
             float inverse = isinf(127 / peak) ? 0 : 127 / peak;
             for (int64_t k = start; k < end; k += ROUNDED_CHUNK) {
                 InputChunk *chunk = (InputChunk *)(to + row * job->pixel_bytes) + k / ROUNDED_CHUNK;
-                char codes[ROUNDED_CHUNK];
+                char codes[ROUNDED_CHUNK + sizeof(Words)] = {0};
                 UNROLLED for (int i = 0; i < ROUNDED_CHUNK; i += 2 * LANES)
                     store_low_bytes(codes + i, round_to_ints(load(x + k + i) * inverse),
                                     round_to_ints(load(x + k + i + LANES) * inverse));
                 Halves sums = {0};
                 UNROLLED for (int i = 0; i < ROUNDED_CHUNK; i += sizeof(Words)) {
                     Words reordered = shuffle_bytes(load_words(codes + i), order);
-                    store_words(chunk->codes + i, reordered);
+                    memcpy(chunk->codes + i, &reordered,
+                           (size_t)smaller(sizeof reordered, ROUNDED_CHUNK));
                     sums += byte_products(0x01010101 + (Words){0}, reordered);
                 }
                 chunk->sums[0] = (int16_t)sum_of_lanes(to_floats((Ints)((Words)sums << 16) >> 16));

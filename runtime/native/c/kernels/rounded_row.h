@@ -11,22 +11,26 @@ typedef struct {
     Floats scales;
     Words lanes; /* each lane's block, counted from... */
     int64_t block;
+    int64_t at; /* the vector's place in a filter's bytes */
 } RowPart;
 
-_Static_assert(FEW_PIXELS * sizeof(RowPart) * 8 / LANES <= MOST_PARTS * sizeof(WeightChunk),
+_Static_assert(FEW_PIXELS * sizeof(RowPart) * ((8 + LANES - 1) / LANES) <=
+                   MOST_PARTS * sizeof(WeightChunk),
                "the rows' parts take the place of a prepared panel");
 
-static int64_t row_parts(const Product *job) { return stored_words(job) / LANES; }
+static int64_t row_parts(const Product *job) { return divide_up(stored_words(job), LANES); }
 
 static bool fills_vectors(const Product *job) {
-    return !job->is.in_panels && stored_words(job) % LANES == 0;
+    return !job->is.in_panels && stored_words(job) >= LANES;
 }
 
 INLINE void regroup_row(const Product *job, const InputChunk *chunks, RowPart *part, int bits) {
     const int32_t *blocks = (const int32_t *)job->operands[BLOCK_INDICES].data;
     const Tensor *shared = &job->operands[WEIGHT_ZERO_POINTS];
     int planes = 8 / bits;
-    for (int64_t first = 0, end = stored_words(job); first < end; first += LANES, part++) {
+    for (int64_t next = 0, end = stored_words(job); next < end; next += LANES, part++) {
+        int64_t first = smaller(next, end - LANES); /* the last vector overlaps the one before */
+        part->at = 4 * first;
         part->block = blocks[first / bits * ROUNDED_CHUNK];
         UNROLLED for (int lane = 0; lane < LANES; lane++) {
             uint64_t word = (uint64_t)(first + lane), chunk = word / bits;
@@ -37,8 +41,10 @@ INLINE void regroup_row(const Product *job, const InputChunk *chunks, RowPart *p
             part->lanes[lane] = (uint32_t)(blocks[chunk * ROUNDED_CHUNK] - part->block) % LANES;
         }
         Words sums = {0};
-        UNROLLED for (int plane = 0; plane < planes; plane++)
+        UNROLLED for (int plane = 0; plane < planes; plane++) {
+            part->planes[plane] &= (Words)(lane_numbers() >= (uint32_t)(next - first));
             sums = dot_bytes(sums, 0x01010101 + (Words){0}, part->planes[plane]);
+        }
         if (job->operands[BLOCK_ZERO_POINTS].data) part->sums = (Words)to_floats((Ints)sums);
         else {
             Floats zero_point = (Floats)splat_word(shared->data) + plane_lift(bits);
@@ -68,11 +74,16 @@ INLINE Ints dot_codes(Words sums, Words codes, const RowPart *part, int bits) {
     return small_total(sums);
 }
 
+INLINE void prefetch_rows(const Tensor *t, int64_t first) {
+    for (int64_t at = 0; at < FILTERS_AT_ONCE * t->shape[1]; at += CACHE_LINE)
+        prefetch(t->data, first * t->shape[1] + at);
+}
+
 /* Each filter's sum is spread over the lanes of its vector. */
 INLINE void add_up_filters(const Product *job, const RowPart *parts, SparePanel spare, Panel panel,
                            Floats result[PANEL], int bits, bool shares_zero_point) {
     const Tensor *w = &job->operands[WEIGHTS];
-    int64_t row_bytes = w->shape[1], bytes = 4 * stored_words(job);
+    int64_t row_bytes = w->shape[1], count = row_parts(job);
     for (int first = 0; first < PANEL; first += FILTERS_AT_ONCE) {
         const char *rows[FILTERS_AT_ONCE];
         const float *scales[FILTERS_AT_ONCE], *zero_points[FILTERS_AT_ONCE];
@@ -83,13 +94,17 @@ INLINE void add_up_filters(const Product *job, const RowPart *parts, SparePanel 
             scales[i] = spare.scale_rows + filter * job->scale_count;
             zero_points[i] = spare.zero_point_rows + filter * job->zero_point_count;
         }
-        const RowPart *part = parts;
-        for (int64_t at = 0; at < bytes; at += sizeof(Words), part++) {
-            UNROLLED for (int line = 0; line < FILTERS_AT_ONCE * (int)sizeof(Words); line += 64)
-                prefetch(rows[0], PANEL * row_bytes + at * FILTERS_AT_ONCE + line);
+        prefetch_rows(&job->operands[BLOCK_SCALES], panel.first + first + PANEL);
+        if (!shares_zero_point)
+            prefetch_rows(&job->operands[BLOCK_ZERO_POINTS], panel.first + first + PANEL);
+        int64_t ahead = larger(2 * FILTERS_AT_ONCE * row_bytes, PREFETCH_BYTES);
+        for (const RowPart *part = parts; part < parts + count; part++) {
+            UNROLLED for (int line = 0; line < FILTERS_AT_ONCE * LANES * 4; line += CACHE_LINE)
+                prefetch(rows[0], ahead + part->at * FILTERS_AT_ONCE + line);
             UNROLLED for (int i = 0; i < FILTERS_AT_ONCE; i++) {
                 Words start = shares_zero_point ? part->sums : (Words){0};
-                Floats sums = to_floats(dot_codes(start, load_words(rows[i] + at), part, bits));
+                Floats sums =
+                    to_floats(dot_codes(start, load_words(rows[i] + part->at), part, bits));
                 if (!shares_zero_point) { /* whole numbers below 2^24, so this is exact */
                     Floats zero_point = pick(load(zero_points[i] + part->block), part->lanes);
                     if (plane_lift(bits)) zero_point += plane_lift(bits);
@@ -104,16 +119,9 @@ INLINE void add_up_filters(const Product *job, const RowPart *parts, SparePanel 
     }
 }
 
-static void prefetch_rows(const Tensor *t, Panel panel) {
-    for (int64_t at = 0; t->data && at < PANEL * t->shape[1]; at += 64)
-        prefetch(t->data, (panel.first + PANEL) * t->shape[1] + at);
-}
-
 static void stream_rounded(const Product *job, const Block *block, Panel panel, const Patch *patch,
                            Sums result) {
     SparePanel spare = read_parameter_rows(job, block, panel);
-    prefetch_rows(&job->operands[BLOCK_SCALES], panel);
-    prefetch_rows(&job->operands[BLOCK_ZERO_POINTS], panel);
     for (int64_t row = 0; row < block->count; row++) {
         const RowPart *parts = (const RowPart *)block->prepared + row * row_parts(job);
         Floats totals[PANEL];
@@ -124,15 +132,6 @@ static void stream_rounded(const Product *job, const Block *block, Panel panel, 
         if (job->is.bits == 2) ADD_UP(2);
         else if (job->is.bits == 4) ADD_UP(4);
         else ADD_UP(8);
-        EACH_VECTOR {
-            Words lanes[LANES];
-            UNROLLED for (int i = 0; i < LANES; i++)
-                lanes[i] = (Words)totals[v * LANES + i];
-            transpose(lanes);
-            Floats total = {0};
-            UNROLLED for (int i = 0; i < LANES; i++)
-                total += (Floats)lanes[i];
-            result[row][v] = (Words)total;
-        }
+        EACH_VECTOR result[row][v] = (Words)sums_of_vectors(totals + v * LANES);
     }
 }

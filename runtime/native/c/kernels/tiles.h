@@ -5,6 +5,7 @@
  * is impossible: see `survey` in panels.h. */
 
 enum { PANEL_BYTES = 4 * PANEL, VECTORS = PANEL / LANES };
+enum { PREFETCH_BYTES = 6144 }; /* how far ahead of a stream of weights to ask for them */
 
 _Static_assert(PANEL % (2 * LANES) == 0, "codes are stored from two vectors at a time");
 _Static_assert(ROWS >= 6 && ROWS <= 8, "DEFINE_TILE has a case for each number of rows");
@@ -21,6 +22,7 @@ typedef struct Patch {
     int64_t runs, words;
     const char *panel;        /* the weights */
     const struct Patch *then; /* more terms of the same sums, or NULL */
+    int64_t ahead;            /* how far beyond each weight to ask for those that come later */
 } Patch;
 
 /* `pixels` holds each row's offset in `slab`. */
@@ -51,6 +53,12 @@ INLINE int rows_of_tile(int64_t left) {
         }                                                                                   \
     }
 
+/* Asks for as much as a panel has for one word. */
+INLINE void prefetch_words(const char *base, int64_t offset) {
+    UNROLLED for (int line = 0; line < PANEL_BYTES; line += CACHE_LINE)
+        prefetch(base, offset + line);
+}
+
 typedef enum { ONE_FLOAT, TWO_HALVES, FOUR_BYTES } Word;
 
 INLINE void add_products(Words sums[VECTORS], Words x, const Words weights[VECTORS], Word word) {
@@ -68,6 +76,7 @@ INLINE void dot_products(int rows, const char *slab, const int32_t *pixels, cons
     EACH_ROW from[row] = slab + pixels[row];
     do {
         const char *panel = patch->panel;
+        int64_t ahead = patch->ahead;
         const int32_t *run = patch->offsets, *last_run = run + patch->runs;
         do {
             int64_t at = *run, end = at + 4 * patch->words;
@@ -81,6 +90,8 @@ INLINE void dot_products(int rows, const char *slab, const int32_t *pixels, cons
                             reals[row][v] =
                                 multiply_add((Floats)x, (Floats)weights[v], reals[row][v]);
                 }
+                if (!DOT_SATURATES || word == ONE_FLOAT) /* the others have no cycle to spare */
+                    prefetch_words(panel, ahead);
                 panel += PANEL_BYTES;
             } while ((at += 4) < end);
         } while (++run < last_run);
