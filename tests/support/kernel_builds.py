@@ -29,7 +29,7 @@ MAX_RANK = 8
 COMMON = ["-std=gnu11", "-ffp-contract=off", "-fno-strict-aliasing", "-DCYCLES_PER_THREAD=1"]
 COMPILERS = {
     "sanitized": ["cc", "-O1", "-g1", "-fsanitize=address,undefined,float-cast-overflow",
-                  "-fno-sanitize-recover=all", "-DUNROLLED=", "-DEMULATE_VNNI"],
+                  "-fno-sanitize-recover=all", "-DROLLED", "-DEMULATE_VNNI"],
     "arm": ["aarch64-linux-gnu-gcc", "-O2", "-static"],
 }  # fmt: skip
 

@@ -1,9 +1,10 @@
 /* The vector operations for 64-bit Arm, with its dot product if HAS_DOT_PRODUCT is 1. */
 #define LANES 4
-#define ROWS 6
+#define ROWS 5 /* GCC loads all the rows' words at once, and six would spill */
 #define PANEL 16
 #define DOT_SATURATES (!HAS_DOT_PRODUCT)
 #define DOT_IS_SIGNED HAS_DOT_PRODUCT
+#define DOT_TAKES_A_LANE HAS_DOT_PRODUCT
 #include "vectors.h"
 
 INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
@@ -26,6 +27,12 @@ INLINE Words dot_bytes(Words sums, Words a, Words b) {
     __asm__("sdot %0.4s, %1.16b, %2.16b" : "+w"(sums) : "w"(a), "w"(b));
     return sums;
 }
+
+INLINE Words dot_with_splat(Words sums, Words a, Words b, bool is_a) {
+    float word = ((Floats)(is_a ? a : b))[0];
+    __asm__("sdot %0.4s, %1.16b, %2.4b[0]" : "+w"(sums) : "w"(is_a ? b : a), "w"(word));
+    return sums;
+}
 #endif
 
 INLINE Halves byte_products(Words a, Words b) {
@@ -36,7 +43,7 @@ INLINE Halves byte_products(Words a, Words b) {
 
 INLINE Words add_halves_of_lanes(Halves v) { return (Words)vpaddlq_s16((int16x8_t)v); }
 INLINE Words accumulate(Words sums, Words v) { return sums + v; }
-INLINE Halves accumulate_halves(Halves sums, Halves v) { return sums + v; }
+INLINE Words accumulate_halves(Words sums, Halves v) { return (Words)((Halves)sums + v); }
 
 INLINE Words shuffle_bytes(Words bytes, Words order) {
     return (Words)vqtbl1q_u8((uint8x16_t)bytes, (uint8x16_t)order);

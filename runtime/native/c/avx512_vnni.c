@@ -50,7 +50,7 @@ INLINE Words add_halves_of_lanes(Halves v) {
 }
 
 INLINE Words accumulate(Words sums, Words v) { return sums + v; }
-INLINE Halves accumulate_halves(Halves sums, Halves v) { return sums + v; }
+INLINE Words accumulate_halves(Words sums, Halves v) { return (Words)((Halves)sums + v); }
 
 INLINE Words shuffle_bytes(Words bytes, Words order) {
     return (Words)_mm512_shuffle_epi8((__m512i)bytes, (__m512i)order);

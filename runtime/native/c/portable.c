@@ -50,7 +50,7 @@ INLINE Halves byte_products(Words a, Words b) {
 
 INLINE Words add_halves_of_lanes(Halves v) { return low_halves((Words)v) + high_halves((Words)v); }
 INLINE Words accumulate(Words sums, Words v) { return sums + v; }
-INLINE Halves accumulate_halves(Halves sums, Halves v) { return sums + v; }
+INLINE Words accumulate_halves(Words sums, Halves v) { return (Words)((Halves)sums + v); }
 
 INLINE Words shuffle_bytes(Words bytes, Words order) {
     char from[sizeof bytes], to[sizeof bytes];

@@ -13,7 +13,11 @@
 #include "pool.h"
 
 #define INLINE static inline __attribute__((always_inline))
-#ifndef UNROLLED /* a sanitized build compiles much faster without */
+#ifdef ROLLED /* a sanitized build compiles much faster so */
+#define UNROLLED
+#elif defined(__clang__) /* given a count, it unrolls before inlining has told it the bounds */
+#define UNROLLED _Pragma("clang loop unroll(full)")
+#else
 #define UNROLLED _Pragma("GCC unroll 16")
 #endif
 
@@ -42,11 +46,20 @@ INLINE Words dot_halves(Words sums, Words a, Words b);
 INLINE Halves byte_products(Words a, Words b);
 INLINE Words add_halves_of_lanes(Halves v); /* as signed numbers */
 INLINE Words accumulate(Words sums, Words v);
-INLINE Halves accumulate_halves(Halves sums, Halves v);
+INLINE Words accumulate_halves(Words sums, Halves v);
 
 #if DOT_SATURATES
 INLINE Words dot_bytes(Words sums, Words a, Words b) {
     return accumulate(sums, add_halves_of_lanes(byte_products(a, b)));
+}
+#endif
+
+/* `dot_bytes`, given that `a` or else `b` has one word in all its lanes. */
+#if DOT_TAKES_A_LANE
+INLINE Words dot_with_splat(Words sums, Words a, Words b, bool is_a);
+#else
+INLINE Words dot_with_splat(Words sums, Words a, Words b, bool is_a) {
+    return dot_bytes(sums, a, b);
 }
 #endif
 

@@ -42,7 +42,7 @@ INLINE Words accumulate(Words sums, Words v) {
     return sums;
 }
 
-INLINE Halves accumulate_halves(Halves sums, Halves v) {
+INLINE Words accumulate_halves(Words sums, Halves v) {
     __asm__ volatile("vpaddw %1, %0, %0" : "+x"(sums) : "x"(v));
     return sums;
 }

@@ -10,9 +10,9 @@ enum { CHUNK_WORDS = ROUNDED_CHUNK / 4 };
  * lanes for a whole chunk. Codes of eight bits are then two parts of four. */
 enum { MOST_PARTS = DOT_SATURATES ? 2 : 1 };
 
-INLINE Words small_dot(Words sums, Words codes, Words x) {
-    if (!DOT_SATURATES) return dot_bytes(sums, codes, x);
-    return (Words)accumulate_halves((Halves)sums, byte_products(codes, x));
+INLINE Words small_dot(Words sums, Words codes, Words x, bool is_splat) {
+    if (DOT_SATURATES) return accumulate_halves(sums, byte_products(codes, x));
+    return is_splat ? dot_with_splat(sums, codes, x, false) : dot_bytes(sums, codes, x);
 }
 
 INLINE Words small_products(Words a, Halves b) {
@@ -141,7 +141,7 @@ INLINE void rounded_products(int rows, const char *slab, const int32_t *pixels, 
             EACH_VECTOR codes[v] = weights->codes[word][v];
             EACH_ROW {
                 Words input = splat_word(x[row]->codes + 4 * word);
-                EACH_VECTOR sums[row][v] = small_dot(sums[row][v], codes[v], input);
+                EACH_VECTOR sums[row][v] = small_dot(sums[row][v], codes[v], input, true);
             }
         }
         EACH_SUM

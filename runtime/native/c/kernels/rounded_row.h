@@ -70,7 +70,7 @@ INLINE Ints dot_codes(Words sums, Words codes, const RowPart *part, int bits) {
         return (Ints)dot_bytes(sums, codes & 0x7f7f7f7f, part->planes[0]);
     }
     UNROLLED for (int plane = 0; plane < 8 / bits; plane++)
-        sums = small_dot(sums, plane_of(codes, plane, bits), part->planes[plane]);
+        sums = small_dot(sums, plane_of(codes, plane, bits), part->planes[plane], false);
     return small_total(sums);
 }
 

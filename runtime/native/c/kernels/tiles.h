@@ -8,7 +8,7 @@ enum { PANEL_BYTES = 4 * PANEL, VECTORS = PANEL / LANES };
 enum { PREFETCH_BYTES = 6144 }; /* how far ahead of a stream of weights to ask for them */
 
 _Static_assert(PANEL % (2 * LANES) == 0, "codes are stored from two vectors at a time");
-_Static_assert(ROWS >= 6 && ROWS <= 8, "DEFINE_TILE has a case for each number of rows");
+_Static_assert(ROWS <= 8, "DEFINE_TILE has a case for each number of rows");
 
 #define EACH_ROW UNROLLED for (int row = 0; row < rows; row++)
 #define EACH_VECTOR UNROLLED for (int v = 0; v < VECTORS; v++)
@@ -35,23 +35,22 @@ INLINE int rows_of_tile(int64_t left) {
 }
 
 /* Defines a `Tile` from an inline function, compiled once for each number of rows. */
+#ifdef ROLLED
+#define WITH_ROWS(count, body, variant) \
+    if (count == 8) body(rows, slab, pixels, patch, result, variant)
+#else
+#define WITH_ROWS(count, body, variant) \
+    if (count <= ROWS && rows == count) \
+    body(count <= ROWS ? count : 1, slab, pixels, patch, result, variant)
+#endif
 #define DEFINE_TILE(name, body, variant)                                                    \
     static void name(int rows, const char *slab, const int32_t *pixels, const Patch *patch, \
                      Sums result) {                                                         \
-        switch (rows) {                                                                     \
-        case 1: body(1, slab, pixels, patch, result, variant); break;                       \
-        case 2: body(2, slab, pixels, patch, result, variant); break;                       \
-        case 3: body(3, slab, pixels, patch, result, variant); break;                       \
-        case 4: body(4, slab, pixels, patch, result, variant); break;                       \
-        case 5: body(5, slab, pixels, patch, result, variant); break;                       \
-        case 6: body(6, slab, pixels, patch, result, variant); break;                       \
-        case 7:                                                                             \
-            if (ROWS > 6) body(ROWS > 6 ? 7 : 1, slab, pixels, patch, result, variant);     \
-            break;                                                                          \
-        default:                                                                            \
-            if (ROWS > 7) body(ROWS, slab, pixels, patch, result, variant);                 \
-        }                                                                                   \
-    }
+        WITH_ROWS(8, body, variant);                                                        \
+        else WITH_ROWS(7, body, variant); else WITH_ROWS(6, body, variant);                 \
+        else WITH_ROWS(5, body, variant); else WITH_ROWS(4, body, variant);                 \
+        else WITH_ROWS(3, body, variant); else WITH_ROWS(2, body, variant);                 \
+        else body(1, slab, pixels, patch, result, variant); }
 
 /* Asks for as much as a panel has for one word. */
 INLINE void prefetch_words(const char *base, int64_t offset) {
@@ -64,7 +63,7 @@ typedef enum { ONE_FLOAT, TWO_HALVES, FOUR_BYTES } Word;
 INLINE void add_products(Words sums[VECTORS], Words x, const Words weights[VECTORS], Word word) {
     EACH_VECTOR
         sums[v] = word == TWO_HALVES ? dot_halves(sums[v], x, weights[v])
-                                     : dot_bytes(sums[v], x, weights[v]);
+                                     : dot_with_splat(sums[v], x, weights[v], true);
 }
 
 INLINE void dot_products(int rows, const char *slab, const int32_t *pixels, const Patch *patch,
@@ -122,7 +121,7 @@ INLINE void add_paired_products(int rows, const char *slab, const int32_t *pixel
                 Halves products[VECTORS], more[VECTORS];
                 EACH_VECTOR products[v] = byte_products(splat_word(from[row] + at), first[v]);
                 EACH_VECTOR more[v] = byte_products(splat_word(from[row] + at + 4), second[v]);
-                EACH_VECTOR products[v] = accumulate_halves(products[v], more[v]);
+                EACH_VECTOR products[v] = (Halves)accumulate_halves((Words)products[v], more[v]);
                 EACH_VECTOR products[v] = (Halves)add_halves_of_lanes(products[v]);
                 EACH_VECTOR sums[row][v] = accumulate(sums[row][v], (Words)products[v]);
             }
