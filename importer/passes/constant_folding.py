@@ -1,8 +1,10 @@
 """Replaces operations on constants by their results. No result changes."""
 
+from quantir.runtime import primitives as p
 from quantir.runtime.budget import Budget, stored_bytes
+from quantir.runtime.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32
 from quantir.runtime.ir.folding import evaluate, is_constant, result_bytes, work
-from quantir.runtime.ir.graph import Graph, Value
+from quantir.runtime.ir.graph import Graph, Op, Value
 from quantir.runtime.ir.patterns import Match, operation, rule
 from quantir.runtime.ir.rewriting import Rewriter, rewrite
 
@@ -20,7 +22,7 @@ def fold_constants(graph: Graph) -> Graph:
     @rule(operation())
     def fold(b: Rewriter, match: Match) -> list[Value] | None:
         op = match.root
-        if not (op.primitive.foldable and is_constant(op)):
+        if not (op.primitive.foldable and is_constant(op)) or _widens_block_scales(match):
             return None
         # Twice the operands lets float16 weights widen once, and keeps 8-bit weights as they are.
         operands = sum(v.constant.nbytes for v in set(op.inputs) if v.constant is not None)
@@ -33,3 +35,18 @@ def fold_constants(graph: Graph) -> Graph:
         return [Value.of(array) for array in arrays]
 
     return rewrite(graph, [fold])
+
+
+def _widens_block_scales(match: Match) -> bool:
+    """Such scales are a ninth of a 4-bit model, and the kernels read them in 16 bits."""
+    op = match.root
+    if op.primitive is not p.CAST or op["x"].dtype not in (FLOAT16, BFLOAT16):
+        return False
+    readers = match.uses.readers(op.output)
+    return op.output.dtype == FLOAT32 and bool(readers) and all(map(_has_blocks, readers))
+
+
+def _has_blocks(op: Op) -> bool:
+    if op.primitive is p.DEQUANTIZE:
+        return any(size > 1 for _, size in op.attributes["blocks"])
+    return op.primitive is p.SCALE_GROUPS

@@ -10,7 +10,8 @@ import pytest
 from onnx import helper
 
 import quantir
-from tests.support.models import Case, make_model
+from tests.support.exporting import checked_export, in_onnxruntime
+from tests.support.models import Case, assert_identical, make_model
 
 ROWS, WIDTH = 4096, 1024
 PACKED_BYTES = ROWS * WIDTH // 2
@@ -83,3 +84,14 @@ def test_a_lookup_never_expands_the_table(build, tmp_path):
         tracemalloc.stop()
     assert rows.shape == (1, 2, WIDTH)
     assert peak < PACKED_BYTES / 4
+
+
+def test_float16_scales_stay_narrow_and_are_exported_so(rng):
+    scales = rng.random((ROWS, WIDTH // 32)).astype(np.float16)
+    data = rng.integers(256, size=(ROWS, WIDTH // 32, 16), dtype=np.uint8)
+    x = np.eye(2, WIDTH, dtype=np.float16)
+    case = Case("com.microsoft.MatMulNBits", x, data, scales, **SIZES | {"block_size": 32})
+    graph = quantir.from_onnx(case.model)
+    constants = [v.constant for op in graph.ops for v in op.inputs if v.constant is not None]
+    assert [array.dtype for array in constants if array.size == scales.size] == [np.float16]
+    assert_identical(in_onnxruntime(checked_export(case.model), case.inputs), case.quantir())
