@@ -88,6 +88,7 @@ class _Format(NamedTuple):
         check_dtype(scales, FLOAT_TYPES, "the scales")
         if self.prepacked and (width % (16 // self.bits) or depth % _TILE):
             raise ModelError(f"{width} by {depth} weights do not fill the prepacked layout's tiles")
+        rows = _untiled(b, rows, self.bits) if self.prepacked else rows
         product = partial(self._integer_product, self._rounds_input(data, scales, zero_points))
         return Layer(depth, width, product, [rows, scales, zero_points], bias)
 
@@ -109,8 +110,10 @@ class _Format(NamedTuple):
         zero_points: Value | None,
     ) -> Value:  # fmt: skip
         width, depth = data.size(0), rows.size(1)
-        codes = _untiled(b, data, self.bits) if self.prepacked else self._codes(b, data, depth)
+        codes = self._codes(b, data, depth)
         block, count = (self.block, scales.size(1)) if scales.rank == 2 else (0, 1)
+        if self.prepacked:
+            rows, codes = _in_one_order(b, rows, codes, self.bits, block)
         scale = b.cast(b.reshape(scales, [width, count]), FLOAT32)
         zero_point = b.constant(2 ** (self.bits - 1), codes.dtype)
         if zero_points is not None:
@@ -128,14 +131,26 @@ class _Format(NamedTuple):
         return low_bit_product(b, rows, codes, scale, b.constant(0, _FLOAT4), self.block)
 
 
-def _untiled(b: Builder, data: Value, bits: int) -> Value:
-    """The codes in order, from the layout that suits the tensor cores of NVIDIA's Ampere."""
-    width, depth, ways = data.size(0), data.size(1) * 8 // bits, 16 // bits
-    tiles = b.reshape(data, [width // ways, depth // _TILE, ways, _TILE * bits // 8])
-    rows = b.reshape(b.transpose(tiles, (0, 2, 1, 3)), [width, data.size(1)])
-    # Of 8 * ways codes, each of four words takes every fourth pair: first halves, then second ones.
-    places = np.arange(depth).reshape(-1, 4, 2, ways).transpose(0, 3, 1, 2).ravel()
-    return b.gather(unpack_codes(b, rows, bits, depth), b.constant(places), 1)
+def _untiled(b: Builder, stack: Value, bits: int) -> Value:
+    """Whole rows, from the layout that suits the tensor cores of NVIDIA's Ampere."""
+    (count, width, length), ways, tile = map(stack.size, range(3)), 16 // bits, _TILE * bits // 8
+    tiles = b.reshape(stack, [count, width // ways, length // tile, ways, tile])
+    return b.reshape(b.transpose(tiles, (0, 1, 3, 2, 4)), [count, width, length])
+
+
+def _in_one_order(
+    b: Builder, rows: Value, codes: Value, bits: int, block: int
+) -> tuple[Value, Value]:
+    """That layout also shuffles each run of 8 * ways codes.
+
+    Each of its four words takes every fourth pair: first halves, then second ones. Where no run
+    spans two blocks, shuffling the input instead lets the codes stay packed.
+    """
+    ways = 16 // bits
+    places = np.arange(codes.size(1)).reshape(-1, 4, 2, ways).transpose(0, 3, 1, 2).ravel()
+    if block % (8 * ways):
+        return rows, b.gather(codes, b.constant(places), 1)
+    return b.gather(rows, b.constant(places.argsort()), 1), codes
 
 
 @converter("QMoE", versions=(1,), domain=MICROSOFT)

@@ -5,6 +5,7 @@ from hypothesis import given, settings
 
 import quantir
 from quantir.runtime import primitives as p
+from quantir.runtime.engine import Engine
 from tests.support.exporting import checked_export, in_onnxruntime, reimported
 from tests.support.fused import TOLERANCE, assert_agrees, codes, covers, floats, generators, pick
 from tests.support.memory import peak_memory
@@ -156,3 +157,29 @@ def test_only_the_chosen_experts_are_dequantized(rng, kernels):
 def test_refuses_by_name(rng, attribute):
     with pytest.raises(quantir.UnsupportedError, match=next(iter(attribute))):
         mixture(rng, 4, 16, **attribute).quantir()
+
+
+@pytest.mark.parametrize(
+    ("bits", "block", "attributes"),
+    [
+        (2, 32, {"zero_points": True}),
+        (2, 64, {"weights_prepacked": 1}),
+        (4, 0, {"zero_points": True}),
+        (4, 32, {"dtype": np.float16, "accuracy_level": 4}),
+        (4, 32, {"weights_prepacked": 1}),
+        (4, 32, {"weights_prepacked": 1, "quant_type": "fp4"}),
+        (8, 32, {"zero_points": True}),
+    ],
+    ids=str,
+)
+def test_the_kernel_reads_an_expert_as_it_is_stored(rng, bits, block, attributes):
+    case = mixture(rng, bits, block, **attributes)
+    steps = Engine("native").compile(quantir.from_onnx(case.model)).all_steps
+    kernels = [step.kernel for step in steps]
+    assert sum(kernel.startswith("native matmul low_bits") for kernel in kernels) == 2
+    assert "dequantize" not in kernels
+    (ours,), (twin,) = (
+        quantir.load(case.model, kernels=name).run(case.inputs).values()
+        for name in ("native", "numpy")
+    )
+    assert relative_error(ours, twin) < ONE_FLOAT16_STEP
