@@ -75,7 +75,7 @@ def _product(match: Match, method: Method, by_row: bool, block_indices: Source) 
 
 def _suits(match: Match) -> bool:
     """Otherwise the weights are like any others."""
-    values = (value for name, value in match.values.items() if name != "x")
+    values = {value for name, value in match.values.items() if name != "x"}
     if any(static_shape(value.shape) is None or 0 in value.dims for value in values):
         return False
     x, w = match["x"], match["w"]

@@ -152,8 +152,9 @@ def fused_product(packer: Packer, library: Library, match: Match) -> Step | None
         ):
             raise NoMatchError(reason)
         return None
-    ops = fused.product.ops
-    slow = _why_slow(next(op for op in ops if Trait.PRODUCT in op.primitive.traits), match.uses)
+    ops, slow = fused.product.ops, ""
+    if fused.product.sources[Slot.WEIGHTS][0].constant is None:
+        slow = _why_slow(next(op for op in ops if Trait.PRODUCT in op.primitive.traits), match.uses)
     kind = "conv" if fused.product.window else "matmul"
     method, inputs, launch = _launcher(library, packer, fused)
     name = f"{kind} {method.name.lower()}"
