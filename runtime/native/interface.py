@@ -157,6 +157,7 @@ class Settings(NamedTuple):
     paired: bool = False
     bits: int = 0
     in_panels: bool = False
+    whole_words: bool = False
     high_first: bool = False
     scale_storage: Storage = Storage.AS_FLOAT32
     zero_point_storage: Storage = Storage.AS_FLOAT32

@@ -63,6 +63,7 @@ def _product(match: Match, method: Method, by_row: bool, block_indices: Source) 
         signed_weights=is_integer(codes.dtype) and integer_range(codes.dtype)[0] < 0,
         bits=bits,
         in_panels=not in_place,
+        whole_words=_has_whole_words(block_indices[0], 32 // bits),
     )
     arrange = partial(_bytes_by_column, by_row, bits, (depth, filters))
     sources: dict[Slot, Source] = {
@@ -71,6 +72,16 @@ def _product(match: Match, method: Method, by_row: bool, block_indices: Source) 
         Slot.BLOCK_INDICES: block_indices,
     }
     return Product(match.ops, settings, sources, in_place=in_place)
+
+
+@lru_cache(maxsize=16)
+def _has_whole_words(block_indices: Value, per_word: int) -> bool:
+    if (blocks := block_indices.constant) is None:
+        return False
+    steps = np.diff(blocks)
+    return bool(np.isin(steps[per_word - 1 :: per_word], (0, 1)).all()) and bool(
+        np.count_nonzero(steps) == np.count_nonzero(steps[per_word - 1 :: per_word])
+    )
 
 
 def _suits(match: Match) -> bool:

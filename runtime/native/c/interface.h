@@ -73,25 +73,26 @@ typedef enum { STORAGES(AS_ENUM) STORAGE_COUNT } Storage;
 enum { SLOTS(AS_SLOT) SLOT_COUNT };
 _Static_assert((int)SLOT_COUNT <= MAX_OPERANDS, "the product kernel has too many operands");
 
-#define SETTING_FIELDS(X)                                                     \
-    X(method)                                                                 \
-    X(groups)                                                                 \
-    X(filters)                                                                \
-    X(channels_last)                                                          \
-    X(signed_input)                                                           \
-    X(signed_weights)                                                         \
-    X(stacked) /* each batch entry has its own weights */                     \
-    X(paired)  /* for BYTES: two words' products fit in 16 bits too */        \
-    /* For low bits. */                                                       \
-    X(bits)                                                                   \
-    X(in_panels)  /* the codes were packed. Otherwise each filter is a row */ \
-    X(high_first) /* of a byte's two codes */                                 \
-    X(scale_storage)                                                          \
-    X(zero_point_storage)                                                     \
-    X(weight_storage) /* each dequantized weight is rounded to this */        \
-    X(rounded_block)  /* of the input */                                      \
-    /* For the epilogue. */                                                   \
-    X(signed_residual)                                                        \
+#define SETTING_FIELDS(X)                                                               \
+    X(method)                                                                           \
+    X(groups)                                                                           \
+    X(filters)                                                                          \
+    X(channels_last)                                                                    \
+    X(signed_input)                                                                     \
+    X(signed_weights)                                                                   \
+    X(stacked) /* each batch entry has its own weights */                               \
+    X(paired)  /* for BYTES: two words' products fit in 16 bits too */                  \
+    /* For low bits. */                                                                 \
+    X(bits)                                                                             \
+    X(in_panels)   /* the codes were packed. Otherwise each filter is a row */          \
+    X(whole_words) /* no word of codes spans two blocks, and the blocks are in order */ \
+    X(high_first)  /* of a byte's two codes */                                          \
+    X(scale_storage)                                                                    \
+    X(zero_point_storage)                                                               \
+    X(weight_storage) /* each dequantized weight is rounded to this */                  \
+    X(rounded_block)  /* of the input */                                                \
+    /* For the epilogue. */                                                             \
+    X(signed_residual)                                                                  \
     X(residual_first) /* the order of the quantized addends, which moves ties */
 /* `outputs` of 0 mean as many as inputs. */
 #define WINDOW_FIELDS(X) X(kernel) X(strides) X(dilations) X(pads) X(outputs)

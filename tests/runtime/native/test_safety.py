@@ -59,6 +59,7 @@ def valid_calls(rng, library):
         outputs.append(b.matmul(rows, b.transpose(picked_levels(b, 20, 64, 32), (1, 0))))
         for dtype in (UINT2, UINT4, UINT8):
             weights = b.transpose(low_bit_weights(b, dtype, (20, 64), 1, 32, True), (1, 0))
+            outputs.append(b.matmul(rows, weights))
             outputs.append(b.matmul(b.emit(p.ROUND_BLOCKS, rows, block=32), weights))
     outputs += [
         b.matmul(b.emit(p.ROUND_BLOCKS, x, block=32), b.transpose(w, (1, 0))),

@@ -46,6 +46,24 @@ def test_blockwise_codes(by_row, rng, dtype, sizes, has_zero_points, storage):
     check_product(b, rows, turned(b, w) if by_row else w, "low_bits")
 
 
+@given(
+    seeds, integers, st.integers(60, 700), awkward, st.sampled_from([16, 48, 64, 1024]), storages
+)
+@pytest.mark.parametrize("method", ["low_bits", "low_bits_offset", "low_bits_levels"])
+def test_few_rows_run_along_long_filters(method, rng, dtype, depth, filters, block, storage):
+    b, count = Twins(rng), -(-depth // block)
+    if method == "low_bits":
+        w = low_bit_weights(b, dtype, (filters, depth), 1, block, rng.integers(2), storage)
+    elif method == "low_bits_levels":
+        w = picked_levels(b, filters, depth // 2 * 2, block)
+    else:
+        codes = stored_codes(b, (UINT2, UINT4, UINT8)[rng.integers(3)], (filters, depth))
+        offset = reals(rng, (filters, count) if rng.integers(3) else ())
+        parameters = scales(rng, (filters, count)), offset, np.arange(depth) // block
+        w = b.emit(p.SCALE_GROUPS, codes, *map(b.constant, parameters))
+    check_product(b, rng.integers(1, 3), turned(b, w), method)
+
+
 @given(seeds, integers, sizes, st.sampled_from([(), ((0, 1),), ((1, 1),), ((-1, 1), (0, 5))]))
 @pytest.mark.parametrize("by_row", [False, True])
 def test_scales_for_a_tensor_or_along_an_axis(by_row, rng, dtype, sizes, blocks):

@@ -117,6 +117,7 @@ typedef enum {
     CENTER_AND_SCALE,   /* (code - zero point) * scale */
     SCALE_AND_SUBTRACT, /* code * scale - zero point */
     LOOK_UP_AND_SCALE,  /* levels[code] * scale */
+    MULTIPLY_CODES,     /* as the first, but in integers: see rounded.h */
 } Decoding;
 
 typedef struct {
@@ -186,24 +187,21 @@ static void round_panel(const Product *job, char *panel) {
         store(panel, to_float16 ? round_to_float16(load(panel)) : round_to_bfloat16(load(panel)));
 }
 
-#define DEFINE_DECODING(name, decoding)                                                            \
-    static void expand_##name(const Product *job, const Block *block, Panel panel, Patch *patch) { \
-        Decoder d = decoder_of(job, block, panel, decoding);                                       \
-        decode_any_bits(job, panel, &d, NULL, block->prepared, decoding, false);                   \
-        if (!keeps_float32(job)) round_panel(job, block->prepared);                                \
-        patch->panel = block->prepared;                                                            \
-    }                                                                                              \
-    static void stream_##name(const Product *job, const Block *block, Panel panel,                 \
-                              const Patch *patch, Sums result) {                                   \
-        Decoder d = decoder_of(job, block, panel, decoding);                                       \
-        for (int64_t row = 0; row < block->count; row++)                                           \
-            decode_any_bits(job, panel, &d, (const float *)(block->slab + block->pixels[row]),     \
-                            (char *)result[row], decoding, true);                                  \
-    }
+INLINE void expand_panel(const Product *job, const Block *block, Panel panel, Patch *patch,
+                         Decoding decoding) {
+    Decoder d = decoder_of(job, block, panel, decoding);
+    decode_any_bits(job, panel, &d, NULL, block->prepared, decoding, false);
+    if (!keeps_float32(job)) round_panel(job, block->prepared);
+    patch->panel = block->prepared;
+}
 
-DEFINE_DECODING(centered, CENTER_AND_SCALE)
-DEFINE_DECODING(offset, SCALE_AND_SUBTRACT)
-DEFINE_DECODING(levels, LOOK_UP_AND_SCALE)
+INLINE void stream_panel(const Product *job, const Block *block, Panel panel, Sums result,
+                         Decoding decoding) {
+    Decoder d = decoder_of(job, block, panel, decoding);
+    for (int64_t row = 0; row < block->count; row++)
+        decode_any_bits(job, panel, &d, (const float *)(block->slab + block->pixels[row]),
+                        (char *)result[row], decoding, true);
+}
 
 static Status count_parameters(const Product *job, const Tensor *t, int64_t storage,
                                int64_t *count) {

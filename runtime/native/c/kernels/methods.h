@@ -7,7 +7,7 @@
 #define DECODED(name, checker)                                                \
     FLOATS_AS_FLOATS, float_tile, .check = checker, .prepare = expand_##name, \
         .prepared_bytes = PANEL_BYTES, .spare_bytes = low_bit_spare_bytes,    \
-        .can_stream = keeps_float32, .stream = stream_##name
+        .can_stream = keeps_float32, .begin_stream = regroup_rows, .stream = stream_##name
 
 // clang-format off
 static const Method methods[METHOD_COUNT] = {
@@ -25,7 +25,7 @@ static const Method methods[METHOD_COUNT] = {
     [LOW_BITS_LEVELS] = {DECODED(levels, check_levels)},
     [LOW_BITS_ROUNDED] = {FLOATS_AS_CHUNKS, rounded_tile, .check = check_rounded,
                           .prepare = split_codes, .prepared_bytes = MOST_PARTS * sizeof(WeightChunk),
-                          .spare_bytes = low_bit_spare_bytes, .can_stream = fills_vectors,
+                          .spare_bytes = low_bit_spare_bytes, .can_stream = runs_along_rows,
                           .begin_stream = regroup_rows, .stream = stream_rounded},
     [DEPTHWISE] = {CODES_AS_FLOATS, depthwise_tile, .per_channel = true,
                    PACKED(PANEL_BYTES, check_packed), .prepare = use_stored},

@@ -6,7 +6,7 @@
 #include "dense.h"
 #include "low_bit.h"
 #include "rounded.h"
-#include "rounded_row.h"
+#include "low_bit_rows.h"
 #include "methods.h"
 #include "epilogue.h"
 #include "product.h"
