@@ -156,7 +156,6 @@ class Settings(NamedTuple):
     stacked: bool = False
     paired: bool = False
     bits: int = 0
-    in_panels: bool = False
     whole_words: bool = False
     high_first: bool = False
     scale_storage: Storage = Storage.AS_FLOAT32

@@ -33,6 +33,7 @@ _STORAGES = {
     BFLOAT16: Storage.AS_BFLOAT16,
 }
 _MAX_DEPTH = 1 << 24
+_TURNED_ROWS = 64  # at a time, so that both sides of a transposition stay in the cache
 
 
 def _slow(reason: str) -> NoMatchError:
@@ -62,10 +63,9 @@ def _product(match: Match, method: Method, by_row: bool, block_indices: Source) 
         channels_last=True,
         signed_weights=is_integer(codes.dtype) and integer_range(codes.dtype)[0] < 0,
         bits=bits,
-        in_panels=not in_place,
         whole_words=_has_whole_words(block_indices[0], 32 // bits),
     )
-    arrange = partial(_bytes_by_column, by_row, bits, (depth, filters))
+    arrange = partial(_rows_of_words, by_row, bits, (depth, filters))
     sources: dict[Slot, Source] = {
         Slot.INPUT: (match["x"], None),
         Slot.WEIGHTS: (data, np.ascontiguousarray if in_place else arrange),
@@ -93,19 +93,24 @@ def _suits(match: Match) -> bool:
     return x.dtype == FLOAT32 and bool(x.shape) and w.rank == 2 and w.size(0) <= _MAX_DEPTH
 
 
-def _bytes_by_column(by_row: bool, bits: int, shape: Ints, data: Array) -> Array:
-    """[bytes, filters], with the codes of one filter in each byte."""
+def _rows_of_words(by_row: bool, bits: int, shape: Ints, data: Array) -> Array:
+    """A copy in the form that the kernel reads: a row of whole words for each filter."""
     (depth, filters), per_byte = shape, 8 // bits
-    if by_row or bits == 8:
-        return (data.T if by_row else data)[: -(-depth // per_byte)]
-    columns = np.zeros((-(-depth // per_byte), data.shape[1], per_byte), UINT8)
+    rows = np.zeros((filters, -(-depth * bits // 32) * 4), UINT8)
+    if by_row:
+        rows[:, : data.shape[1]] = data.view(UINT8)
+        return rows
     for column in range(per_byte):
-        merged = np.zeros(columns.shape[:2], UINT8)
+        merged = np.zeros((-(-depth // per_byte), data.shape[1]), UINT8)
         for row in range(per_byte):
-            codes = data[row::per_byte] >> column * bits & (2**bits - 1)
+            codes = data.view(UINT8)[row::per_byte] >> column * bits & (2**bits - 1)
             merged[: len(codes)] |= codes * 2 ** (row * bits)  # numpy's shifts are slower
-        columns[..., column] = merged
-    return columns.reshape(len(columns), -1)[:, :filters]
+        some = rows[column::per_byte, : len(merged)]
+        for start in range(0, len(merged), _TURNED_ROWS):
+            some[:, start : start + _TURNED_ROWS] = merged[
+                start : start + _TURNED_ROWS, : len(some)
+            ].T
+    return rows
 
 
 def _with_parameters(product: Product, match: Match, shape: Ints, turned: bool) -> Product:

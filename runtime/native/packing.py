@@ -34,6 +34,8 @@ class Packer:
 
     def pack(self, w: Array, product: Product, method: Method | None = None) -> Array | None:
         """For the product's own method, or for another."""
+        if product.settings.bits:  # low bits are read as rows
+            return w
         if w.size == 0:
             return None
         groups, panel = product.settings.groups, self._traits.panel

@@ -84,7 +84,6 @@ _Static_assert((int)SLOT_COUNT <= MAX_OPERANDS, "the product kernel has too many
     X(paired)  /* for BYTES: two words' products fit in 16 bits too */                  \
     /* For low bits. */                                                                 \
     X(bits)                                                                             \
-    X(in_panels)   /* the codes were packed. Otherwise each filter is a row */          \
     X(whole_words) /* no word of codes spans two blocks, and the blocks are in order */ \
     X(high_first)  /* of a byte's two codes */                                          \
     X(scale_storage)                                                                    \

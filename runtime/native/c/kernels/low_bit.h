@@ -1,6 +1,6 @@
-/* Weights of 2, 4 or 8 bits, with a scale and a zero point for each block of a filter. Filters
- * that are stored as rows are read where they lie, so that they can stay in the map of their file.
- * Each weight is decoded exactly as numpy does it, one panel at a time. */
+/* Weights of 2, 4 or 8 bits, with a scale and a zero point for each block of a filter. Each
+ * filter is a row of bytes. They are read where they lie, so that they can stay in the map of their
+ * file. Each weight is decoded exactly as numpy does it, one panel at a time. */
 
 static int64_t stored_words(const Product *job) { return divide_up(job->depth * job->is.bits, 32); }
 
@@ -93,24 +93,19 @@ static SparePanel read_panel(const Product *job, const Block *block, Panel panel
         float shared = *(const float *)t[WEIGHT_ZERO_POINTS].data + lift;
         for (int64_t i = 0; i < blocks * PANEL; i++) spare.zero_points[i] = shared;
     }
-    char *copy = spare.words;
-    if (job->is.in_panels) spare.words = w->data + panel.index * words * PANEL_BYTES;
-    else
-        gather_panel(copy, w->data + panel.first * w->shape[1], panel.width, words, w->shape[1], 4);
+    gather_panel(spare.words, w->data + panel.first * w->shape[1], panel.width, words, w->shape[1],
+                 4);
     for (int64_t at = 0; job->is.high_first && at < words * PANEL_BYTES; at += sizeof(Words)) {
         Words codes = load_words(spare.words + at);
-        store_words(copy + at, (codes & 0x0f0f0f0f) << 4 | (codes >> 4 & 0x0f0f0f0f));
+        store_words(spare.words + at, (codes & 0x0f0f0f0f) << 4 | (codes >> 4 & 0x0f0f0f0f));
     }
-    if (job->is.high_first) spare.words = copy;
     return spare;
 }
 
 /* What the next panel will read, asked for a little at a time while this one is decoded. */
 INLINE void prefetch_word(const Product *job, Panel panel, int64_t word) {
-    int64_t panel_bytes = job->is.in_panels ? stored_words(job) * PANEL_BYTES
-                                            : job->operands[WEIGHTS].shape[1] * PANEL;
-    prefetch_words(job->operands[WEIGHTS].data,
-                   (panel.index + 1) * panel_bytes + word * PANEL_BYTES);
+    const Tensor *w = &job->operands[WEIGHTS];
+    prefetch_words(w->data, (panel.first + PANEL) * w->shape[1] + word * PANEL_BYTES);
 }
 
 typedef enum {
@@ -217,9 +212,7 @@ static Status check_low_bits(Product *job) {
     const Tensor *t = job->operands, *w = &t[WEIGHTS], *indices = &t[BLOCK_INDICES];
     REQUIRE((is->bits == 2 || is->bits == 4 || is->bits == 8) && is->weight_storage < AS_CODES);
     REQUIRE(is->groups == 1 && !is->stacked && job->taps == 1 && w->data && w->itemsize == 1);
-    if (is->in_panels) REQUIRE(element_count(w) == job->panels * stored_words(job) * PANEL_BYTES);
-    else
-        REQUIRE(w->rank == 2 && w->shape[0] == is->filters && w->shape[1] >= 4 * stored_words(job));
+    REQUIRE(w->rank == 2 && w->shape[0] == is->filters && w->shape[1] >= 4 * stored_words(job));
     REQUIRE(!is->high_first || is->bits == 4);
     REQUIRE(indices->data && indices->shape[0] == job->depth);
     uint32_t largest = 0;

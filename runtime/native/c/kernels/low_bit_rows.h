@@ -34,7 +34,7 @@ INLINE RowPart *row_part(const Block *block, int64_t index, int bits, Decoding d
 }
 
 static bool runs_along_rows(const Product *job) {
-    return job->is.whole_words && !job->is.in_panels && stored_words(job) >= LANES;
+    return job->is.whole_words && stored_words(job) >= LANES;
 }
 
 INLINE void regroup_chunks(const Product *job, const InputChunk *chunks, RowPart *part, Words fresh,
