@@ -57,8 +57,7 @@ class Editor(Lowering):
         self.is_nested = outer is not None
         self._values: ChainMap[str, Value] = outer._values.new_child() if outer else ChainMap()
         for tensor in source.initializer:
-            stored = self._stand_in(tensor.name) if outer else Value.of(edit.reader.array(tensor))
-            self.define(tensor.name, stored)
+            self.define(tensor.name, self._stand_in(tensor.name) if outer else self._stored(tensor))
         for info in source.input:
             if info.name not in self._values.maps[0]:
                 self.inputs.append(self._stand_in(info.name))
@@ -141,6 +140,10 @@ class Editor(Lowering):
         if late := next((node for node in body.walk() if node.opset > self.opset), None):
             raise UnsupportedError(f"{late.origin} would need {late.op_type}-{late.opset}")
         return _EditSerializer(graph, body, self._edit)
+
+    def _stored(self, tensor: onnx.TensorProto) -> Value:
+        array = self._tensors[tensor.name].constant  # None if its elements are packed
+        return Value.of(self._edit.reader.array(tensor) if array is None else array)
 
     def _stand_in(self, name: str) -> Value:
         return Value(self._tensors[name].type if name in self._tensors else _UNKNOWN, name)

@@ -15,6 +15,7 @@ from quantir import __version__
 from quantir.exporter.naming import name_nodes, name_values
 from quantir.exporter.nodes import Body, Node
 from quantir.files import atomic_write
+from quantir.importer.loading import ModelFile
 from quantir.model import output_infos
 from quantir.runtime.ir.containers import type_proto
 from quantir.runtime.ir.dtypes import UINT8, Array, bit_width, to_onnx
@@ -45,6 +46,17 @@ class Serializer:
 
     def model(self) -> onnx.ModelProto:
         return self._filled(self._without_data())
+
+    def file(self) -> ModelFile:
+        """The model for the importer, with the weights where they lie instead of in protobuf."""
+        model, constants = self._without_data(), {}
+        for tensor in model.graph.initializer:
+            array = self.weights[tensor.name]
+            if bit_width(array.dtype) < 8:  # kernels read these packed
+                tensor.raw_data = _stored(array).tobytes()
+            else:
+                constants[tensor.name] = Value.of(array, tensor.name)
+        return ModelFile(model, constants=constants)
 
     def size(self) -> int:
         """In bytes. For a model that needs a data file, it is within a few bytes a tensor."""

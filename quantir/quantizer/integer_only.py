@@ -2,8 +2,6 @@
 
 from collections.abc import Collection, Mapping, Sequence
 
-import onnx
-
 from quantir.exporter.editing import Editor
 from quantir.importer.loading import ModelFile
 from quantir.importer.pipeline import import_as_written
@@ -130,7 +128,7 @@ def spelled_out(network: Network, excluded: Collection[Node]) -> ModelFile | Non
         operands = [w.tensor(str(node.name_of(value))) for value in parts.inputs]
         w.define(node.key, *w.inline(parts, operands))
         changed = True
-    return ModelFile(w.serializer(network.graph).model()) if changed else None
+    return w.serializer(network.graph).file() if changed else None
 
 
 def _parts(node: Node) -> Graph | None:
@@ -147,7 +145,7 @@ def _computes(op: Op) -> bool:
 
 
 def check_integer_only(
-    model: onnx.ModelProto, excluded: Collection[Node], batches: Sequence[Batch]
+    model: ModelFile, excluded: Collection[Node], batches: Sequence[Batch]
 ) -> None:
     """Lower the model, at the sizes of a batch, and refuse it if anything computes in floats."""
     shapes = {name: x.shape for batch in batches[:1] for name, x in batch.inputs.items()}

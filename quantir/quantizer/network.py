@@ -146,7 +146,7 @@ class Network:
     def select(self, patterns: Iterable[str], purpose: str) -> set[Node]:
         """The nodes, in any branch, with one of these names, operators or first outputs."""
         chosen = set()
-        for pattern in [patterns] if isinstance(patterns, str) else map(str, patterns):
+        for pattern in patterns:
             matches = {
                 node
                 for network in self.walk()

@@ -65,15 +65,17 @@ class Options:
     progress: bool = True
 
     def __post_init__(self) -> None:
+        for name in ("exclude", "sixteen_bit"):  # they are read more than once
+            patterns = getattr(self, name)
+            listed = (patterns,) if isinstance(patterns, str) else tuple(map(str, patterns))
+            object.__setattr__(self, name, listed)
         for name, choices in CHOICES.items():
             value = getattr(self, name)
             if value not in choices or isinstance(value, float):
-                listed = ", ".join(map(str, choices))
-                raise InputError(f"{name} must be one of {listed}, not {value!r}")
+                allowed = ", ".join(map(str, choices))
+                raise InputError(f"{name} must be one of {allowed}, not {value!r}")
         given = {
-            each.name
-            for each in fields(self)
-            if getattr(self, each.name) not in (each.default, [], {})
+            each.name for each in fields(self) if getattr(self, each.name) not in (each.default, {})
         }
         for name in sorted(given.intersection(_SCHEMES_OF)):
             if self.scheme not in _SCHEMES_OF[name]:

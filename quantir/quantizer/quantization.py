@@ -110,19 +110,21 @@ def prepare(
         lends = target is None and not options.compensates(batches is not None)
         share = 0 if tests or not scored else _SHARE_LENT if lends else _SHARE_KEPT
         data = Split(batches, root.graph, share)
-        left_over = _calibrate(scheme, data)
+        left_over = _calibrate(scheme, data, sampled=scored or options.integer_only)
         scorer = Scorer(scheme, (tests or data.held_back or data.first) if scored else ())
         built, scores = scorer.measure(ScoredOn.EVALUATION if tests else left_over)
         if lends and left_over is ScoredOn.HELD_BACK and isinstance(scheme, Static):
             scheme.calibrate(data.held_back, None)  # so that asking for a summary changes nothing
-            built = scheme.build({})
+            scored_layers, built = built.layer_count, scheme.build({})
+            if built.layer_count > scored_layers:  # only those batches take some branch
+                built, scores = scorer.measure(ScoredOn.CALIBRATION)
         if options.integer_only:
-            check_integer_only(built.serializer.model(), scheme.excluded, data.first)
+            check_integer_only(built.serializer.file(), scheme.excluded, data.first)
         summary = summarize(scheme, built, scores, float_bytes) if summarized else None
         return Quantized(built.serializer, summary)
 
 
-def _calibrate(scheme: Scheme[Plan], data: Split) -> ScoredOn:
+def _calibrate(scheme: Scheme[Plan], data: Split, sampled: bool) -> ScoredOn:
     """Give the scheme the data that it needs. Returns what the data that is left over is."""
     options = scheme.options
     compensates = options.compensates(data.all is not None)
@@ -131,7 +133,7 @@ def _calibrate(scheme: Scheme[Plan], data: Split) -> ScoredOn:
         raise InputError("there is no calibration data: give batches")
     if compensates:
         scheme.batches = list(data)
-    elif not observes:
+    elif sampled and not observes:
         data.only_for_scoring()
     if isinstance(scheme, Static):
         if options.ranges is not None:

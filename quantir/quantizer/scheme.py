@@ -37,6 +37,10 @@ class Built:
     widened: Sequence[Node] = field(default_factory=list)
     """The layers with more bits than the others."""
 
+    @property
+    def layer_count(self) -> int:
+        return sum(len(plan.layers) for plan in self.plans)
+
 
 class Scheme(ABC, Generic[_Plan]):
     levels = 1

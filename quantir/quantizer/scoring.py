@@ -93,7 +93,7 @@ class Scorer:
         ratios, limits = _Ratios(), active_limits()
         if self.batches:
             original = Tapped(self.scheme.root, (), whole=True)
-            changed = load(built.serializer.model(), limits=limits)
+            changed = load(built.serializer.file(), limits=limits)
             with progress_bar(
                 "Scoring", len(self.batches), self.scheme.options.progress
             ) as advance:

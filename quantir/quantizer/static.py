@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Iterable, Mapping
-from functools import cached_property
 
 import numpy as np
 
@@ -58,7 +57,7 @@ class Static(Scheme[StaticPlan]):
     def calibrate(self, batches: Iterable[Batch], count: int | None) -> None:
         """Take in more data."""
         executor, progress = self.options.executor, self.options.progress
-        self.ranges = self._observer.observe(self._gathered, batches, count, executor, progress)
+        self.ranges = self._observer().observe(self._gathered, batches, count, executor, progress)
 
     def use(self, given: Mapping[str, Range] | FilePath) -> None:
         ranges = Ranges.load(given) if isinstance(given, str | os.PathLike) else given
@@ -76,7 +75,6 @@ class Static(Scheme[StaticPlan]):
         per_channel = self.options.per_channel_activations
         return Groups(plan, self._policies, self._channels[plan.network] if per_channel else {})
 
-    @cached_property
     def _observer(self) -> Observer:
         probes = {}
         for network, plan in self.plans.items():

@@ -192,6 +192,25 @@ def test_a_branch_that_no_batch_takes_stays_in_floats():
     assert "calibrate on data that takes each branch" in str(summary)
 
 
+def test_a_branch_that_only_held_back_batches_take_is_scored_quantized():
+    original, batches = merged_decoder()
+    model, summary = summarized(original, batches)
+    assert summary.scored_on == "calibration"
+    assert summary.decibels["y"] == pytest.approx(decibels(model, original, batches[1]), 1e-4)
+
+
+def test_a_model_that_is_quantized_in_part_keeps_that_part():
+    original, inputs = language_model()
+    half = quantir.quantize(original, scheme="weights", weight_bits=4, exclude=iter(["y"]))
+    model = quantir.quantize(half, scheme="dynamic")
+    check_both_runtimes(model, half, inputs, 30)
+    assert all(
+        tensor in model.graph.initializer
+        for tensor in half.graph.initializer
+        if tensor.name != "head"
+    )
+
+
 def test_ranges_reach_into_branches():
     original, batches = merged_decoder()
     ranges = quantir.calibrate(original, batches)
