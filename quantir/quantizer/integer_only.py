@@ -64,7 +64,7 @@ class IntegerPlan(StaticPlan):
         if len(sources) != 1 or not _is_function(node):
             return None
         before = {each: None for step in earlier for each in (*step.before, step.node)}
-        return Step(node, Kind.OTHER, list(sources), before=list(before))
+        return Step(node, Kind.FUNCTION, list(sources), before=list(before))
 
 
 def _is_function(node: Node) -> bool:
@@ -86,7 +86,7 @@ def stored_operands(node: Node) -> list[str]:
     arithmetic = (p.ADD, p.SUB, p.MUL, p.MATMUL, p.CONCAT, p.GATHER)
     values = (value for op in node.ops if op.primitive in arithmetic for value in op.inputs)
     stored = (value for value in values if value.constant is not None and is_float(value.dtype))
-    return [] if _is_function(node) else list(filter(None, map(node.name_of, stored)))
+    return list(filter(None, map(node.name_of, stored)))
 
 
 @rule(operation([p.NORMALIZE, p.ATTENTION]))
@@ -121,8 +121,7 @@ def spelled_out(network: Network, excluded: Collection[Node]) -> ModelFile | Non
     w, changed = Editor.of(network.file, network.graph), False
     for node in network.nodes:
         step = plan.steps.get(node)
-        is_plain = step is None or step.kind is not Kind.OTHER or _is_function(node)
-        if is_plain or (parts := _parts(node)) is None:
+        if step is None or step.kind is not Kind.OTHER or (parts := _parts(node)) is None:
             w.keep(node.proto)
             continue
         operands = [w.tensor(str(node.name_of(value))) for value in parts.inputs]

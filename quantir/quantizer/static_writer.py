@@ -143,7 +143,7 @@ class StaticWriter:
             self._quantize_result(step, y if widest else fenced(self.w, y), widest)
 
     def _has_qlinear_form(self, step: Step) -> bool:
-        lacking = (Kind.MAX_POOL, Kind.SELECTION, Kind.OTHER)
+        lacking = (Kind.MAX_POOL, Kind.SELECTION, Kind.FUNCTION, Kind.OTHER)
         return step.kind not in lacking and not self._is_wide(step) and self._has_one_ratio(step)
 
     def _is_wide(self, step: Step) -> bool:

@@ -26,6 +26,7 @@ class Kind(StrEnum):
     MUL = "Mul"
     LAYER = "layer"
     SELECTION = "selection"
+    FUNCTION = "function of one tensor"
     OTHER = "other"
 
 

@@ -64,7 +64,19 @@ def attention_net():
     return net
 
 
-@pytest.mark.parametrize("make", [branching_net, mobile_net, u_net, attention_net])
+def spelled_normalization_net():
+    """As exporters wrote it before opset 17."""
+    net = Net(6, 16)
+    net("Sub", "centered", "x", net("ReduceMean", "mean", "x", axes=[-1]))
+    net("ReduceMean", "variance", net("Pow", "square", "centered", 2.0), axes=[-1])
+    net("Div", "normal", "centered", net("Sqrt", "deviation", net("Add", "safe", "variance", 1e-5)))
+    net("MatMul", "y", net("Mul", "scaled", "normal", net.random(16)), net.random(16, 4))
+    return net
+
+
+@pytest.mark.parametrize(
+    "make", [spelled_normalization_net, branching_net, mobile_net, u_net, attention_net]
+)
 @pytest.mark.parametrize("options", [{}, {"activations": "int8", "symmetric": True}])
 def test_nothing_is_left_in_floats(make, options):
     net = make()
