@@ -19,7 +19,7 @@ from quantir.runtime.ir.containers import Kind
 __all__ = ["is_compatible", "prepare", "run_model", "run_node", "supports_device"]
 
 _DEVICES = ("CPU", "CPU:0")
-_LOAD_OPTIONS = ("kernels", "threads", "fuse_qdq", "limits")
+_LOAD_OPTIONS = ("kernels", "threads", "fuse_qdq", "limits", "round_halves")
 _RUNNER_OPTIONS = ("rtol", "atol", "opset_version")
 
 

@@ -117,12 +117,18 @@ class Model:
         return flattened(Model(graph, self._engine).run(inputs))
 
     def _run(
-        self, inputs: Mapping[str, Any], outputs: Sequence[str] | None, timer: Timer | None
+        self,
+        inputs: Mapping[str, Any],
+        outputs: Sequence[str] | None,
+        timer: Timer | None,
+        in_place: Mapping[tuple[str, str], Array] | None = None,
     ) -> dict[str, Any]:
         if (model := self._taking(inputs)) is not self:
-            return model._run(inputs, outputs, timer)
+            return model._run(inputs, outputs, timer, in_place)
         arrays = checked_inputs(self._whole_graph, inputs)
         interpreter = self._interpreter if outputs is None else self._selection(outputs)
+        if in_place:
+            interpreter.donate(arrays, in_place)
         results = self._engine.run(interpreter, arrays, timer)
         return dict(zip(interpreter.graph.output_names, handed_back(results), strict=True))
 
@@ -217,15 +223,17 @@ def load(
     fuse_qdq: bool = True,
     limits: Limits | None = None,
     shapes: Shapes | None = None,
+    round_halves: bool = False,
 ) -> Model:
     """Import a model and make it ready to run.
 
     `kernels` is "numpy", "native", or "auto" for native ones where they are built. `threads`
     defaults to the cores that the process may use. `fuse_qdq` computes groups of DequantizeLinear,
     operator and QuantizeLinear in integers, which may move a result by one step. `shapes` fixes
-    sizes at import: those of a named dimension, or an input's whole shape.
+    sizes at import: those of a named dimension, or an input's whole shape. `round_halves` rounds
+    float16 and bfloat16 after every operation, instead of carrying float32 between them.
     """
-    engine = Engine(kernels, threads, limits)
+    engine = Engine(kernels, threads, limits, round_halves)
     if isinstance(source, Graph):
         return Model(import_whole(source, fuse_qdq, limits, shapes), engine)
     file = read_model(source, detach=True)

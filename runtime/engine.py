@@ -17,6 +17,7 @@ from quantir.runtime.native.library import INSTRUCTION_SETS, open_library
 from quantir.runtime.native.recording import Recording
 from quantir.runtime.native.rules import native_rules
 from quantir.runtime.native.self_check import trusted_instruction_set
+from quantir.runtime.plan.halves import widen_halves
 from quantir.runtime.plan.instructions import Timer
 from quantir.runtime.plan.prepared import NUMPY_RULES
 from quantir.runtime.plan.views import channels_first
@@ -30,7 +31,11 @@ def usable_cores() -> int:
 
 class Engine:
     def __init__(
-        self, kernels: str = "auto", threads: int | None = None, limits: Limits | None = None
+        self,
+        kernels: str = "auto",
+        threads: int | None = None,
+        limits: Limits | None = None,
+        round_halves: bool = False,
     ) -> None:
         if kernels not in KERNEL_CHOICES:
             raise InputError(f"kernels must be one of {', '.join(KERNEL_CHOICES)}, not {kernels!r}")
@@ -40,7 +45,8 @@ class Engine:
             raise InputError(
                 "the native kernels were not built: reinstall quantir where there is a C compiler"
             )
-        self._choice = (kernels, threads, limits)
+        self._choice = (kernels, threads, limits, round_halves)
+        self.round_halves = round_halves
         self.threads = min(threads or usable_cores(), usable_cores())
         self.limits = limits or Limits()
         native = kernels != "numpy" and bool(INSTRUCTION_SETS)
@@ -55,7 +61,10 @@ class Engine:
         rules = native_rules(self.library) if self.library else []
         new_recording = self.library and partial(Recording, self.library)
         with enforcing(self.limits):
-            return Interpreter(channels_first(graph), (*rules, *NUMPY_RULES), new_recording)
+            graph = (
+                channels_first(graph) if self.round_halves else widen_halves(channels_first(graph))
+            )
+            return Interpreter(graph, (*rules, *NUMPY_RULES), new_recording)
 
     def run(
         self, interpreter: Interpreter, inputs: Sequence[Array], timer: Timer | None = None

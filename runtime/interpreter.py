@@ -1,7 +1,9 @@
 """Runs a graph's steps in order, freeing each intermediate after its last use."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -19,7 +21,7 @@ from quantir.runtime.plan.guard import Guard
 from quantir.runtime.plan.instructions import Instruction, Timer, execute
 from quantir.runtime.plan.iterations import Iterations
 from quantir.runtime.plan.segments import Context, Recording, Segment, may_record
-from quantir.runtime.plan.steps import Step, choose_steps
+from quantir.runtime.plan.steps import Donated, Step, choose_steps
 
 _PRECOMPUTED_BYTES = 64 << 10  # dequantized biases and gains, but no weights
 
@@ -32,14 +34,15 @@ class Interpreter:
         graph: Graph,
         rules: Sequence[Rule[Step]] = (),
         new_recording: Callable[[], Recording] | None = None,
+        is_nested: bool = False,
     ) -> None:
         """With `new_recording`, runs of steps are replayed from tapes: see plan/segments.py."""
         self.graph = graph = replace(graph, ops=needed_ops(graph.ops, graph.outputs))
-        nested: list[Interpreter] = []
+        nested: dict[Graph, Interpreter] = {}
 
         def compile_subgraph(subgraph: Graph) -> Interpreter:
-            nested.append(Interpreter(subgraph, rules, new_recording))
-            return nested[-1]
+            nested[subgraph] = Interpreter(subgraph, rules, new_recording, is_nested=True)
+            return nested[subgraph]
 
         self._guard = Guard()
         self._slots = {value: slot for slot, value in enumerate(graph.inputs)}
@@ -51,7 +54,7 @@ class Interpreter:
                 self._add(step)
         self.all_steps: list[Step] = [
             *self.steps,
-            *(s for inner in nested for s in inner.all_steps),
+            *(s for inner in nested.values() for s in inner.all_steps),
         ]
         """Those of nested graphs too."""
         self.relies_on_blas = any(
@@ -65,12 +68,17 @@ class Interpreter:
             touched = {*instruction.reads, *instruction.writes}
             instruction.frees = [slot for slot in touched - live if self._initial[slot] is None]
             live |= touched
+        self._in_place: set[Instruction] = set()
         self._segments: list[Segment] = []
         self.iterations: Iterations | None = None
         """For a graph that is a loop's body."""
         if new_recording:
             constants = {slot for slot, array in enumerate(self._initial) if array is not None}
             context = Context(self._guard, new_recording, constants, self._sizes(constants))
+            for each in self._instructions:
+                # The iterations of a loop in a loop count against the outer one's limit.
+                if (op := each.step.ops[-1]).primitive is p.LOOP and not is_nested:
+                    each.iterations = nested[op.attributes["body"]].iterations
             apart = {each for each in self._instructions if not may_record(each)}
             self._segments = list(Segment(self._instructions, context, True).cut(apart))
             self.iterations = Iterations(self._instructions, self._initial, self._results, context)
@@ -125,6 +133,28 @@ class Interpreter:
                     if around := segment.run(arrays):
                         self._cut(around)
         return [arrays[slot] for slot in self._results]
+
+    def donate(self, inputs: list[Array], buffers: Mapping[tuple[str, str], Array]) -> None:
+        """Lets steps work in place. Each buffer is an input's memory and an output's, by name."""
+        for place, names, instruction in self._overwritable:
+            if (buffer := buffers.get(names)) is not None:
+                inputs[place] = buffer.view(Donated)
+                if instruction not in self._in_place:  # a tape writes into no input
+                    self._in_place.add(instruction)
+                    self._cut([instruction])
+
+    @cached_property
+    def _overwritable(self) -> list[tuple[int, tuple[str, str], Instruction]]:
+        reads = Counter([*self._results, *(s for each in self._instructions for s in each.reads)])
+        names = dict(zip(self._results, self.graph.output_names, strict=True))
+        return [
+            (slot, (self.graph.inputs[slot].name, names[each.writes[result]]), each)
+            for each in self._instructions
+            for operand, result in each.step.overwrites
+            if (slot := each.reads[operand]) < len(self.graph.inputs)
+            and reads[slot] == 1
+            and each.writes[result] in names
+        ]
 
     def _cut(self, around: Collection[Instruction]) -> None:
         self._segments = [part for segment in self._segments for part in segment.cut(around)]

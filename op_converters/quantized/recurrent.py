@@ -12,6 +12,10 @@ from quantir.runtime.ir.graph import Value
 from quantir.runtime.ir.primitive import check_dtype
 
 
+class _QuantizedCell(LstmCell):
+    quantized = True
+
+
 def _projection(codes: Value, scale: Value, zero_point: Value) -> Projection:
     check_dtype(codes, EIGHT_BIT, codes.label)
 
@@ -39,5 +43,5 @@ def dynamic_quantize_lstm(
     functions = LstmCell.activations(count, activations, activation_alpha, activation_beta)
     by_w = _projection(w, w_scale, w_zero_point)
     by_r = _projection(r, r_scale, r_zero_point)
-    cell = LstmCell(hidden, by_w, by_r, bias, functions, clip, peepholes, bool(input_forget))
+    cell = _QuantizedCell(hidden, by_w, by_r, bias, functions, clip, peepholes, bool(input_forget))
     return run_cell(b, cell, x, sequence_lens, [initial_h, initial_c], direction, 0)

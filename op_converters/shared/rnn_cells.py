@@ -29,6 +29,7 @@ class Cell:
 
     gates: ClassVar[int] = 1
     default_activations: ClassVar[Strings] = ("Tanh",)
+    quantized: ClassVar[bool] = False
 
     hidden: int
     by_w: Projection
@@ -89,8 +90,10 @@ class GruCell(Cell):
         (h,) = states
         bias = self.biases(b, d)[1]
         recurrent = b.add(self.by_r(b, h, d), bias)
-        both = self.activate(b, self.gate(b, b.add(projected, recurrent), 0, 2), d, 0)
-        update, reset = self.gate(b, both, 0), self.gate(b, both, 1)
+        update, reset = (
+            self.activate(b, b.add(self.gate(b, projected, n), self.gate(b, recurrent, n)), d, 0)
+            for n in (0, 1)
+        )
         if self.linear_before_reset:
             memory = b.mul(reset, self.gate(b, recurrent, 2))
         else:

@@ -42,23 +42,24 @@ def _one_direction(
 ) -> list[Value]:
     """The final states, then every step's hidden state."""
     limits = lengths and b.unsqueeze(lengths, [1])
+    active = limits and b.less(b.unsqueeze(b.arange(b.dim(projected, 0)), [1, 2]), limits)
 
     def step(inner: Builder, time: Value, states: list[Value]) -> list[Value]:
         row = inner.gather(projected, time, 0)
-        if limits is None:
-            new = cell.step(inner, row, states, d)
-            return [*new, new[0]]
-        # A quantized cell takes the range of the last outputs, which are 0 after a sequence ends.
-        output = inner.where(inner.less(inner.sub(time, 1), limits), states[0], 0)
+        output = states[0]
+        if limits and cell.quantized:  # it takes the range of the outputs, which are 0 past an end
+            output = inner.where(inner.less(inner.sub(time, 1), limits), output, 0)
         new = cell.step(inner, row, [output, *states[1:]], d)
-        active = inner.less(time, limits)
-        kept = [inner.where(active, *pair) for pair in zip(new, states, strict=True)]
-        return [*kept, inner.where(active, new[0], 0)]
+        if active:
+            going = inner.gather(active, time, 0)
+            new = [inner.where(going, *pair) for pair in zip(new, states, strict=True)]
+        return [*new, new[0]]
 
     *finals, outputs = repeat(b, b.dim(projected, 0), initial, step)
     shape = b.shape(initial[0])
     finals = [b.reshape(b.where(b.less(0, limits), v, 0) if limits else v, shape) for v in finals]
-    return [*finals, b.reshape(outputs, [b.dim(projected, 0), shape])]
+    outputs = b.reshape(outputs, [b.dim(projected, 0), shape])
+    return [*finals, b.where(active, outputs, 0) if active else outputs]
 
 
 def run_cell(

@@ -39,6 +39,11 @@ def add_engine_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--threads", metavar="N", type=int, help="default: one for each core")
     add_fusion_argument(parser)
+    parser.add_argument(
+        "--round-halves",
+        action="store_true",
+        help="round float16 and bfloat16 after every operation, which is slower",
+    )
 
 
 def gather_inputs(

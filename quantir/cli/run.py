@@ -51,6 +51,7 @@ def execute(arguments: argparse.Namespace) -> int:
             kernels=arguments.kernels,
             threads=arguments.threads,
             fuse_qdq=arguments.fuse_qdq,
+            round_halves=arguments.round_halves,
             limits=limits,
         )
         if wants_lowering(arguments):

@@ -41,6 +41,7 @@ def compare(
     threads: int | None = None,
     fuse_qdq: bool = True,
     limits: Limits | None = None,
+    round_halves: bool = False,
 ) -> Comparison:
     """Compare each node with onnxruntime made exact, giving both sides the same inputs.
 
@@ -56,7 +57,7 @@ def compare(
             "onnxruntime rescales in float32, so a rounding can only be compared with a dump:"
             " give one with against= (--against), or leave the rounding out"
         )
-    engine = Engine(kernels, threads, limits)
+    engine = Engine(kernels, threads, limits, round_halves)
     with enforcing(engine.limits), threadpool_limits(threads, "blas"):
         if not isinstance(source, Graph) and isinstance(inputs, Mapping):
             source = with_fed_initializers(read_model(source), inputs)

@@ -3,9 +3,11 @@
 from collections.abc import Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass
-from typing import Any
+from itertools import zip_longest
+from typing import Any, TypeAlias
 
 import numpy as np
+from numpy.lib.array_utils import byte_bounds
 from numpy.typing import ArrayLike
 
 from quantir.runtime.errors import InputError
@@ -19,6 +21,9 @@ from quantir.session.buffers import (
     ort_value_vector,
     require_cpu,
 )
+
+SharedBuffers: TypeAlias = Mapping[tuple[str, str], Array]
+"""By the names of the input and the output."""
 
 _NOT_RUN = object()  # None is an optional without an element
 
@@ -134,3 +139,25 @@ class IOBinding:
         if array is _NOT_RUN:
             raise InputError(f"output '{name}' has no value yet: call run_with_iobinding first")
         return array
+
+
+def shared_buffers(binding: IOBinding) -> SharedBuffers:
+    """The memory that is just one input's and one output's, which a cache can be updated in."""
+    inputs = [
+        (*byte_bounds(x), name, x)
+        for name, x in binding.inputs.items()
+        if isinstance(x, np.ndarray)
+    ]
+    inputs.sort(key=lambda each: each[:2])
+    alone, reached = {}, 0
+    for (start, end, name, x), following in zip_longest(inputs, inputs[1:]):
+        if reached <= start and (following is None or end <= following[0]) and x.flags.c_contiguous:
+            alone[start, x.shape, x.dtype] = name
+        reached = max(reached, end)
+    return {
+        (alone[key], name): x
+        for name, output in binding.outputs.items()
+        if (x := output.buffer) is not None
+        and x.flags.carray
+        and (key := (x.ctypes.data, x.shape, x.dtype)) in alone
+    }

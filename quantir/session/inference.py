@@ -16,7 +16,7 @@ from quantir.runtime.limits import Limits
 from quantir.runtime.plan.steps import Step
 from quantir.runtime.plan.stopping import check_stop, stopping_when
 from quantir.session import buffers, options, probing
-from quantir.session.binding import BoundOutput, IOBinding, deliver
+from quantir.session.binding import BoundOutput, IOBinding, SharedBuffers, deliver, shared_buffers
 from quantir.session.buffers import OrtValue
 from quantir.session.descriptions import (
     AssignedSubgraph,
@@ -48,13 +48,19 @@ class InferenceSession:
         read_config_from_model: object = None,
         kernels: str = "auto",
         fuse_qdq: bool = True,
+        round_halves: bool = False,
         limits: Limits | None = None,
     ) -> None:
         options.warn_of_providers(providers, sess_options)
         fuse_qdq = fuse_qdq and options.allows_fusion(sess_options, disabled_optimizers)
         # Two underscores, because a library's subclass may well have a `_model` of its own.
         self.__model = model = options.load_with_options(
-            path_or_bytes, sess_options, kernels=kernels, fuse_qdq=fuse_qdq, limits=limits
+            path_or_bytes,
+            sess_options,
+            kernels=kernels,
+            fuse_qdq=fuse_qdq,
+            limits=limits,
+            round_halves=round_halves,
         )
         options.refuse_stored_config(model.graph.metadata.properties, read_config_from_model)
         self.__output_names = [info.name for info in model.outputs]
@@ -151,7 +157,8 @@ class InferenceSession:
             raise InputError("the binding must come from this session's io_binding()")
         if not iobinding.outputs:
             raise InputError("no output is bound")
-        deliver(iobinding.outputs, self.__run([*iobinding.outputs], iobinding.inputs, run_options))
+        names, shared = [*iobinding.outputs], shared_buffers(iobinding)
+        deliver(iobinding.outputs, self.__run(names, iobinding.inputs, run_options, shared))
 
     def create_ortvalue_from_shape_and_type(
         self,
@@ -168,7 +175,13 @@ class InferenceSession:
         names = [output_names] if isinstance(output_names, str) else output_names
         return names or self.__output_names
 
-    def __run(self, names: Sequence[str], feed: Mapping[str, Any], run_options: Any) -> list[Array]:
+    def __run(
+        self,
+        names: Sequence[str],
+        feed: Mapping[str, Any],
+        run_options: Any,
+        in_place: SharedBuffers | None = None,
+    ) -> list[Array]:
         if isinstance(feed, Mapping) and any(map(buffers.is_ort_value, feed.values())):
             feed = {
                 name: buffers.array_of(x, f"input '{name}'") if buffers.is_ort_value(x) else x
@@ -177,13 +190,17 @@ class InferenceSession:
         # Any other selection prepares the weights a second time.
         selection = None if set(names) <= set(self.__output_names) else names
         if run_options is None and self.__profile is None:
-            results = self.__model.run(feed, selection)
+            results = self.__model._run(feed, selection, None, in_place)
         else:
-            results = self.__run_watched(feed, selection, run_options)
+            results = self.__run_watched(feed, selection, run_options, in_place)
         return [results[name] for name in names]
 
     def __run_watched(
-        self, feed: Mapping[str, ArrayLike], selection: Sequence[str] | None, run_options: Any
+        self,
+        feed: Mapping[str, ArrayLike],
+        selection: Sequence[str] | None,
+        run_options: Any,
+        in_place: SharedBuffers | None,
     ) -> dict[str, Array]:
         profile, start = self.__profile, perf_counter()
 
@@ -195,7 +212,7 @@ class InferenceSession:
         with stopping_when(lambda: getattr(run_options, "terminate", False)):
             if options.from_onnxruntime(run_options, "RunOptions"):
                 probing.refuse_adapters(run_options)
-            results = self.__model._run(feed, selection, after_step)
+            results = self.__model._run(feed, selection, after_step, in_place)
         if profile:
             profile.record("Session", "model_run", perf_counter() - start, {})
         return results

@@ -55,7 +55,13 @@ def from_onnxruntime(options: object, class_name: str) -> bool:
 
 
 def load_with_options(
-    source: Source | Graph, options: Any, *, kernels: str, fuse_qdq: bool, limits: Limits | None
+    source: Source | Graph,
+    options: Any,
+    *,
+    kernels: str,
+    fuse_qdq: bool,
+    limits: Limits | None,
+    round_halves: bool,
 ) -> Model:
     file: Source | ModelFile | Graph = source
     shapes = None
@@ -66,7 +72,13 @@ def load_with_options(
             shapes = probing.overridden_dimensions(options, _fed_inputs(file.proto.graph)) or None
     threads = getattr(options, "intra_op_num_threads", None) or None
     return load(
-        file, kernels=kernels, threads=threads, fuse_qdq=fuse_qdq, limits=limits, shapes=shapes
+        file,
+        kernels=kernels,
+        threads=threads,
+        fuse_qdq=fuse_qdq,
+        limits=limits,
+        shapes=shapes,
+        round_halves=round_halves,
     )
 
 

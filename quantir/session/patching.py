@@ -59,13 +59,17 @@ class Patch:
 
 
 def patch_onnxruntime(
-    *, kernels: str = "auto", fuse_qdq: bool = True, limits: Limits | None = None
+    *,
+    kernels: str = "auto",
+    fuse_qdq: bool = True,
+    limits: Limits | None = None,
+    round_halves: bool = False,
 ) -> Patch:
     """From here on, each new `onnxruntime.InferenceSession` in this process runs on quantir.
 
     The options are those of `quantir.load`. A session made with `unpatched=True` is left alone.
     """
-    return Patch(kernels=kernels, fuse_qdq=fuse_qdq, limits=limits)
+    return Patch(kernels=kernels, fuse_qdq=fuse_qdq, limits=limits, round_halves=round_halves)
 
 
 def _install() -> None:

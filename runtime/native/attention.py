@@ -1,4 +1,4 @@
-"""Steps for attention: whole, over a cache, or as exporters spell it out."""
+"""Steps for attention: whole, or as exporters spell it out."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,27 +6,40 @@ from typing import Any
 import numpy as np
 
 from quantir.runtime import primitives as p
-from quantir.runtime.ir.dtypes import FLOAT32, INT64, Array
+from quantir.runtime.ir.dtypes import FLOAT32, INT64, Array, DType
 from quantir.runtime.ir.patterns import (
     Match,
     NoMatchError,
     rule,
     scalar,
 )
+from quantir.runtime.native.chains import caster
+from quantir.runtime.native.interface import STORAGES
 from quantir.runtime.native.library import Library, empty, stored
 from quantir.runtime.native.rowwise import in_float32, row_softmax
 from quantir.runtime.plan.steps import Step, native_step
-from quantir.runtime.primitives.cached_attention import updated_caches
+
+_FEW_QUERIES = 8  # for one head of keys
+_UNMASKED = (None,) * 5
 
 
-def _attender(library: Library, scale: float) -> Callable[..., Any]:
-    kernel, factor = library("attention"), stored(np.array(scale, FLOAT32))
+def attender(library: Library, scale: float, cache: DType = FLOAT32) -> Callable[..., Any]:
+    """The keys and values have the type `cache`, and all else is float32."""
+    attention, few_queries = library("attention"), library("few_queries")
+    factor, storage = stored(np.array(scale, FLOAT32)), stored(np.array(STORAGES[cache], INT64))
+    widen = caster(library, cache, FLOAT32)
 
-    def attend(q: Array, k: Array, v: Array, bias: Array | None = None, *masking: Any) -> Any:
+    def attend(
+        q: Array, k: Array, v: Array, bias: Array | None = None, masking: Any = _UNMASKED
+    ) -> Any:
         batch, heads, length, _ = q.shape
         # Stored with the heads side by side, so that merging them afterwards copies nothing.
         result = empty((batch, length, heads, v.shape[3]), FLOAT32).transpose(0, 2, 1, 3)
-        return result if kernel(q, k, v, bias, factor, result, *masking) else NotImplemented
+        few = length == 1 or heads * length <= _FEW_QUERIES * k.shape[1]
+        if few and few_queries(q, k, v, bias, factor, result, *masking, storage):
+            return result
+        done = attention(q, widen(k), widen(v), bias, factor, result, *masking)
+        return result if done else NotImplemented
 
     return attend
 
@@ -34,25 +47,7 @@ def _attender(library: Library, scale: float) -> Callable[..., Any]:
 @rule(in_float32(p.ATTENTION()))
 def attention(library: Library, match: Match) -> Step:
     op = match.root
-    return native_step("attention", (op,), op.inputs, _attender(library, op.attributes["scale"]))
-
-
-@rule(in_float32(p.CACHED_ATTENTION()))
-def cached_attention(library: Library, match: Match) -> Step:
-    op = match.root
-    attend, causal = _attender(library, op.attributes["scale"]), op.attributes["causal"]
-    window = stored(np.array(op.attributes["window"], INT64))
-    softcap = stored(np.array(op.attributes["softcap"], FLOAT32))
-
-    def run(*operands: Array) -> Any:
-        q, *_, starts, ends, total, sinks = operands[:9]
-        k, v = updated_caches(*operands)
-        bias, used = operands[9] if operands[9:] else None, np.s_[:, :, : int(total)]
-        masking = ends, starts if causal else None, window, softcap, sinks
-        result = attend(q, k[used], v[used], bias, *masking)
-        return result if result is NotImplemented else (result, k, v)
-
-    return Step("native cached_attention", (op,), op.inputs, run)
+    return native_step("attention", (op,), op.inputs, attender(library, op.attributes["scale"]))
 
 
 _PRODUCT = p.MATMUL("q", "keys")
@@ -73,7 +68,7 @@ def spelled_out_attention(library: Library, match: Match) -> Step | None:
     )
     if not (factor and divisor):
         return None
-    attend = _attender(library, factor / divisor)
+    attend = attender(library, factor / divisor)
 
     def run(q: Array, keys: Array, v: Array, bias: Array | None = None) -> Any:
         shape = (*q.shape[:-1], keys.shape[-1])

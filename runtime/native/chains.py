@@ -26,7 +26,7 @@ from quantir.runtime.native.normalization import NORMALIZATIONS, Normalization
 from quantir.runtime.native.programs import Program, is_translatable
 from quantir.runtime.plan.steps import Step, native_step
 
-_MAX_OPS = 12
+_MAX_OPS = 20
 _NUMPY_ELEMENTS = 4096  # below this, one call to numpy is the quicker way to one operation
 
 
@@ -58,6 +58,16 @@ def runner(
         return result if kernel(code, result, *arrays, *views) else NotImplemented
 
     return run
+
+
+def caster(library: Library, source: DType, target: DType) -> Callable[[Array], Array]:
+    """Converts between float32 and the halves."""
+    if source == target:
+        return lambda x: x
+    program, value = Program(), Value(TensorType(source, None))
+    program.cast(program.read(value), source, target)
+    run = runner(library, program, [value], target)
+    return lambda x: x.astype(target) if (y := run(x)) is NotImplemented else y
 
 
 def _is_broadcast(shape: Shape | None, result: Shape | None) -> bool:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from quantir.runtime.ir.dtypes import INT64, Array
+from quantir.runtime.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT64, Array
 from quantir.runtime.ir.types import Ints
 from quantir.runtime.native.library import Library
 from quantir.runtime.primitives.window import Window
@@ -67,6 +67,9 @@ class Storage(IntEnum):
     AS_CODES = auto()
 
 
+STORAGES = {FLOAT32: Storage.AS_FLOAT32, FLOAT16: Storage.AS_FLOAT16, BFLOAT16: Storage.AS_BFLOAT16}
+
+
 class Slot(IntEnum):
     """The product kernel's operands."""
 
@@ -114,6 +117,8 @@ class Elements(IntEnum):
     _generate_next_value_ = _numbered_as("Elements")
     FLOAT_ELEMENTS = auto()
     INT32_ELEMENTS = auto()
+    FLOAT16_ELEMENTS = auto()
+    BFLOAT16_ELEMENTS = auto()
     UINT8_ELEMENTS = auto()
     INT8_ELEMENTS = auto()
 
@@ -141,6 +146,8 @@ class Opcode(IntEnum):
     LESS = auto()
     WHERE = auto()
     FMA = auto()
+    TO_FLOAT16 = auto()
+    TO_BFLOAT16 = auto()
     SATURATE = auto()
 
 

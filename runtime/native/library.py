@@ -7,7 +7,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from quantir.runtime.ir.dtypes import Array, DType
+from quantir.runtime.ir.dtypes import BFLOAT16, UINT16, Array, DType
 from quantir.runtime.ir.types import Ints
 
 try:
@@ -47,7 +47,9 @@ def empty(shape: Ints, dtype: DType) -> Array:
 
 def stored(array: Array | None) -> memoryview | None:
     """A constant operand. numpy describes an array anew for every call, and a view does not."""
-    return None if array is None else np.asarray(array).data
+    if array is None:
+        return None
+    return np.asarray(array.view(UINT16) if array.dtype == BFLOAT16 else array).data
 
 
 @lru_cache(maxsize=1024)

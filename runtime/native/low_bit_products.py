@@ -8,7 +8,6 @@ import numpy as np
 
 from quantir.runtime import primitives as p
 from quantir.runtime.ir.dtypes import (
-    BFLOAT16,
     FLOAT16,
     FLOAT32,
     INT32,
@@ -23,15 +22,17 @@ from quantir.runtime.ir.dtypes import (
 from quantir.runtime.ir.graph import Op, Value
 from quantir.runtime.ir.patterns import Match, NoMatchError, Pattern, constant, rule
 from quantir.runtime.ir.types import Ints, element_count, static_shape
-from quantir.runtime.native.interface import ROUNDED_CHUNK, Method, Settings, Slot, Storage
+from quantir.runtime.native.interface import (
+    ROUNDED_CHUNK,
+    STORAGES,
+    Method,
+    Settings,
+    Slot,
+    Storage,
+)
 from quantir.runtime.native.products import Product, Source, either_way_round, float_vector
 from quantir.runtime.primitives.casting import convert, unpack
 
-_STORAGES = {
-    FLOAT32: Storage.AS_FLOAT32,
-    FLOAT16: Storage.AS_FLOAT16,
-    BFLOAT16: Storage.AS_BFLOAT16,
-}
 _MAX_DEPTH = 1 << 24
 _TURNED_ROWS = 64  # at a time, so that both sides of a transposition stay in the cache
 
@@ -44,7 +45,7 @@ def _stored(name: str) -> Pattern:
     """A value, and what it is unpacked or widened from, if anything."""
     source = f"stored {name}"
     widened = p.CAST(source).where(
-        lambda match: match[source].dtype in _STORAGES and match[name].dtype == FLOAT32,
+        lambda match: match[source].dtype in STORAGES and match[name].dtype == FLOAT32,
         "the cast does not widen",
     )
     return (p.UNPACK(source) | widened | source).named(name)
@@ -121,8 +122,8 @@ def _with_parameters(product: Product, match: Match, shape: Ints, turned: bool) 
         unpacked = stored.dtype == UINT8 and not turned and value.shape == shape
         if unpacked and value.dtype == match["codes"].dtype and not product.settings.signed_weights:
             return Storage.AS_CODES, (stored, np.ascontiguousarray)
-        dtype = stored.dtype if stored.dtype in _STORAGES else FLOAT16  # which holds any code
-        return _STORAGES[dtype], (
+        dtype = stored.dtype if stored.dtype in STORAGES else FLOAT16  # which holds any code
+        return STORAGES[dtype], (
             stored,
             partial(_rows, _unpacking(match, name), dtype, shape, turned),
         )
@@ -208,7 +209,7 @@ def _blockwise_product(match: Match) -> Product | None:
     block = min(sizes.get(int(by_row), depth), depth)
     if block == 0 or sizes.get(int(not by_row), 1) != 1:
         raise _slow("their blocks span several columns")
-    if real.dtype not in _STORAGES:
+    if real.dtype not in STORAGES:
         raise _slow(f"no kernel rounds them to {real.dtype}")
     method = Method.LOW_BITS if is_integer(codes.dtype) else Method.LOW_BITS_LEVELS
     product = _product(match, method, by_row, _even_blocks(depth, block))
@@ -217,7 +218,7 @@ def _blockwise_product(match: Match) -> Product | None:
         if product.settings.bits != 4 or offsets is None or offsets.view(UINT8).any():
             raise _slow(f"no kernel reads {codes.type} with these zero points")
         product = _with_levels(product, np.arange(16, dtype=UINT8).view(codes.dtype))
-    settings = product.settings._replace(weight_storage=_STORAGES[real.dtype])
+    settings = product.settings._replace(weight_storage=STORAGES[real.dtype])
     turned = bool(blocks) and blocks[0][0] % 2 == int(by_row)
     shape = filters, -(-depth // block)
     product = _with_parameters(replace(product, settings=settings), match, shape, turned)

@@ -1,5 +1,6 @@
 """Kernel calls for the steps that numpy otherwise does, so that those need not end a tape."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -10,12 +11,13 @@ from quantir.runtime import primitives as p
 from quantir.runtime.ir.dtypes import BOOL, FLOAT32, INT32, INT64, Array
 from quantir.runtime.ir.graph import Op
 from quantir.runtime.ir.primitive import Trait
-from quantir.runtime.ir.types import normalize_axis
-from quantir.runtime.native.library import Library, empty, empty_like, owner
+from quantir.runtime.ir.types import normalize_axes, normalize_axis
+from quantir.runtime.limits import reserve
+from quantir.runtime.native.library import Library, empty, empty_like, owner, stored
 from quantir.runtime.plan.steps import Step
 
 _FEW = 4096  # integers; beyond that, numpy's vector loops repay the return to Python
-_INTEGERS = BOOL, INT32, INT64
+INTEGERS = BOOL, INT32, INT64
 _SIGNS = {
     p.ADD: b"+",
     p.SUB: b"-",
@@ -30,6 +32,7 @@ _SIGNS = {
     p.WHERE: b"?",
     p.CAST: b" ",
 }
+_FOLDS = {p.Reduction.SUM: b"+", p.Reduction.MIN: b"v", p.Reduction.MAX: b"^"}
 
 
 def through_kernels(library: Library, step: Step) -> tuple[Callable[..., Any], range] | None:
@@ -43,9 +46,10 @@ def through_kernels(library: Library, step: Step) -> tuple[Callable[..., Any], r
     if len(step.ops) > 1 or step.inputs != op.inputs:
         return None
     if op.primitive in _MOVES:
-        return partial(_MOVES[op.primitive], library, op), range(0)
-    exact = all(value.dtype in _INTEGERS for value in op.inputs)
-    if op.primitive in _SIGNS and exact and op.output.dtype in (*_INTEGERS, FLOAT32):
+        function, read = _MOVES[op.primitive]
+        return partial(function, library, op), read
+    exact = all(value.dtype in INTEGERS for value in op.inputs)
+    if op.primitive in _SIGNS and exact and op.output.dtype in (*INTEGERS, FLOAT32):
         return partial(_integers, library, op), range(0)
     return None
 
@@ -56,9 +60,22 @@ def copied(library: Library, x: Array) -> Any:
     return result if library("copy")(x, result) else NotImplemented
 
 
-def require_all(library: Library, condition: Array) -> bool:
-    """A tape ends at this call if the condition does not hold."""
-    return library("integers")(memoryview(b"!"), empty(condition.shape, BOOL), condition)
+def require_all(library: Library, condition: Array) -> Any:
+    """A step without results. A tape ends at it if the condition does not hold."""
+    return (
+        ()
+        if library("integers")(memoryview(b"!"), empty(condition.shape, BOOL), condition)
+        else NotImplemented
+    )
+
+
+def require_equal(library: Library, x: Array, expected: Array) -> Any:
+    same = empty(x.shape, BOOL)
+    return (
+        require_all(library, same)
+        if library("integers")(memoryview(b"="), same, x, expected)
+        else NotImplemented
+    )
 
 
 def _views(library: Library, step: Step, *arrays: Array) -> Any:
@@ -88,19 +105,62 @@ def _concat(library: Library, op: Op, *parts: Array) -> Any:
 
 
 def _gather(library: Library, op: Op, x: Array, indices: Array) -> Any:
-    axis = normalize_axis(op.attributes["axis"], x.ndim)
-    before, after = x.shape[:axis], x.shape[axis + 1 :]
-    if indices.size > _FEW or not (indices.flags.c_contiguous or indices.ndim == 1):
+    if op.primitive is p.GATHER:
+        axis, depth, counts = normalize_axis(op.attributes["axis"], x.ndim), 1, indices.shape
+    else:
+        axis, depth, counts = 0, indices.shape[-1], indices.shape[:-1]
+    if indices.size > _FEW or op.attributes.get("batch_dims"):
         return NotImplemented
-    result = empty((*before, indices.size, *after), x.dtype)
+    if not indices.flags.c_contiguous and (indices := copied(library, indices)) is NotImplemented:
+        return NotImplemented
+    before, after = x.shape[:axis], x.shape[axis + depth :]
+    result = empty((*before, math.prod(counts), *after), x.dtype)
     done = library("gather")(
-        np.moveaxis(x, axis, 0), indices.reshape(-1), np.moveaxis(result, axis, 0)
+        np.moveaxis(x, axis, 0), indices.reshape(-1, depth), np.moveaxis(result, axis, 0)
     )
-    return result.reshape((*before, *indices.shape, *after)) if done else NotImplemented
+    return result.reshape((*before, *counts, *after)) if done else NotImplemented
+
+
+def _pad(library: Library, op: Op, x: Array, pads: Array, fill: Array) -> Any:
+    if not pads.any():
+        return x
+    if op.attributes["mode"] is not p.PadMode.CONSTANT or (pads < 0).any():
+        return NotImplemented
+    before, after = pads.reshape(2, -1).tolist()
+    reserve(shape := tuple(map(sum, zip(before, x.shape, after, strict=True))), x.dtype)
+    result = empty_like(x, x.dtype, shape)
+    inside = result[
+        tuple(slice(start, start + n) for start, n in zip(before, x.shape, strict=True))
+    ]
+    return (
+        result if library("copy")(fill, result) and library("copy")(x, inside) else NotImplemented
+    )
+
+
+def _reduce(library: Library, op: Op, x: Array, axes: Array | None = None) -> Any:
+    """The kernel goes through the elements in order, so it can read what it has just written."""
+    if (
+        x.dtype not in (INT32, INT64)
+        or op.attributes["kind"] not in _FOLDS
+        or x.size > _FEW
+        or not x.ndim
+    ):
+        return NotImplemented
+    reduced = normalize_axes(range(x.ndim) if axes is None else axes.tolist(), x.ndim)
+    result = empty(tuple(1 if axis in reduced else n for axis, n in enumerate(x.shape)), x.dtype)
+    strides = [0 if axis in reduced else stride for axis, stride in enumerate(result.strides)]
+    totals = np.ndarray(x.shape, x.dtype, result, 0, strides)
+    sign, first = _FOLDS[op.attributes["kind"]], x[tuple(map(slice, result.shape))]
+    start = stored(np.zeros((), x.dtype)) if sign == b"+" else first
+    if not (
+        library("copy")(start, result) and library("integers")(memoryview(sign), totals, totals, x)
+    ):
+        return NotImplemented
+    return result if op.attributes["keepdims"] else result.squeeze(reduced)
 
 
 def _check(library: Library, op: Op, x: Array, condition: Array) -> Any:
-    return x if condition.size <= _FEW and require_all(library, condition) else NotImplemented
+    return x if condition.size <= _FEW and require_all(library, condition) == () else NotImplemented
 
 
 def _integers(library: Library, op: Op, *arrays: Array) -> Any:
@@ -113,4 +173,11 @@ def _integers(library: Library, op: Op, *arrays: Array) -> Any:
     )
 
 
-_MOVES: dict[object, Callable[..., Any]] = {p.CONCAT: _concat, p.GATHER: _gather, p.CHECK: _check}
+_MOVES: dict[object, tuple[Callable[..., Any], range]] = {
+    p.CONCAT: (_concat, range(0)),
+    p.GATHER: (_gather, range(0)),
+    p.GATHER_ND: (_gather, range(0)),
+    p.CHECK: (_check, range(0)),
+    p.PAD: (_pad, range(1, 2)),
+    p.REDUCE: (_reduce, range(1, 2)),
+}

@@ -1,6 +1,6 @@
 """Translates elementwise operations into programs for the kernel in c/kernels/elementwise.h.
 
-A program computes in float32, which holds 8-bit codes and booleans exactly.
+A program computes in float32, which holds halves, 8-bit codes and booleans exactly.
 """
 
 from collections.abc import Sequence
@@ -10,8 +10,10 @@ import numpy as np
 
 from quantir.runtime import primitives as p
 from quantir.runtime.ir.dtypes import (
+    BFLOAT16,
     BOOL,
     EIGHT_BIT,
+    FLOAT16,
     FLOAT32,
     INT8,
     INT32,
@@ -27,10 +29,13 @@ from quantir.runtime.primitives.quantization import spread
 _ELEMENTS = {
     FLOAT32: Elements.FLOAT_ELEMENTS,
     INT32: Elements.INT32_ELEMENTS,
+    FLOAT16: Elements.FLOAT16_ELEMENTS,
+    BFLOAT16: Elements.BFLOAT16_ELEMENTS,
     UINT8: Elements.UINT8_ELEMENTS,
     BOOL: Elements.UINT8_ELEMENTS,
     INT8: Elements.INT8_ELEMENTS,
 }
+_ROUNDINGS = {FLOAT16: Opcode.TO_FLOAT16, BFLOAT16: Opcode.TO_BFLOAT16}
 _SAME_NAME = {
     primitive: Opcode[primitive.name.upper()]
     for primitive in p.ELEMENTWISE
@@ -48,7 +53,10 @@ def is_translatable(op: Op) -> bool:
     if primitive in _SAME_NAME:
         return first.dtype == FLOAT32
     if primitive is p.CAST:
-        return first.dtype in _ELEMENTS and result.dtype == FLOAT32
+        rounds_twice = first.dtype == INT32 and result.dtype != FLOAT32
+        return (
+            not rounds_twice and first.dtype in _ELEMENTS and result.dtype in (FLOAT32, *_ROUNDINGS)
+        )
     if primitive in (p.QUANTIZE, p.DEQUANTIZE):
         blocks, (_, scale, zero_point) = op.attributes["blocks"], op.inputs
         parameters = scale, zero_point
@@ -93,6 +101,14 @@ class Program:
             self.emit(Opcode.ADD, self.emit(Opcode.ROUND, scaled), zero_point), dtype
         )
 
+    def cast(self, x: Register, source: DType, target: DType) -> Register:
+        if source == BOOL:  # any byte but 0 is true
+            x = self.emit(Opcode.WHERE, x, self.number(1), self.number(0))
+        if target in _ROUNDINGS:
+            return self.emit(_ROUNDINGS[target], x)
+        # Reading has converted it, but a program must end in a result.
+        return x if source == BOOL else self.emit(Opcode.MUL, x, self.number(1))
+
     def translate(self, op: Op) -> None:
         self.registers[op.output] = self._result(op)
 
@@ -105,10 +121,8 @@ class Program:
                 return self.codes(emit(Opcode.DIV, x, scale), zero, dtype)
             return emit(Opcode.MUL, emit(Opcode.SUB, x, zero), scale)
         operands = [self.read(value) for value in op.inputs]
-        if op.primitive is p.CAST and op["x"].dtype == BOOL:  # any byte but 0 is true
-            return emit(Opcode.WHERE, operands[0], self.number(1), self.number(0))
-        if op.primitive is p.CAST:  # reading has converted it, but a program must end in a result
-            return emit(Opcode.MUL, operands[0], self.number(1))
+        if op.primitive is p.CAST:
+            return self.cast(operands[0], op["x"].dtype, dtype)
         if op.primitive is p.REQUANTIZE:
             sums, a_scale, b_scale, scale, zero = operands
             multiplier = emit(Opcode.DIV, emit(Opcode.MUL, a_scale, b_scale), scale)

@@ -6,8 +6,8 @@ Anything else has been computed by numpy, which a replay would leave out.
 """
 
 import weakref
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from operator import itemgetter
@@ -17,7 +17,7 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
 from quantir.runtime.ir.dtypes import INT64, UINT8, Array, DType
-from quantir.runtime.ir.graph import Value
+from quantir.runtime.ir.graph import MAX_TRACKED, Value
 from quantir.runtime.ir.types import Ints
 from quantir.runtime.native import moves
 from quantir.runtime.native.library import Library, allocator, owner
@@ -49,23 +49,28 @@ class Tape:
 
     calls: tuple[bytes, ...]
     moves: bytes
+    loops: bytes
     makers: Sequence[Callable[[], Array]]
     """For the buffers of the results, and last for the arena."""
     results: Sequence[Callable[[list[Array]], Array]]
     """Each finds its array in those buffers."""
     kept: object
     """The constants that the calls point into."""
+    guesses: bool
+    """Whether it holds only for some integers in its inputs, and stops for others."""
 
     def __call__(self, arrays: Sequence[Array]) -> list[Array] | None:
         """None if a kernel has declined, as for an index out of range."""
         made = [make() for make in self.makers]
-        if not replay(self.calls, self.moves, 1, *arrays, *made):
+        if not replay(self.calls, self.moves, self.loops, 1, *arrays, *made):
             return None
         return [result(made) for result in self.results]
 
     def repeat(self, rounds: int, arrays: Sequence[Array]) -> int:
         """For a tape that writes into its inputs. Gives the number of rounds that were whole."""
-        return replay(self.calls, self.moves, rounds, *arrays, *(make() for make in self.makers))
+        return replay(
+            self.calls, self.moves, self.loops, rounds, *arrays, *(make() for make in self.makers)
+        )
 
 
 class Recording:
@@ -73,9 +78,10 @@ class Recording:
         self._library = library
         self._owners: dict[int, tuple[weakref.ref[Array], _Buffer | None]] = {}
         self._calls: list[bytes] = []
-        self._operands: list[tuple[int, int, _Buffer]] = []
+        self._operands: list[tuple[int, int, _Buffer, int]] = []
+        self._loops: list[tuple[int, int, int]] = []
         self._kept: list[object] = []
-        self._inputs = 0
+        self._inputs = self.guesses = 0
 
     def input(self, x: Array, advance: int = 0) -> Array:
         """The array to record with: a copy, so that it shares its memory with no other."""
@@ -88,9 +94,50 @@ class Recording:
         self._inputs += 1
         return copy
 
-    def fix(self, x: Array) -> None:
+    def fix(self, x: Array) -> Array:
         """Every replay would have these same contents."""
         self._owners[id(owner(x))] = weakref.ref(owner(x)), None
+        return x
+
+    def guess(self, x: Array) -> Array | None:
+        """A fixed array for a few integers, such as a length. A replay stops where they differ."""
+        if self.is_fixed(x):
+            return x
+        if x.dtype not in moves.INTEGERS or not 0 < x.size <= MAX_TRACKED:
+            return None
+        self.guesses += 1
+        same = self.fix(x.copy())
+        return (
+            None
+            if self._run(partial(moves.require_equal, self._library), (x, same)) is None
+            else same
+        )
+
+    def new(self, like: Array) -> Array:
+        memory = np.empty(like.shape, like.dtype)
+        self._register(memory)
+        return memory
+
+    def filled(self, x: Array, contents: Array) -> Array:
+        """Gives a `new` array what a replay would have left in it, for the steps that follow."""
+        x.flags.writeable = True
+        x[...] = contents
+        return x
+
+    @contextmanager
+    def repeating(self, count: int, advancing: Sequence[Array]) -> Iterator[None]:
+        """The calls inside are replayed `count` times, each on the next row of these arrays."""
+        first, noted = len(self._calls), len(self._operands)
+        for x in advancing:
+            self._find(x).advance = x.strides[0]
+            self._find(x).uses.append(first)
+        yield
+        for _, _, buffer, _ in self._operands[noted:]:
+            if buffer.advance or buffer.uses[0] < first:  # it must outlast every round
+                buffer.uses.append(len(self._calls) - 1)
+        for x in advancing:
+            self._find(x).advance = 0
+        self._loops += [(first, len(self._calls), count)] * (first < len(self._calls))
 
     def is_fixed(self, x: Array) -> bool:
         return self._find(x) is None
@@ -102,20 +149,19 @@ class Recording:
         """The step's results, or None if it declines. The recording is then of no further use."""
         found = step.bound and (step.bound, step.read_in_python)
         function, read = found or moves.through_kernels(self._library, step) or (None, ())
-        if function is None or not all(self.is_fixed(operands[place]) for place in read):
+        if function is None:
             return None
-        return self._run(function, operands, may_overwrite=False)
+        known = [self.guess(x) if place in read else x for place, x in enumerate(operands)]
+        return None if any(x is None for x in known) else self._run(function, known)
 
     def copy(self, source: Array, target: Array) -> bool:
         kernel = self._library("copy")
+        owner(target).flags.writeable = target.flags.writeable = True
         return self._run(lambda *pair: kernel(*pair) and (), (source, target), True) is not None
 
     def require(self, condition: Array) -> bool:
         """A replay stops here unless the condition holds. It must hold now."""
-        return (
-            self._run(lambda x: moves.require_all(self._library, x) and (), [condition], False)
-            is not None
-        )
+        return self._run(partial(moves.require_all, self._library), [condition]) is not None
 
     def finish(self, results: Sequence[Array]) -> Tape:
         """No result may lie in an input."""
@@ -131,8 +177,8 @@ class Recording:
             place, offset = buffer.argument - self._inputs, x.ctypes.data - buffer.address
             view = partial(_view, place, x.shape, x.dtype, offset, x.strides)
             found.append(itemgetter(place) if x is owner(x) else view)
-        inner = dict.fromkeys(each for *_, each in self._operands if each.argument is None)
-        offsets = dict(_arena_offsets(list(inner)))
+        inner = dict.fromkeys(each for _, _, each, _ in self._operands if each.argument is None)
+        offsets = dict(_arena_offsets(inner))
         size = max((offset + each.size for each, offset in offsets.items()), default=0)
         arena = self._inputs + len(buffers)
         table = [
@@ -141,14 +187,22 @@ class Recording:
                 operand,
                 arena if b.argument is None else b.argument,
                 b.address - offsets.get(b, 0),
-                b.advance,
+                advance,
             )
-            for call, operand, b in self._operands
+            for call, operand, b, advance in self._operands
         ]
         makers = [allocator(each.shape, each.dtype) for each in buffers]
         makers += [allocator((size,), UINT8)] * bool(size)
         encoded = np.array([*table, (-1,) * 5], INT64).tobytes()
-        return Tape(tuple(self._calls), encoded, makers, found, self._kept)
+        loops = np.array([*self._loops, (-1,) * 3], INT64).tobytes()
+        return Tape(
+            tuple(self._calls), encoded, loops, makers, found, self._kept, bool(self.guesses)
+        )
+
+    def _register(self, memory: Array) -> _Buffer:
+        buffer = _Buffer(memory.ctypes.data, memory.shape, memory.dtype, memory.nbytes)
+        self._owners[id(memory)] = weakref.ref(memory), buffer
+        return buffer
 
     def _find(self, x: Array) -> Any:
         """Its buffer, None if it is fixed, or NotImplemented if it comes from elsewhere."""
@@ -156,7 +210,7 @@ class Recording:
         return buffer if reference and reference() is memory else NotImplemented
 
     def _run(
-        self, function: Callable[..., Any], operands: Sequence[Array], may_overwrite: bool
+        self, function: Callable[..., Any], operands: Sequence[Any], may_overwrite: bool = False
     ) -> list[Array] | None:
         accepted = []
 
@@ -183,12 +237,11 @@ class Recording:
         if buffer is NotImplemented:
             if not (written and (memory := owner(x)).flags.c_contiguous):
                 return False
-            buffer = _Buffer(memory.ctypes.data, memory.shape, memory.dtype, memory.nbytes)
-            self._owners[id(memory)] = weakref.ref(memory), buffer
+            buffer = self._register(memory)
         if written:  # so that numpy cannot go on where the kernel has stopped
             x.flags.writeable = owner(x).flags.writeable = False
         buffer.uses.append(len(self._calls))
-        self._operands.append((len(self._calls), place, buffer))
+        self._operands.append((len(self._calls), place, buffer, buffer.advance))
         return may_overwrite or not (written and buffer.is_input)
 
 
@@ -202,10 +255,10 @@ def _view(
     return np.ndarray(shape, dtype, made[place], offset, strides)
 
 
-def _arena_offsets(buffers: Sequence[_Buffer]) -> Iterator[tuple[_Buffer, int]]:
+def _arena_offsets(buffers: Iterable[_Buffer]) -> Iterator[tuple[_Buffer, int]]:
     """Each takes the lowest gap that is free at its first use, so few bytes are ever touched."""
     live: list[tuple[int, int, int]] = []  # start, end, last use
-    for buffer in buffers:
+    for buffer in sorted(buffers, key=lambda each: each.uses[0]):
         live = sorted(each for each in live if each[2] >= buffer.uses[0])
         size, offset = -(-buffer.size // _ALIGNMENT) * _ALIGNMENT, 0
         for start, end, _ in live:

@@ -2,6 +2,8 @@
 
 from quantir.runtime.ir.patterns import Rule
 from quantir.runtime.native import attention, chains, codes, fixed_point, pooling, rowwise
+from quantir.runtime.native.cached_attention import cached_attention
+from quantir.runtime.native.detection import non_max_suppression
 from quantir.runtime.native.library import Library
 from quantir.runtime.native.packing import Packer
 from quantir.runtime.native.product_steps import fused_product
@@ -14,7 +16,7 @@ def native_rules(library: Library) -> list[Rule[Step]]:
         *(attention.spelled_out_attention, fused_product.using(Packer(library))),
         *(codes.table_of_function, chains.chain, codes.quantized_add, pooling.pool),
         *(codes.table, fixed_point.rescale),
-        *(attention.attention, attention.cached_attention),
+        *(attention.attention, cached_attention, non_max_suppression),
         *(rowwise.softmax, rowwise.rotary, rowwise.dynamic_quantize),
     )
     return [each.using(library) for each in rules]

@@ -24,6 +24,14 @@ class Instruction:
     kind: int | None = None
     checked: Hashable = None
     """The shapes that last passed the guard."""
+    iterations: Any = None
+    """For a loop that may become part of a tape: the `Iterations` of its body."""
+
+    def store(self, results: Sequence[Array], arrays: list[Any]) -> None:
+        for slot, array in zip(self.writes, results, strict=True):
+            arrays[slot] = array
+        for slot in self.frees:
+            arrays[slot] = None
 
 
 def execute(

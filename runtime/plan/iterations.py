@@ -7,7 +7,7 @@ import numpy as np
 
 from quantir.runtime.ir.dtypes import INT64, Array
 from quantir.runtime.plan.instructions import Instruction
-from quantir.runtime.plan.segments import KEPT_TAPES, Context, Tape, may_record
+from quantir.runtime.plan.segments import KEPT_TAPES, Context, Recording, Tape, may_record
 
 _WORTH_RECORDING = 24  # iterations, for shapes that may never come again
 _STACKED_BYTES = 4 << 20  # of one replay's rows, since the loop may stop at any time
@@ -39,7 +39,7 @@ class Iterations:
         states = [np.array(x, order="C") for x in states]  # the tape overwrites them
         key = tuple([(x.shape, x.strides) for x in (*states, *captured)])
         if not self._tapes.get(key) and (key in self._tapes or most >= _WORTH_RECORDING):
-            self._keep(key, self._record(first, states, captured))
+            self._keep(key, self._tape(first, states, captured))
         if not (found := self._tapes.get(key)):
             self._keep(key, None)
             return 0, states, []
@@ -48,39 +48,75 @@ class Iterations:
         stacks = [np.empty((count, *row.shape), row.dtype) for row in rows]
         numbers = np.arange(first, first + count, dtype=INT64)
         done = tape.repeat(count, [numbers, *states, *captured, *stacks])
+        self._declined = done < count and tape.guesses
         return done, states, [stack[:done] for stack in stacks]
+
+    def inline(
+        self,
+        recording: Recording,
+        count: int,
+        states: Sequence[Array],
+        captured: Sequence[Array],
+        results: Sequence[Array],
+    ) -> list[Array] | None:
+        """Records a whole loop into the tape around it, given the results that it has had."""
+        numbers = recording.fix(np.arange(count, dtype=INT64))
+        counter, *own = copies = [recording.new(x) for x in (numbers, *results)]
+        if self._declined or not all(map(recording.copy, (numbers, *states), copies)):
+            return None
+        own, stacks = own[: len(states)], own[len(states) :]
+        with recording.repeating(count, [counter, *stacks]):
+            found = self._body(recording, counter[0, ...], own, captured)
+            if not (found and recording.is_fixed(found[0])):
+                return None
+            if not _carry(recording, found, own, [stack[0, ...] for stack in stacks]):
+                return None
+        return list(map(recording.filled, copies[1:], results))
 
     def _keep(self, key: Hashable, found: tuple[Tape, list[Array]] | None) -> None:
         if len(self._tapes) >= KEPT_TAPES:
             self._tapes = {}
         self._tapes[key] = found
 
-    def _record(
+    def _tape(
         self, iteration: int, states: Sequence[Array], captured: Sequence[Array]
     ) -> tuple[Tape, list[Array]] | None:
-        recording, arrays = self._context.new_recording(), self._initial.copy()
-        inputs = [recording.input(np.array(iteration, INT64), INT64.itemsize)]
-        inputs += map(recording.input, (*states, *captured))
-        arrays[: len(inputs)] = inputs
+        recording = self._context.new_recording()
+        number = recording.input(np.array(iteration, INT64), INT64.itemsize)
+        states, captured = (list(map(recording.input, each)) for each in (states, captured))
+        if (found := self._body(recording, number, states, captured)) and not found[0]:
+            return None  # this iteration is the last, and the next loop may do better
+        rows = found[1 + len(states) :] if found else []
+        places = [recording.input(np.empty(row.shape, row.dtype), row.nbytes) for row in rows]
+        self._declined = not (found and _carry(recording, found, states, places))
+        return None if self._declined else (recording.finish([]), rows)
+
+    def _body(
+        self,
+        recording: Recording,
+        number: Array,
+        states: Sequence[Array],
+        captured: Sequence[Array],
+    ) -> list[Array] | None:
+        arrays = self._initial.copy()
+        arrays[: 1 + len(states) + len(captured)] = number, *states, *captured
         for slot in filter(self._context.constants.__contains__, self._results):
             recording.fix(arrays[slot])
-        if not all(self._context.record(recording, each, arrays) for each in self._instructions):
-            self._declined = True
-            return None
-        going, *results = (arrays[slot] for slot in self._results)
-        rows = results[len(states) :]
-        pairs = [
-            (new, old)
-            for new, old in zip(results, inputs[1 : 1 + len(states)], strict=False)
-            if new is not old
-        ]
-        if not going:
-            return None
-        # One state's copy must not overwrite another's source.
-        fits = all(new.shape == old.shape and not recording.is_input(new) for new, old in pairs)
-        fits = fits and (recording.is_fixed(going) or recording.require(going))
-        stacked = [
-            (row, recording.input(np.empty(row.shape, row.dtype), row.nbytes)) for row in rows
-        ]
-        self._declined = not (fits and all(recording.copy(*pair) for pair in stacked + pairs))
-        return None if self._declined else (recording.finish([]), rows)
+        accepted = all(self._context.record(recording, each, arrays) for each in self._instructions)
+        return [arrays[slot] for slot in self._results] if accepted else None
+
+
+def _carry(
+    recording: Recording, results: Sequence[Array], states: Sequence[Array], places: Sequence[Array]
+) -> bool:
+    """Ends an iteration: checks its condition, and stores its rows and then its states."""
+    going, *made = results
+    targets = zip([*made[len(states) :], *made[: len(states)]], [*places, *states], strict=True)
+    pairs = [(new, old) for new, old in targets if new is not old]
+    overwritten = (
+        np.may_share_memory(new, old) for new, _ in pairs[len(places) :] for old in states
+    )
+    if not going or any(overwritten) or any(new.shape != old.shape for new, old in pairs):
+        return False
+    going_on = recording.is_fixed(going) or recording.require(going)
+    return going_on and all(recording.copy(*pair) for pair in pairs)

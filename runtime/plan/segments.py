@@ -1,13 +1,14 @@
 """Runs of steps that are replayed from a tape, without Python between their kernels.
 
 A plan begins as one segment. When a segment meets the same shapes again, it is recorded for them.
-It is cut for good around each step that declines, and around the few whose shapes keep changing,
-such as a decoder's attention. So the rest of a decoder is replayed although its cache grows.
+It is cut for good around each step that declines or has guessed wrong, and around the few whose
+shapes keep changing. So all of a decoder but its attention is replayed although its cache grows.
 """
 
 from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
-from dataclasses import dataclass
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import Any, Protocol
 
@@ -20,11 +21,14 @@ from quantir.runtime.plan.steps import Step
 
 KEPT_TAPES = 32
 _COUNTED_SHAPES = 1024
+_INLINED_ITERATIONS = 4096  # a longer loop does not feel the return to Python
 _FIXED_BYTES = 1 << 20  # of one result that follows from the shapes alone, such as a mask
 _COPIED_BYTES = 256 << 20  # of a segment's inputs, which a recording copies
 
 
 class Tape(Protocol):
+    @property
+    def guesses(self) -> bool: ...
     def __call__(self, arrays: Sequence[Array]) -> list[Array] | None: ...
     def repeat(self, rounds: int, arrays: Sequence[Array]) -> int: ...
 
@@ -32,8 +36,14 @@ class Tape(Protocol):
 class Recording(Protocol):
     """See native/recording.py."""
 
+    guesses: int
+
     def input(self, x: Array, advance: int = 0) -> Array: ...
-    def fix(self, x: Array) -> None: ...
+    def fix(self, x: Array) -> Array: ...
+    def guess(self, x: Array) -> Array | None: ...
+    def new(self, like: Array) -> Array: ...
+    def filled(self, x: Array, contents: Array) -> Array: ...
+    def repeating(self, count: int, advancing: Sequence[Array]) -> AbstractContextManager[None]: ...
     def is_fixed(self, x: Array) -> bool: ...
     def is_input(self, x: Array) -> bool: ...
     def step(self, step: Step, operands: Sequence[Array]) -> list[Array] | None: ...
@@ -66,6 +76,8 @@ class Context:
             if slot in self.constants:
                 recording.fix(arrays[slot])
         fixed = step.ops[-1].primitive is p.SHAPE or all(map(recording.is_fixed, operands))
+        if instruction.iterations:
+            return self._record_loop(recording, instruction, arrays)
         if not fixed:
             try:
                 if tuple(x.shape for x in operands) != instruction.checked:
@@ -74,10 +86,7 @@ class Context:
             except Exception:  # the plain run raises it again, with the node's name
                 results = None
             if results is not None:
-                for slot, array in zip(instruction.writes, results, strict=True):
-                    arrays[slot] = array
-                for slot in instruction.frees:
-                    arrays[slot] = None
+                instruction.store(results, arrays)
                 return True
         execute([instruction], self.guard, arrays)
         results = [arrays[slot] for slot in instruction.writes if arrays[slot] is not None]
@@ -85,10 +94,28 @@ class Context:
             recording.fix(array)
         return fixed and all(array.nbytes <= _FIXED_BYTES for array in results)
 
+    def _record_loop(self, recording: Recording, loop: Instruction, arrays: list[Any]) -> bool:
+        trips, going, *operands = (arrays[slot] for slot in loop.reads)
+        execute([replace(loop, frees=[])], self.guard, arrays)
+        carried, results = loop.step.ops[0].attributes["carried"], [arrays[s] for s in loop.writes]
+        found = None
+        if (
+            going
+            and 0 < trips <= _INLINED_ITERATIONS
+            and all(recording.guess(x) is not None for x in (trips, going))
+        ):
+            found = loop.iterations.inline(
+                recording, int(trips), operands[:carried], operands[carried:], results
+            )
+        loop.store(found or results, arrays)
+        return found is not None
+
 
 def may_record(instruction: Instruction) -> bool:
     step = instruction.step
-    pure = all(op.primitive.deterministic and not op.subgraphs() for op in step.ops)
+    pure = instruction.iterations is not None or all(
+        op.primitive.deterministic and not op.subgraphs() for op in step.ops
+    )
     return pure and not any(kind_of(value.dtype) for value in (*step.inputs, *step.outputs))
 
 
@@ -105,6 +132,7 @@ class Segment:
         self._sightings: Counter[Hashable] = Counter()
         self._evictions = self._novelties = 0
         self._last_layouts: list[Hashable] = []
+        self._guessing: set[Instruction] = set()
 
     def run(self, arrays: list[Any]) -> Collection[Instruction]:
         """Gives the instructions around which the segment should be cut."""
@@ -115,7 +143,7 @@ class Segment:
         if tape := self._tapes.get(key):
             if (results := tape([arrays[slot] for slot in self._inputs])) is None:
                 execute(self.instructions, self._context.guard, arrays)  # which says what is wrong
-                return ()
+                return self._guessing
             for slot, array in zip(self._writes, results, strict=True):
                 arrays[slot] = array
             for slot in self._frees:
@@ -166,7 +194,11 @@ class Segment:
             else:
                 arrays[slot] = recording.input(arrays[slot])
         for each in self.instructions:
-            if not context.record(recording, each, arrays):
+            guesses = recording.guesses
+            if context.record(recording, each, arrays):
+                if recording.guesses > guesses:
+                    self._guessing = self._guessing | {each}
+            else:
                 declined.add(each)
                 for slot in each.writes:  # as the segment after the cut will have them
                     if arrays[slot] is not None and slot in context.sizes:

@@ -26,6 +26,10 @@ from quantir.runtime.limits import reserve
 from quantir.runtime.plan.stopping import Stoppable, TerminatedError
 
 
+class Donated(np.ndarray[Any, Any]):
+    """An input whose memory the caller has also bound to an output."""
+
+
 @dataclass(frozen=True)
 class Step:
     """One call that does the work of one or more operations."""
@@ -43,6 +47,8 @@ class Step:
     """`function` as it is recorded: its Python looks at shapes and strides, but at no data."""
     read_in_python: tuple[int, ...] = ()
     """The exceptions. These inputs must follow from shapes, or the step is not recorded."""
+    overwrites: tuple[tuple[int, int], ...] = ()
+    """The place of each input that may be `Donated`, and that of the result that it then holds."""
 
     @property
     def outputs(self) -> tuple[Value, ...]:

@@ -160,17 +160,20 @@ def _survivors(low: Array, high: Array, limit: int, overlap: Array) -> Array:
     return np.array(kept, INT64)
 
 
+def box_corners(boxes: Array, centered: bool) -> tuple[Array, Array]:
+    first, second = boxes[..., :2], boxes[..., 2:]
+    if centered:
+        return first - second / 2, first + second / 2
+    return np.minimum(first, second), np.maximum(first, second)
+
+
 def _suppress(
     boxes: Array, scores: Array, limit: Array, overlap: Array, least: Array | None = None, *,
     centered: bool,
 ) -> Array:  # fmt: skip
     if not 0 <= overlap <= 1:
         raise InputError(f"iou_threshold={overlap} is outside [0, 1]")
-    first, second = boxes[..., :2], boxes[..., 2:]
-    if centered:
-        low, high = first - second / 2, first + second / 2
-    else:
-        low, high = np.minimum(first, second), np.maximum(first, second)
+    low, high = box_corners(boxes, centered)
     rows = [np.empty((0, 3), INT64)]
     for image, label in np.ndindex(scores.shape[:2]) if scores.size else ():
         order = np.argsort(-scores[image, label], stable=True)

@@ -117,7 +117,9 @@ enum { REQUANTIZATION_ROWS(AS_ENUM) TABLE_ROWS };
 
 enum { MAX_INPUTS = MAX_OPERANDS - 2 };
 
-#define ELEMENTS(X) X(FLOAT_ELEMENTS) X(INT32_ELEMENTS) X(UINT8_ELEMENTS) X(INT8_ELEMENTS)
+#define ELEMENTS(X)   \
+    X(FLOAT_ELEMENTS) \
+    X(INT32_ELEMENTS) X(FLOAT16_ELEMENTS) X(BFLOAT16_ELEMENTS) X(UINT8_ELEMENTS) X(INT8_ELEMENTS)
 typedef enum { ELEMENTS(AS_ENUM) } Elements;
 
 /* name, cycles per vector, result */
@@ -141,6 +143,8 @@ typedef enum { ELEMENTS(AS_ENUM) } Elements;
     X(LESS, 1, choose(a < b, splat(1), splat(0))) \
     X(WHERE, 2, choose(a != 0, b, c))             \
     X(FMA, 2, fused_multiply_add(a, b, c))        \
+    X(TO_FLOAT16, 2, round_to_float16(a))         \
+    X(TO_BFLOAT16, 3, round_to_bfloat16(a))       \
     X(SATURATE, 2, at_most(at_least(round_even(a), b), c))
 
 #define AS_OPCODE(name, cycles, result) DO_##name,

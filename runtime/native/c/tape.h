@@ -20,7 +20,7 @@ typedef struct {
 
 /* Tells the recorder (snapshot, arguments, which of them are written), or sets an error. */
 static void note_call(const Kernel *kernel, int threads, const Tensor *operands,
-                     PyObject *const *arguments, int count) {
+                      PyObject *const *arguments, int count) {
     Call call = {kernel, threads, count};
     PyObject *given = PyTuple_New(count);
     long written = 0;
@@ -60,35 +60,59 @@ static bool run_call(const Call *call, const Move **move, int64_t index, const P
     return !run_kernel(call->kernel, operands, call->threads);
 }
 
-/* (snapshots, moves, rounds, *arrays): the number of rounds in which no kernel has declined. The
- * moves are in the calls' order, and end with one for no call. The caller vouches that the arrays
- * are laid out as the recorded ones were. */
+/* The calls from `first` up to `end` are repeated. */
+typedef struct {
+    int64_t first, end, rounds;
+} Loop;
+
+typedef struct {
+    PyThreadState *state;
+    int64_t due;
+    unsigned calls;
+} Watch;
+
+/* The caller does not hold the GIL. */
+static bool is_interrupted(Watch *watch) {
+    if (++watch->calls % 4 || nanoseconds() < watch->due) return false;
+    PyEval_RestoreThread(watch->state);
+    bool interrupted = PyErr_CheckSignals();
+    *watch = (Watch){PyEval_SaveThread(), nanoseconds() + NANOSECONDS_BETWEEN_SIGNALS};
+    return interrupted;
+}
+
+static bool run_round(PyObject *const *tape, const Py_buffer *views, int64_t round, Watch *watch) {
+    const Move *move = (const Move *)PyBytes_AS_STRING(tape[1]), *again = move;
+    const Loop *loop = (const Loop *)PyBytes_AS_STRING(tape[2]);
+    for (int64_t index = 0, inner = 0; index < PyTuple_GET_SIZE(tape[0]);) {
+        if (index == loop->first) again = move;
+        const void *call = PyBytes_AS_STRING(PyTuple_GET_ITEM(tape[0], index));
+        if (!run_call(call, &move, index, views, round + inner) || is_interrupted(watch))
+            return false;
+        if (++index != loop->end) continue;
+        if (++inner < loop->rounds) index = loop->first, move = again;
+        else inner = 0, loop++;
+    }
+    return true;
+}
+
+/* (snapshots, moves, loops, rounds, *arrays): the number of rounds in which no kernel has declined.
+ * The moves and the loops are in the calls' order, and end with one for no call. The caller vouches
+ * that the arrays are laid out as the recorded ones were. */
 static PyObject *replay(PyObject *module, PyObject *const *arguments, Py_ssize_t count) {
-    if (count < 3 || !PyTuple_Check(arguments[0]) || !PyBytes_Check(arguments[1]))
+    if (count < 4 || !PyTuple_Check(arguments[0]) || !PyBytes_Check(arguments[1]) ||
+        !PyBytes_Check(arguments[2]))
         return PyErr_Format(PyExc_TypeError, "no tape");
-    Py_ssize_t length = PyTuple_GET_SIZE(arguments[0]), held = 0;
-    int64_t rounds = PyLong_AsLongLong(arguments[2]), round = 0;
+    int64_t rounds = PyLong_AsLongLong(arguments[3]), round = 0, held = 0;
     Py_buffer *views = PyMem_New(Py_buffer, count);
     if (!views) return PyErr_NoMemory();
-    while (held < count - 3 && !PyObject_GetBuffer(arguments[3 + held], &views[held], PyBUF_STRIDES))
+    while (held < count - 4 &&
+           !PyObject_GetBuffer(arguments[4 + held], &views[held], PyBUF_STRIDES))
         held++;
-    bool going = !PyErr_Occurred();
-    PyThreadState *state = PyEval_SaveThread();
-    for (int64_t due = nanoseconds() + NANOSECONDS_BETWEEN_SIGNALS; going && round < rounds;) {
-        const Move *move = (const Move *)PyBytes_AS_STRING(arguments[1]);
-        for (Py_ssize_t index = 0; going && index < length; index++) {
-            const void *call = PyBytes_AS_STRING(PyTuple_GET_ITEM(arguments[0], index));
-            going = run_call(call, &move, index, views, round);
-            if (going && nanoseconds() > due) {
-                PyEval_RestoreThread(state);
-                going = !PyErr_CheckSignals();
-                state = PyEval_SaveThread();
-                due = nanoseconds() + NANOSECONDS_BETWEEN_SIGNALS;
-            }
-        }
-        round += going;
+    if (!PyErr_Occurred()) {
+        Watch watch = {PyEval_SaveThread(), nanoseconds() + NANOSECONDS_BETWEEN_SIGNALS};
+        while (round < rounds && run_round(arguments, views, round, &watch)) round++;
+        PyEval_RestoreThread(watch.state);
     }
-    PyEval_RestoreThread(state);
     while (held) PyBuffer_Release(&views[--held]);
     PyMem_Free(views);
     return PyErr_Occurred() ? NULL : PyLong_FromLongLong(round);

@@ -7,6 +7,7 @@
  *
  * Then it includes this, defines what is declared here, and includes the kernels. */
 #include <math.h>
+#include <stdlib.h>
 #include <string.h>
 
 #include "interface.h"

@@ -8,7 +8,7 @@ from onnx import TensorProto
 from onnxruntime import OrtValue
 
 import quantir
-from tests.support.models import assert_identical
+from tests.support.models import Case, assert_identical
 from tests.support.standard import parse
 
 # `same` would be a view of the input, and `flipped` reads it in another order than it writes.
@@ -127,3 +127,42 @@ def test_misuse_is_named(misuse, message):
     session = quantir.InferenceSession(MODEL)
     with pytest.raises(quantir.QuantirError, match=message):
         misuse(session, session.io_binding())
+
+
+@pytest.mark.parametrize("one_buffer", [False, True])
+def test_a_cache_that_is_bound_to_both_ends_is_updated_in_place(one_buffer, rng):
+    """Its unused rows are then left alone. A buffer that two inputs share cannot be."""
+    token, key, value = (
+        rng.normal(size=s).astype(np.float32) for s in [(1, 1, 16), *[(1, 1, 8, 16)] * 2]
+    )
+    value = key if one_buffer else value
+    operands = token, token, token, key, value, np.int32([0]), np.int32(1)
+    case = Case(
+        "com.microsoft.GroupQueryAttention",
+        *operands,
+        fed=range(7),
+        outputs=3,
+        num_heads=1,
+        kv_num_heads=1,
+    )
+    session, model = quantir.InferenceSession(case.model), quantir.load(case.model)
+    last_row = key[0, 0, -1].copy()
+    for step in range(6):
+        inputs = case.inputs | {
+            "x0": token + step,
+            "x1": token * step,
+            "x5": np.int32([step]),
+            "x6": np.array(step + 1, np.int32),
+        }
+        expected, binding = model.run(inputs), session.io_binding()
+        for name, array in inputs.items():
+            binding.bind_cpu_input(name, array)
+        binding.bind_output("y0")
+        binding.bind_output("y2", *at(value))
+        binding.bind_output("y1", *at(key))
+        session.run_with_iobinding(binding)
+        assert_identical(
+            [binding.copy_outputs_to_cpu()[0], key[:, :, : step + 1]],
+            [expected["y0"], expected["y1"][:, :, : step + 1]],
+        )
+    np.testing.assert_array_equal(key[0, 0, -1], last_row * (not one_buffer))

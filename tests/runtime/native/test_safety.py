@@ -81,7 +81,25 @@ def valid_calls(rng, library):
         b.emit(p.ROTARY, b.add(x, x), table, table, interleaved=False),
         b.quantize(b.emit(p.EXP, b.dequantize(image, scale, zero)), scale, zero),
     ]
-    calls = []
+    cache, lengths = b.fed(reals(rng, (2, 2, 9, 64))), b.constant([3, 9])
+    token = b.slice(x, 2, 0, 1)
+    outputs += b.emit_many(
+        p.CACHED_ATTENTION, token, token, token, cache, cache, lengths, b.add(lengths, 1),
+        b.constant(10), b.constant(0, np.float32), scale=1.0, softcap=0.0, causal=True, window=0,
+    )  # fmt: skip
+    boxes, scores = b.fed(reals(rng, (2, 20, 4))), b.fed(reals(rng, (2, 3, 20)))
+    settings = b.constant(9), b.constant(0.5, np.float32)
+    outputs.append(b.emit(p.NON_MAX_SUPPRESSION, boxes, scores, *settings, centered=False))
+    outputs.append(b.cast(b.cast(x, np.dtype(np.float16)), np.dtype(np.float32)))
+    numbers = np.arange(24).reshape(2, 3, 4)
+    calls = [
+        ("copy", (numbers.T, np.empty((4, 3, 2), int))),
+        ("gather", (numbers, np.array([[1, -3], [0, 2]]), np.empty((2, 4), int))),
+        (
+            "integers",
+            (np.uint8([ord("?")]), np.empty((2, 3, 4), int), numbers > 3, numbers[0], numbers),
+        ),
+    ]
 
     def recording(name):
         return lambda *operands: calls.append((name, operands)) or library(name)(*operands)
@@ -113,7 +131,7 @@ def damaged(rng, array):
 @pytest.mark.parametrize("instruction_set", INSTRUCTION_SETS)
 def test_damaged_operands_never_lead_out_of_bounds(instruction_set, rng):
     calls, refused = valid_calls(rng, open_library(instruction_set, 1)), 0
-    assert len({name for name, _ in calls}) == 12
+    assert len({name for name, _ in calls}) == 18
     library = served("sanitized", instruction_set, 2)
     for name, operands in calls * 100:
         operands = [None if buffer is None else np.asarray(buffer) for buffer in operands]

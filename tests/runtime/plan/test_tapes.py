@@ -112,6 +112,18 @@ def test_sizes_that_come_from_the_data_are_read_on_each_run():
     check(warmed(graph, {"x": x, "start": [1]}), {"x": x, "start": [5]})
 
 
+def test_a_short_loop_is_part_of_the_tape_around_it_until_its_length_changes(rng, replays):
+    x, w, r = (rng.normal(size=s).astype(f32) for s in ((9, 2, 5), (2, 24, 5), (2, 24, 6)))
+    attributes = {"hidden_size": 6, "direction": "bidirectional"}
+    case = Case("LSTM", x, w, r, None, np.int32([9, 4]), fed=(0, 4), outputs=3, **attributes)
+    model = warmed(case.model, case.inputs)
+    replays.clear()
+    model.run(case.inputs)
+    assert len(replays) == 1
+    for lengths in ([3, 9], [9, 9], [5, 2], [9, 0], [0, 0], [5, 2], [9, 4]):
+        check(model, {"x0": reordered(x, rng), "x4": lengths})
+
+
 def test_the_steps_around_a_growing_cache_are_replayed(rng, replays):
     b, w = ir.Builder(), rng.normal(size=(8, 8)).astype(f32)
     x, past = b.input("x", f32, [1, 8]), b.input("past", f32, ["length", 8])

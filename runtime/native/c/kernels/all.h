@@ -6,6 +6,8 @@
 #include "statistics.h"
 #include "products.h"
 #include "attention.h"
+#include "decoding.h"
+#include "suppression.h"
 
 static const Kernel *const all_kernels[] = {
     // clang-format off
@@ -21,6 +23,9 @@ static const Kernel *const all_kernels[] = {
     &softmax_kernel,
     &attention_kernel,
     &rotary_kernel,
+    &append_kernel,
+    &few_queries_kernel,
+    &suppression_kernel,
     NULL,
     // clang-format on
 };

@@ -186,7 +186,7 @@ static void attention_task(const void *data, int64_t task, Worker *worker) {
     }
 }
 
-static Status attention(const Tensor *operands, int threads) {
+static Status plan_attention(Attention *planned, const Tensor *operands) {
     const Tensor *q = &operands[0], *k = &operands[1], *v = &operands[2], *output = &operands[5];
     Attention job = {q, k, v, output, &operands[6], &operands[7], .keys = k->shape[2]};
     job.scale = *(const float *)operands[4].data;
@@ -211,6 +211,15 @@ static Status attention(const Tensor *operands, int threads) {
     job.padded_keys = round_up(job.keys, PANEL);
     job.group = q->shape[1] / k->shape[1];
     job.queries = job.group * q->shape[2];
+    *planned = job;
+    return NULL;
+}
+
+static Status attention(const Tensor *operands, int threads) {
+    Attention job;
+    Status status = plan_attention(&job, operands);
+    if (status) return status;
+    const Tensor *q = job.q, *k = job.k, *v = job.v;
     job.tasks_per_head = divide_up(job.queries, QUERIES_PER_TASK);
     job.values_at = 4 * job.padded_keys * q->shape[3];
     job.scores_at = job.values_at + 4 * job.keys * round_up(v->shape[3], PANEL);
@@ -222,19 +231,12 @@ static Status attention(const Tensor *operands, int threads) {
                      (double)(job.queries_at + 4 * (ROWS * q->shape[3] + LANES)), threads);
 }
 
-static const Kernel attention_kernel = {"attention",
-                                        attention,
-                                        {{4, 4, 0},
-                                         {4, 4, 0},
-                                         {4, 4, 0},
-                                         {4, ANY, OPTIONAL},
-                                         {4, 0, 0},
-                                         {4, 4, WRITTEN},
-                                         {8, 1, OPTIONAL},
-                                         {8, 1, OPTIONAL},
-                                         {8, 0, OPTIONAL},
-                                         {4, 0, OPTIONAL},
-                                         {4, ANY, OPTIONAL}}};
+#define ATTENTION_OPERANDS(cache_itemsize)                                                         \
+    {4, 4, 0}, {cache_itemsize, 4, 0}, {cache_itemsize, 4, 0}, {4, ANY, OPTIONAL}, {4, 0, 0},      \
+        {4, 4, WRITTEN}, {8, 1, OPTIONAL}, {8, 1, OPTIONAL}, {8, 0, OPTIONAL}, {4, 0, OPTIONAL}, { \
+        4, ANY, OPTIONAL                                                                           \
+    }
+static const Kernel attention_kernel = {"attention", attention, {ATTENTION_OPERANDS(4)}};
 
 /* Rotary: (x [batch, heads, length, size], cos, sin, interleaved, output). */
 

@@ -21,12 +21,16 @@ typedef struct {
     } inputs[MAX_INPUTS];
     const Instruction *program;
     char *output;
-    bool narrow_output;
+    int64_t itemsize; /* the output's */
 } Chain;
 
 INLINE float element_at(const char *from, Elements elements) {
     if (elements == FLOAT_ELEMENTS) return *(const float *)from;
     if (elements == INT32_ELEMENTS) return (float)*(const int32_t *)from;
+    if (elements == FLOAT16_ELEMENTS || elements == BFLOAT16_ELEMENTS) {
+        char one[2 * LANES] = {from[0], from[1]};
+        return load_floats(one, elements == FLOAT16_ELEMENTS ? AS_FLOAT16 : AS_BFLOAT16)[0];
+    }
     return (float)byte_at(from, elements == INT8_ELEMENTS);
 }
 
@@ -41,7 +45,12 @@ INLINE void read_floats(float *to, const char *from, int64_t stride, int64_t cou
     else if (stride == 4 && elements == INT32_ELEMENTS)
         for (; i + LANES <= count; i += LANES)
             store(to + i, to_floats((Ints)load_words(from + 4 * i)));
-    else if (stride == 1)
+    else if (stride == 2 && elements == FLOAT16_ELEMENTS)
+        for (; i + LANES <= count; i += LANES) store(to + i, load_floats(from + 2 * i, AS_FLOAT16));
+    else if (stride == 2 && elements == BFLOAT16_ELEMENTS)
+        for (; i + LANES <= count; i += LANES)
+            store(to + i, load_floats(from + 2 * i, AS_BFLOAT16));
+    else if (stride == 1 && elements >= UINT8_ELEMENTS)
         for (; i + LANES <= count; i += LANES)
             store(to + i, to_floats(load_bytes(from + i, elements == INT8_ELEMENTS)));
     for (; i < count; i++) to[i] = element_at(from + i * stride, elements);
@@ -92,6 +101,26 @@ static void write_bytes(char *to, const float *from, int64_t count) {
     for (; i < count; i++) to[i] = (char)round_to_ints(splat(from[i]))[0];
 }
 
+/* `from` holds numbers that have been rounded to the type, and a whole last vector. */
+static void write_halves(char *to, const float *from, int64_t count, bool is_bfloat16) {
+    typedef uint16_t Shorts __attribute__((vector_size(LANES * 2)));
+    for (int64_t i = 0; i < count; i += LANES) {
+        Floats x = load(from + i), size = magnitude(x);
+        Words bits = (Words)x >> 16;
+        if (!is_bfloat16) {
+            Words normal = ((Words)size >> 13) - (112 << 10);
+            Words tiny = (Words)(size + 0.5f) - (Words)splat(0.5f); /* in units of 2^-24 */
+            Words finite = (Words)choose(size < 0x1p-14f, (Floats)tiny, (Floats)normal);
+            bits = (bits & 0x8000) |
+                   (Words)choose(size <= 65504, (Floats)finite, (Floats)(0x7c00 + (Words){0}));
+        }
+        Shorts narrow = __builtin_convertvector(
+            bits | ((Words)(x != x) & (is_bfloat16 ? 0x40 : 0x200)), Shorts);
+        if (i + LANES <= count) memcpy(to + 2 * i, &narrow, sizeof narrow);
+        else memcpy(to + 2 * i, &narrow, 2 * (size_t)(count - i));
+    }
+}
+
 static void chain_task(const void *job, int64_t task, Worker *worker) {
     const Chain *chain = job;
     float (*storage)[CHUNK + 2 * LANES] = (void *)worker->scratch;
@@ -117,13 +146,16 @@ static void chain_task(const void *job, int64_t task, Worker *worker) {
             }
         }
         worker->loaded = 0;
-        bool direct = whole && !chain->narrow_output;
+        bool direct = whole && chain->itemsize == 4;
         for (int result = chain->input_count; result <= last; result++) {
             float *to = result == last && direct ? (float *)chain->output + start : storage[result];
             apply(chain->program[result - chain->input_count], registers, to, count);
             registers[result] = to;
         }
-        if (chain->narrow_output) write_bytes(chain->output + start, registers[last], count);
+        if (chain->itemsize == 1) write_bytes(chain->output + start, registers[last], count);
+        else if (chain->itemsize == 2)
+            write_halves(chain->output + 2 * start, registers[last], count,
+                         chain->program[chain->length - 1].operation == DO_TO_BFLOAT16);
         else if (!direct) memcpy(chain->output + 4 * start, registers[last], 4 * (size_t)count);
     }
 }
@@ -167,14 +199,16 @@ static Status elementwise(const Tensor *operands, int threads) {
     static const int cycles[] = {OPERATIONS(AS_CYCLES)};
     const Tensor *output = &operands[1];
     const int32_t *code = (const int32_t *)operands[0].data;
-    REQUIRE(output->itemsize == 1 || output->itemsize == 4);
+    REQUIRE(output->itemsize == 1 || output->itemsize == 2 || output->itemsize == 4);
     Chain chain;
     Tensor inputs[MAX_INPUTS];
     int count = 0;
     for (; count < MAX_INPUTS && operands[2 + count].data; count++) {
         inputs[count] = operands[2 + count];
         REQUIRE(count < operands[0].shape[0] && code[count] >= 0 && code[count] <= INT8_ELEMENTS);
-        REQUIRE(inputs[count].itemsize == (code[count] < UINT8_ELEMENTS ? 4 : 1));
+        REQUIRE(inputs[count].itemsize == (code[count] < FLOAT16_ELEMENTS ? 4
+                                           : code[count] < UINT8_ELEMENTS ? 2
+                                                                          : 1));
         REQUIRE(broadcast_like(&inputs[count], output));
         chain.inputs[count].data = inputs[count].data;
         chain.inputs[count].elements = (Elements)code[count];
@@ -193,7 +227,7 @@ static Status elementwise(const Tensor *operands, int threads) {
     chain.length = (int)length;
     chain.size = element_count(output);
     chain.output = output->data;
-    chain.narrow_output = output->itemsize == 1;
+    chain.itemsize = output->itemsize;
     Status status = lay_out_chain(&chain, output, inputs);
     return status ? status
                   : run_tasks(chain_task, &chain, divide_up(chain.size, CHUNK * CHUNKS_PER_TASK),

@@ -31,7 +31,8 @@ static Copy plan_copy(const Tensor *from, const Tensor *to, int first_axis) {
         if (to->shape[axis] == 1) continue;
         int64_t at = job.rank++;
         for (; at && job.axes[at - 1].to > to->strides[axis]; at--) job.axes[at] = job.axes[at - 1];
-        job.axes[at] = (__typeof__(*job.axes)){to->shape[axis], from->strides[axis], to->strides[axis]};
+        job.axes[at] =
+            (__typeof__(*job.axes)){to->shape[axis], from->strides[axis], to->strides[axis]};
     }
     if (!job.rank) job.axes[job.rank++].size = 1;
     while (job.rank > 1 && job.axes[1].from == job.axes[0].from * job.axes[0].size &&
@@ -80,27 +81,41 @@ static Status copy(const Tensor *operands, int threads) {
 static const Kernel copy_kernel = {"copy", copy, {{ANY, ANY, 0}, {ANY, ANY, WRITTEN}}};
 
 INLINE int64_t integer_at(const char *from, int64_t itemsize) {
-    return itemsize == 8 ? *(const int64_t *)from : itemsize == 4 ? *(const int32_t *)from : !!*from;
+    return itemsize == 8   ? *(const int64_t *)from
+           : itemsize == 4 ? *(const int32_t *)from
+                           : !!*from;
 }
 
-/* (x, indices, output), each along its first axis. An index out of range is left to numpy. */
+/* (x, indices [count, depth] into its first axes, output [count, ...]). An index out of range is
+ * left to numpy. */
 static Status gather(const Tensor *operands, int threads) {
     const Tensor *x = &operands[0], *indices = &operands[1], *output = &operands[2];
-    REQUIRE(x->rank > 0 && output->rank == x->rank && output->itemsize == x->itemsize);
-    REQUIRE(output->shape[0] == indices->shape[0] && (indices->itemsize == 4 || indices->itemsize == 8));
-    for (int axis = 1; axis < x->rank; axis++) REQUIRE(output->shape[axis] == x->shape[axis]);
-    Copy job = plan_copy(x, output, 1);
+    int64_t depth = indices->shape[1];
+    REQUIRE(x->rank >= depth && output->rank == x->rank - depth + 1 &&
+            output->itemsize == x->itemsize);
+    REQUIRE(output->shape[0] == indices->shape[0] &&
+            (indices->itemsize == 4 || indices->itemsize == 8));
+    Tensor slice = *output;
+    for (int axis = 1; axis < output->rank; axis++) {
+        REQUIRE(output->shape[axis] == x->shape[depth + axis - 1]);
+        slice.strides[axis] = x->strides[depth + axis - 1];
+    }
+    Copy job = plan_copy(&slice, output, 1);
     for (int64_t i = 0; i < indices->shape[0]; i++) {
-        int64_t at = integer_at(indices->data + i * indices->strides[0], indices->itemsize);
-        if (at < -x->shape[0] || at >= x->shape[0]) return UNSUITED;
-        copy_rows(&job, x->data + (at < 0 ? at + x->shape[0] : at) * x->strides[0],
-                  output->data + i * output->strides[0], 0, job.rows);
+        const char *from = x->data;
+        for (int axis = 0; axis < depth; axis++) {
+            int64_t at = integer_at(indices->data + (i * depth + axis) * indices->itemsize,
+                                    indices->itemsize);
+            if (at < -x->shape[axis] || at >= x->shape[axis]) return UNSUITED;
+            from += (at < 0 ? at + x->shape[axis] : at) * x->strides[axis];
+        }
+        copy_rows(&job, from, output->data + i * output->strides[0], 0, job.rows);
     }
     return NULL;
 }
 
 static const Kernel gather_kernel = {
-    "gather", gather, {{ANY, ANY, 0}, {ANY, 1, 0}, {ANY, ANY, WRITTEN}}};
+    "gather", gather, {{ANY, ANY, 0}, {ANY, 2, CONTIGUOUS}, {ANY, ANY, WRITTEN}}};
 
 static bool combine(char sign, int64_t a, int64_t b, int64_t c, int64_t *result) {
     switch (sign) {
@@ -125,36 +140,33 @@ static bool combine(char sign, int64_t a, int64_t b, int64_t c, int64_t *result)
  * sign '!' declines unless all is true, 'f' converts to float32, and an unknown one copies. */
 static Status integers(const Tensor *operands, int threads) {
     const Tensor *output = &operands[1];
-    Tensor inputs[3];
+    Tensor all[4] = {[3] = *output};
     char sign = *operands[0].data;
     for (int i = 0; i < 3; i++) {
-        inputs[i] = operands[operands[2 + i].data ? 2 + i : 2];
-        int64_t size = inputs[i].itemsize;
-        REQUIRE((size == 1 || size == 4 || size == 8) && broadcast_like(&inputs[i], output));
+        all[i] = operands[operands[2 + i].data ? 2 + i : 2];
+        int64_t size = all[i].itemsize;
+        REQUIRE((size == 1 || size == 4 || size == 8) && broadcast_like(&all[i], output));
     }
     REQUIRE(output->itemsize <= 8 && (sign != 'f' || output->itemsize == 4));
-    int64_t index[MAX_RANK] = {0}, offsets[3] = {0}, values[3], result;
+    int64_t index[MAX_RANK] = {0}, offsets[4] = {0}, values[3], result;
     for (int64_t n = 0, count = element_count(output); n < count; n++) {
         for (int i = 0; i < 3; i++)
-            values[i] = integer_at(inputs[i].data + offsets[i], inputs[i].itemsize);
+            values[i] = integer_at(all[i].data + offsets[i], all[i].itemsize);
         if (!combine(sign, values[0], values[1], values[2], &result)) return UNSUITED;
-        if (sign == 'f') ((float *)output->data)[n] = (float)result;
-        else if (output->itemsize == 1) output->data[n] = result != 0;
-        else memcpy(output->data + n * output->itemsize, &result, (size_t)output->itemsize);
+        if (sign == 'f') *(float *)(output->data + offsets[3]) = (float)result;
+        else if (output->itemsize == 1) output->data[offsets[3]] = result != 0;
+        else memcpy(output->data + offsets[3], &result, (size_t)output->itemsize);
         for (int64_t axis = output->rank - 1; axis >= 0; index[axis--] = 0) {
             bool within = ++index[axis] < output->shape[axis];
-            for (int i = 0; i < 3; i++)
-                offsets[i] += (within ? 1 : 1 - index[axis]) * inputs[i].strides[axis];
+            for (int i = 0; i < 4; i++)
+                offsets[i] += (within ? 1 : 1 - index[axis]) * all[i].strides[axis];
             if (within) break;
         }
     }
     return NULL;
 }
 
-static const Kernel integers_kernel = {"integers",
-                                       integers,
-                                       {{1, 1, 0},
-                                        {ANY, ANY, CONTIGUOUS | WRITTEN},
-                                        {ANY, ANY, 0},
-                                        {ANY, ANY, OPTIONAL},
-                                        {ANY, ANY, OPTIONAL}}};
+static const Kernel integers_kernel = {
+    "integers",
+    integers,
+    {{1, 1, 0}, {ANY, ANY, WRITTEN}, {ANY, ANY, 0}, {ANY, ANY, OPTIONAL}, {ANY, ANY, OPTIONAL}}};

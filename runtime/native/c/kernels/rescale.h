@@ -26,7 +26,10 @@ INLINE void rescale_run(const int32_t *restrict rows, int64_t period, int64_t co
         int32_t half = (mask >> 1) + ((high < 0) & rows[RESCALE_AWAY * period + i]);
         int32_t y = (int32_t)((uint32_t)(high >> right) + ((high & mask) > half));
         if (to_bytes) {
-            y = (y < -256 ? -256 : y > 256 ? 256 : y) + (int8_t)rows[RESCALE_OUTPUT_ZERO * period + i];
+            y = (y < -256  ? -256
+                 : y > 256 ? 256
+                           : y) +
+                (int8_t)rows[RESCALE_OUTPUT_ZERO * period + i];
             to[i] = (char)(y < -128 ? -128 : y > 127 ? 127 : y);
         } else ((int32_t *)to)[i] = y;
     }
