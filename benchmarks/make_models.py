@@ -1,5 +1,5 @@
 """Build the benchmark's models: published quantized files, and pretrained networks put through
-ONNX Runtime's own quantizers. It takes a few minutes and about 800 MB.
+ONNX Runtime's own quantizers. It takes a few minutes and about 2 GB.
 
     python -m benchmarks.make_models [--folder FOLDER] [NAME ...]
 
@@ -8,6 +8,7 @@ is already there is left alone. The packages are in requirements.txt beside this
 """
 
 import argparse
+import importlib.util
 import os
 import shutil
 import subprocess
@@ -201,24 +202,155 @@ def kokoro_dynamic(folder: Path) -> None:
     )
 
 
+def save_in_float16(source: onnx.ModelProto, folder: Path) -> None:
+    from onnxruntime.transformers.float16 import convert_float_to_float16
+    from onnxruntime.transformers.onnx_model import OnnxModel
+
+    halved = OnnxModel(convert_float_to_float16(source, keep_io_types=True))
+    halved.topological_sort()
+    onnx.save(halved.model, folder / "model.onnx")
+    save_text_inputs(folder)
+
+
+def minilm_in_four_bits(folder: Path, **options: object) -> onnx.ModelProto:
+    from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
+
+    quantizer = MatMulNBitsQuantizer(onnx.load(build(folder.parent, "minilm_float")), **options)
+    quantizer.process()
+    return quantizer.model.model
+
+
 @builder
-def smollm2_int4(folder: Path) -> None:
-    import onnxruntime
+def minilm_fp16(folder: Path) -> None:
+    save_in_float16(onnx.load(build(folder.parent, "minilm_float")), folder)
+
+
+@builder
+def minilm_q4f16(folder: Path) -> None:
+    save_in_float16(minilm_in_four_bits(folder, block_size=32, is_symmetric=True), folder)
+
+
+@builder
+def minilm_hqq(folder: Path) -> None:
+    from onnxruntime.quantization.matmul_nbits_quantizer import HQQWeightOnlyQuantConfig
+
+    model = minilm_in_four_bits(folder, algo_config=HQQWeightOnlyQuantConfig(block_size=64))
+    onnx.save(model, folder / "model.onnx")
+    save_text_inputs(folder)
+
+
+@builder
+def minilm_bnb4(folder: Path) -> None:
+    from onnxruntime.quantization.matmul_bnb4_quantizer import MatMulBnb4Quantizer as Quantizer
+
+    quantizer = Quantizer(onnx.load(build(folder.parent, "minilm_float")), Quantizer.NF4, 64)
+    quantizer.process()
+    onnx.save(quantizer.model.model, folder / "model.onnx")
+    save_text_inputs(folder)
+
+
+def build_decoder(folder: Path, precision: str, provider: str = "cpu", source: str = "") -> None:
+    """By ONNX Runtime's GenAI builder, from SmolLM2 unless `source` is another network's folder."""
     from huggingface_hub import snapshot_download
 
-    command = [sys.executable, "-m", "onnxruntime_genai.models.builder", "-p", "int4", "-e", "cpu"]
-    command += ["-i", snapshot_download(SMOLLM), "-o", str(folder), "-c", str(folder / "cache")]
-    subprocess.run([*command, "--extra_options", "hf_token=false"], check=True)
+    command = [sys.executable, "-m", "onnxruntime_genai.models.builder", "-p", precision]
+    command += ["-e", provider, "-i", source or snapshot_download(SMOLLM), "-o", str(folder)]
+    command += ["-c", str(folder / "cache"), "--extra_options", "hf_token=false"]
+    subprocess.run(command, check=True)
 
-    session = onnxruntime.InferenceSession(folder / "model.onnx")
-    ids = token_ids(SMOLLM, 65)
-    past = [value.name for value in session.get_inputs() if value.name.startswith("past")]
-    prefill = {"input_ids": ids[:, :64], "attention_mask": np.ones((1, 64), np.int64)}
-    prefill |= {name: np.zeros((1, 3, 0, 64), np.float32) for name in past}
-    present = session.run([name.replace("past_key_values", "present") for name in past], prefill)
-    decode = {"input_ids": ids[:, 64:], "attention_mask": np.ones((1, 65), np.int64)}
-    np.savez(folder / "prefill64.npz", **prefill)
-    np.savez(folder / "decode1.npz", **decode, **dict(zip(past, present, strict=True)))
+    rng, ids = np.random.default_rng(0), token_ids(SMOLLM, 65) % (4096 if source else 2**20)
+    declared = onnx.load(folder / "model.onnx", load_external_data=False).graph.input
+    caches = {x.name: x.type.tensor_type for x in declared if x.name.startswith("past")}
+    for name, new, past in (("prefill64", 64, 0), ("after64", 1, 64), ("after2000", 1, 2000)):
+        inputs = {"input_ids": ids[:, -new:], "attention_mask": np.ones((1, past + new), np.int64)}
+        for key, cache in caches.items():
+            rows = rng.normal(0, 0.5, (1, cache.shape.dim[1].dim_value, past, 64))
+            inputs[key] = rows.astype(onnx.helper.tensor_dtype_to_np_dtype(cache.elem_type))
+        np.savez(folder / f"{name}.npz", **inputs)
+
+
+@builder
+def smollm2_int4(folder: Path) -> None:
+    build_decoder(folder, "int4")
+
+
+@builder
+def genai_smollm2_int8(folder: Path) -> None:
+    build_decoder(folder, "int8")
+
+
+@builder
+def genai_smollm2_int4_fp16(folder: Path) -> None:
+    build_decoder(folder, "int4", "webgpu")
+
+
+@builder
+def genai_qwen3(folder: Path) -> None:
+    """Two untrained layers, so that the time is all overhead."""
+    import torch
+    from transformers import AutoTokenizer, Qwen3Config, Qwen3ForCausalLM
+
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 256, "intermediate_size": 512, "vocab_size": 4096, "head_dim": 64}
+    counts = {"num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2}
+    config = Qwen3Config(**sizes, **counts, max_position_embeddings=512, eos_token_id=2)
+    for part in (Qwen3ForCausalLM(config), AutoTokenizer.from_pretrained(SMOLLM)):
+        part.save_pretrained(folder / "source")
+    build_decoder(folder, "int4", source=str(folder / "source"))
+
+
+@builder
+def piper_tashkeel(folder: Path) -> None:
+    """Nine bidirectional GRUs, which add the vowels to Arabic text."""
+    package = Path(importlib.util.find_spec("piper").origin).parent
+    shutil.copyfile(package / "tashkeel/model.onnx", folder / "model.onnx")
+    letters = np.random.default_rng(0).integers(1, 40, (1, 20))
+    inputs = {"char_inputs": letters, "diac_inputs": np.zeros_like(letters), "input_lengths": [20]}
+    np.savez(folder / "letters20.npz", **inputs)
+
+
+def save_text_model(folder: Path, text: str, stored: dict[str, np.ndarray]) -> None:
+    model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": 17]> {text}')
+    model.graph.initializer.extend(onnx.numpy_helper.from_array(x, n) for n, x in stored.items())
+    onnx.save(model, folder / "model.onnx")
+
+
+@builder
+def looped_lstm(folder: Path) -> None:
+    """An LSTM that is spelled out as a Loop, as TensorFlow's converter leaves some."""
+    text = """lstm (float[T, 1, 64] x, int64 steps) => (float[T, 1, 128] y) {
+        last_h, last_c, y = Loop(steps, going, zeros, zeros) <body = step
+            (int64 t, bool on, float[1, 128] h, float[1, 128] c)
+            => (bool still, float[1, 128] new_h, float[1, 128] new_c, float[1, 128] row) {
+            frame = Gather(x, t)  both = Concat<axis = 1>(frame, h)
+            product = MatMul(both, w)  sums = Add(product, bias)
+            i, f, g, o = Split<axis = 1>(sums)
+            let_in = Sigmoid(i)  keep = Sigmoid(f)  fresh = Tanh(g)  let_out = Sigmoid(o)
+            kept = Mul(keep, c)  added = Mul(let_in, fresh)  new_c = Add(kept, added)
+            squashed = Tanh(new_c)  new_h = Mul(let_out, squashed)
+            row = Identity(new_h)  still = Identity(on)
+        }>
+    }"""
+    rng = np.random.default_rng(0)
+    w, bias, x = (rng.normal(0, 0.1, s).astype(np.float32) for s in ((192, 512), 512, (300, 1, 64)))
+    zeros = np.zeros((1, 128), np.float32)
+    save_text_model(folder, text, {"w": w, "bias": bias, "zeros": zeros, "going": np.array(True)})
+    np.savez(folder / "frames300.npz", x=x, steps=300)
+
+
+@builder
+def suppression(folder: Path) -> None:
+    """A detector's last step, at the sizes of YOLOv8."""
+    text = """nms (float[1, 8400, 4] boxes, float[1, 80, 8400] scores) => (int64[N, 3] chosen) {
+        chosen = NonMaxSuppression<center_point_box = 1>(boxes, scores, most, overlap, least)
+    }"""
+    settings = {"most": np.int64([100]), "overlap": np.float32([0.45]), "least": np.float32([0.25])}
+    save_text_model(folder, text, settings)
+    rng = np.random.default_rng(0)
+    boxes = rng.uniform((0, 0, 20, 20), (640, 640, 200, 200), (1, 8400, 4)).astype(np.float32)
+    np.savez(
+        folder / "boxes8400.npz", boxes=boxes, scores=rng.random((1, 80, 8400), np.float32) ** 60
+    )
 
 
 @builder

@@ -27,18 +27,31 @@ WORKLOADS = [
     ("minilm_fused", "tokens128"),
     ("minilm_int4_blockwise", "tokens128"),
     ("minilm_dynamic", "tokens16"),
-    ("smollm2_int4", "decode1"),
+    ("smollm2_int4", "after64"),
+    ("smollm2_int4", "after2000"),
     ("smollm2_int4", "prefill64"),
     ("kokoro_dynamic", "phonemes12"),
+    ("minilm_fp16", "tokens128"),
+    ("minilm_q4f16", "tokens128"),
+    ("minilm_bnb4", "tokens128"),
+    ("minilm_hqq", "tokens16"),
+    ("genai_smollm2_int8", "after64"),
+    ("genai_smollm2_int4_fp16", "after64"),
+    ("genai_qwen3", "after64"),
+    ("piper_tashkeel", "letters20"),
     ("distilbert_dynamic", "tokens128"),
     ("whisper_encoder_dynamic", "seconds30"),
     ("piper_dynamic", "phonemes60"),
+    ("looped_lstm", "frames300"),
+    ("suppression", "boxes8400"),
 ]
 CONTESTANTS = ("quantir", "exact ORT", "default ORT", "numpy only")
 BATCHED = ("resnet50_qoperator", "mobilenetv2_qoperator", "minilm_dynamic")
 PAUSE_SECONDS = 0.25
 ROUND_SECONDS = 0.3
 LOADS = 3
+WARM_UP = 8  # calls, in which quantir records its tapes
+GENERATED = 64  # tokens, after which a decoder starts again
 
 # No saturating 8-bit products, and no rounding of activations that the model keeps in floats.
 EXACT = {"session.x64quantprecision": "1", "session.qdq_matmulnbits_accuracy_level": "1"}
@@ -60,14 +73,34 @@ def loader(contestant, threads):
 
     def load(path):
         session = onnxruntime.InferenceSession(path, options)
-        return lambda inputs: session.run(None, inputs)
+        names = [output.name for output in session.get_outputs()]
+        return lambda inputs: dict(zip(names, session.run(None, inputs), strict=True))
 
     return load
+
+
+def calls_of(run, first):
+    """Each `next` is one run. A decoder with a past gets its own cache back, one token longer."""
+    pasts = {key: key.replace("past_key_values", "present") for key in first if "past" in key}
+    while not pasts or first["input_ids"].size > 1:
+        yield run(first)
+    while True:
+        inputs = dict(first)
+        for _ in range(GENERATED):
+            outputs = run(inputs)
+            inputs |= {past: outputs[present] for past, present in pasts.items()}
+            inputs["attention_mask"] = np.ones((1, inputs["attention_mask"].size + 1), np.int64)
+            yield outputs
 
 
 def median_times(calls, rounds):
     """Milliseconds per call: the median over the rounds of each round's median."""
     medians = [[] for _ in calls]
+    for call in calls:
+        start = time.perf_counter()
+        for _ in range(WARM_UP):
+            if time.perf_counter() - start < 1:
+                call()
     for _ in range(rounds):
         for call, results in zip(calls, medians, strict=True):
             time.sleep(PAUSE_SECONDS)
@@ -114,12 +147,11 @@ def report_speed(folder, workloads, threads, rounds, contestants):
     for name, workload in workloads:
         inputs = dict(np.load(folder / name / f"{workload}.npz"))
         runs = [loader(each, threads)(folder / name / "model.onnx") for each in contestants]
-        times = median_times([lambda run=run, x=inputs: run(x) for run in runs], rounds)
+        times = median_times([calls_of(run, inputs).__next__ for run in runs], rounds)
         ratios.append(times[0] / times[1])
-        print_row(f"`{name}` {workload}", *(f"{ms:.1f}" for ms in times), f"{ratios[-1]:.2f}")
-    print_row(
-        "Geometric mean", *[""] * len(contestants), f"{statistics.geometric_mean(ratios):.2f}"
-    )
+        print_row(f"`{name}` {workload}", *(f"{ms:.3g}" for ms in times), f"{ratios[-1]:.2f}")
+    for title, summary in (("Geometric mean", statistics.geometric_mean), ("Worst", max)):
+        print_row(title, *[""] * len(contestants), f"{summary(ratios):.2f}")
 
 
 def report_loading(folder, workloads, threads):

@@ -36,7 +36,8 @@ def attender(library: Library, scale: float, cache: DType = FLOAT32) -> Callable
         # Stored with the heads side by side, so that merging them afterwards copies nothing.
         result = empty((batch, length, heads, v.shape[3]), FLOAT32).transpose(0, 2, 1, 3)
         few = length == 1 or heads * length <= _FEW_QUERIES * k.shape[1]
-        if few and few_queries(q, k, v, bias, factor, result, *masking, storage):
+        in_vectors = all(x.shape[3] % 8 == 0 and x.strides[3] == x.itemsize for x in (k, v))
+        if few and in_vectors and few_queries(q, k, v, bias, factor, result, *masking, storage):
             return result
         done = attention(q, widen(k), widen(v), bias, factor, result, *masking)
         return result if done else NotImplemented

@@ -25,7 +25,10 @@ def _is_arithmetic(op: Op) -> bool:
 
 
 def widen_halves(graph: Graph) -> Graph:
-    if not any(op.output.dtype in HALVES for op in graph.walk()):
+    """A graph without products has little to gain, so there each operation still rounds."""
+    ops = list(graph.walk())
+    has_products = any(Trait.PRODUCT in op.primitive.traits for op in ops)
+    if not (has_products and any(op.output.dtype in HALVES for op in ops)):
         return graph
     unrounded: dict[Value, Value] = {}
     widened: dict[Value, Value] = {}

@@ -23,11 +23,6 @@ class Compiled(Protocol):
 
     def __call__(self, arrays: Sequence[Array]) -> list[Array]: ...
 
-    def iterate(
-        self, first: int, most: int, states: Sequence[Array], captured: Sequence[Array]
-    ) -> tuple[int, Sequence[Array], list[Array]]:
-        """As a loop's body, may do several iterations: gives their number, states and rows."""
-
 
 def _check_scalar(value: Value, dtype: np.dtype[np.generic], what: str) -> None:
     check_dtype(value, [dtype], what)
@@ -148,6 +143,13 @@ class _Stack:
         return np.frombuffer(self._data, self._dtype).reshape(self._rows, *self._shape)
 
 
+def no_iterations(
+    first: int, most: int, states: Sequence[Array], captured: Sequence[Array]
+) -> tuple[int, Sequence[Array], list[Array]]:
+    """A body may have a method `iterate` that does several: see plan/iterations.py."""
+    return 0, states, []
+
+
 def _loop(
     trips: Array, condition: Array, *operands: Array, body: Compiled, carried: int
 ) -> tuple[Array, ...]:
@@ -158,11 +160,12 @@ def _loop(
     limits.check("loop_iterations", iterations.spent + certain, f"a loop of {certain} iterations")
     rows = 0 if _may_stop_early(body.graph) else int(trips)
     stacks = [_Stack(row, rows) for row in body.graph.outputs[1 + carried :]]
+    iterate = getattr(body, "iterate", no_iterations)
     iteration, end, token = 0, int(trips), _iterations.set(iterations)
     try:
         while iteration < end and condition:
             most = min(end - iteration, limits.loop_iterations - iterations.spent)
-            done, states, made = body.iterate(iteration, most, states, captured)
+            done, states, made = iterate(iteration, most, states, captured)
             iterations.spent += done or 1
             if not done:
                 limits.check("loop_iterations", iterations.spent, "the loop")

@@ -83,6 +83,7 @@ def valid_calls(rng, library):
     ]
     cache, lengths = b.fed(reals(rng, (2, 2, 9, 64))), b.constant([3, 9])
     token = b.slice(x, 2, 0, 1)
+    outputs.append(b.emit(p.ATTENTION, cache, x, x, b.constant(reals(rng, (9, 7))), scale=1.0))
     outputs += b.emit_many(
         p.CACHED_ATTENTION, token, token, token, cache, cache, lengths, b.add(lengths, 1),
         b.constant(10), b.constant(0, np.float32), scale=1.0, softcap=0.0, causal=True, window=0,

@@ -8,9 +8,9 @@ from tests.support.models import Case
 from tests.support.standard import parse
 
 f16 = np.float16
-ALMOST_LOST = parse(
-    "sum (float16[2] x, float16[2] y) => (float16[2] z) { s = Add(x, y) z = Sub(s, x) }"
-)
+ALMOST_LOST = parse("""sum (float16[2] x, float16[2] y) => (float16[2] z, float16 product) {
+    s = Add(x, y)  z = Sub(s, x)  product = MatMul(x, y)
+}""")
 INPUTS = {"x": f16([2048, 60000]), "y": f16([1, 60000])}
 
 
@@ -29,9 +29,10 @@ def test_each_tensor_of_a_dump_follows_from_the_others():
 
 
 def test_a_cast_still_rounds_and_so_does_what_a_jump_reads():
-    text = """both (float[1] x) => (float[1] y, float16[1] z) {
+    text = """both (float[1] x) => (float[1] y, float16[1] z, float16 product) {
         h = Cast<to = 10>(x)  y = Cast<to = 1>(h)
         tiny = Constant<value = float16 {3072}>()  s = Sub(h, tiny)  z = Floor(s)
+        product = MatMul(h, s)
     }"""  # 3072 is the float16 2^-12
     results = quantir.load(parse(text)).run({"x": [1 + 2**-13]})
     assert (results["y"], results["z"]) == (1, 1)
