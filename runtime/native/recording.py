@@ -227,7 +227,8 @@ class Recording:
             record(None)
         results = list(returned) if type(returned) is tuple else [returned]
         known = all(type(x) is np.ndarray and self._find(x) is not NotImplemented for x in results)
-        return results if known and all(accepted) else None
+        # What gives no result must have made a call, or a replay would do nothing in its place.
+        return results if known and all(accepted) and (results or accepted) else None
 
     def _note(self, x: Any, place: int, written: int, may_overwrite: bool) -> bool:
         buffer = self._find(x) if isinstance(x, np.ndarray) else None

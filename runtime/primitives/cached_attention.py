@@ -83,11 +83,22 @@ def _cached_attention(
         for bias in operands[9:]:
             scores += np.broadcast_to(bias, (*q.shape[:3], bias.shape[3]))[:, :, rows, seen]
         key = np.arange(seen.start, seen.stop)
-        np.copyto(scores, -np.inf, where=(key < first) | (key >= stop))
+        visible = (key >= first) & (key < stop)
+        np.copyto(scores, -np.inf, where=~visible)
         sink = np.broadcast_to(widened(sinks)[..., None, None], (*scores.shape[:3], 1))
         weights = softmax(np.concatenate([scores, sink], 3), axis=3)[..., :-1]
-        result[:, :, rows] = grouped_product(weights, wide_v[:, :, seen])
+        result[:, :, rows] = _mixed(weights, wide_v[:, :, seen], visible)
     return result, k, v
+
+
+def _mixed(weights: Array, values: Array, visible: Array) -> Array:
+    """A NaN or an infinity does not reach a token that cannot see it, though 0 times it is NaN."""
+    mixed = grouped_product(weights, values)
+    if not np.isnan(mixed).any():
+        return mixed
+    finite = np.isfinite(values)
+    reached = grouped_product(np.broadcast_to(visible, weights.shape), ~finite)
+    return np.where(reached, mixed, grouped_product(weights, np.where(finite, values, 0)))
 
 
 def write_span(b: Builder, k: Value, starts: Value, ends: Value) -> tuple[Value, Value]:

@@ -11,6 +11,7 @@ import sys
 import traceback
 from collections import Counter
 from functools import cache
+from itertools import product
 
 import ml_dtypes
 import numpy as np
@@ -23,9 +24,9 @@ from quantir.model import Model
 from quantir.runtime.engine import Engine
 from quantir.runtime.ir.dtypes import is_float
 from quantir.runtime.ir.types import shapes_conflict
-from quantir.runtime.native.library import INSTRUCTION_SETS
+from quantir.runtime.native.library import INSTRUCTION_SETS, open_library
 from tests.support import fuzz_corpus
-from tests.support.kernel_builds import served
+from tests.support.kernel_builds import served, server_program
 
 LIMITS = quantir.Limits(tensor_bytes=1 << 22, expanded_nodes=2000, loop_iterations=300)
 HANG_SECONDS = 60
@@ -205,13 +206,12 @@ def check_deliberate(error):
     assert not re.search(r"\b[A-Z]\w*Error: ", str(error)), error
 
 
-def run_mutant(graph, inputs, library):
+def run_mutant(graph, inputs, library, runs=1):
     engine = Engine("numpy", 1, LIMITS)
     engine.library = library
     try:
         model = Model(graph, engine)
-        results = model.run(inputs)
-        for _ in range(3 if library else 0):  # so that what is judged comes from the tapes
+        for _ in range(runs):
             results = model.run(inputs)
     except quantir.QuantirError as error:
         check_deliberate(error)
@@ -260,22 +260,28 @@ def outcome(seed):
     except quantir.QuantirError as error:
         check_deliberate(error)
         return "refused"
-    library = served("sanitized", INSTRUCTION_SETS[seed % len(INSTRUCTION_SETS)], 2)
-    defined, native = (run_mutant(graph, mutant.inputs, each) for each in (None, library))
+    instruction_set = INSTRUCTION_SETS[seed % len(INSTRUCTION_SETS)]
+    defined = run_mutant(graph, mutant.inputs, None)
+    natives = [
+        run_mutant(graph, mutant.inputs, served("sanitized", instruction_set, 2)),
+        # Only kernels in this process are recorded, and the last of these runs replays them.
+        run_mutant(graph, mutant.inputs, open_library(instruction_set, 1), runs=4),
+    ]
     if isinstance(defined, quantir.LimitError):  # a fused kernel may never make that tensor
         return "stopped"
-    assert type(defined) is type(native), (defined, native)
+    assert all(type(defined) is type(native) for native in natives), (defined, natives)
     if isinstance(defined, Exception):
         return "stopped"
     if all(op.primitive.deterministic for op in graph.walk()):
         arrays = [*mutant.inputs.values(), *(v.constant for op in graph.walk() for v in op.inputs)]
-        for name, expected in defined.items():
+        for native, (name, expected) in product(natives, defined.items()):
             check_same(name, native[name], expected, extreme_sizes(arrays))
     return "ran"
 
 
 def main(first, count):
     tally = Counter()
+    server_program("sanitized")  # compiling it is no hang
     for seed in range(first, first + count):
         faulthandler.dump_traceback_later(HANG_SECONDS, exit=True)
         try:

@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from quantir.runtime import primitives as p
+from quantir.runtime.interpreter import Interpreter
 from quantir.runtime.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32
 from tests.support.twins import Twins, reals, seeds
 
@@ -33,6 +34,22 @@ def test_a_few_queries_over_a_cache(dtype, step, rng, stored, size, length):
         window=int(rng.choice([0, 5, 140])),
     )  # fmt: skip
     b.check(*results, tolerance=step)  # the result is rounded once, from sums in another order
+
+
+@pytest.mark.parametrize("length", [2, 20])
+@pytest.mark.parametrize("poison", [np.nan, np.inf])
+def test_a_value_reaches_only_the_tokens_that_see_it(length, poison, rng):
+    b = Twins(rng)
+    q, k, v = (reals(rng, (1, 1, length, 8)) for _ in "qkv")
+    v[:, :, -1] = poison
+    none, start = b.constant(v[:, :, :0]), np.zeros(1, np.int64)
+    result, *_ = b.emit_many(
+        p.CACHED_ATTENTION, b.fed(q), b.fed(k), b.fed(v), none, none, b.fed(start),
+        b.fed(start + length), b.constant(length), b.constant(-np.inf, FLOAT32),
+        scale=1.0, softcap=0.0, causal=True, window=0,
+    )  # fmt: skip
+    b.check(earlier := b.slice(result, 2, 0, -1), steps=None, tolerance=1e-5)
+    assert np.isfinite(Interpreter(b.finish({"y": earlier}))(b.arrays)).all()
 
 
 def test_a_run_of_keys_that_is_all_masked_counts_for_nothing(rng):

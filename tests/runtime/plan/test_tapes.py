@@ -176,6 +176,27 @@ def test_a_loop_stops_where_it_should_and_may_swap_its_states(second, trips, las
     assert_identical(warmed(source, inputs).run(inputs).values(), expected)
 
 
+SLICER = """g (int64 trips, float[40] x, float[1] a) => (float[1] total, float[n, 1] rows) {
+    total, rows = Loop(trips, , a) <body = step (int64 i, bool go, float[1] sum)
+        => (bool more, float[1] next, float[1] row) {
+            more = Identity(go)
+            one = Constant<value_ints = [1]>()
+            start = Reshape(i, one)
+            end = Add(start, one)
+            piece = Slice(x, start, end)
+            next = Add(sum, piece)
+            row = Identity(next)
+    }>
+}"""
+
+
+@pytest.mark.parametrize("trips", [3, 40])
+def test_a_slice_by_the_iterations_number_moves_on(trips, rng):
+    inputs = {"trips": trips, "x": rng.integers(99, size=40).astype(f32), "a": [0]}
+    rows = warmed(parse(SLICER), inputs).run(inputs)["rows"]
+    np.testing.assert_array_equal(rows[:, 0], inputs["x"][:trips].cumsum())
+
+
 def test_a_replayed_loop_keeps_to_its_limit_and_can_be_interrupted():
     source = parse(COUNTER.replace("Identity(x)", "Neg(x)") % "Neg(x)")
     inputs = {"trips": 2**40, "last": 2**40, "a": [1, 2], "b": [3, 5]}

@@ -178,6 +178,16 @@ static void attention_task(const void *data, int64_t task, Worker *worker) {
             float_tile(rows, (char *)(scores + tile.first), score_rows,
                        &(Patch){&no_offset, 1, seen, values + tile.first * PANEL_BYTES}, sums);
             for (int row = 0; row < rows; row++) {
+                Ints undefined = {0};
+                EACH_VECTOR undefined |= (Floats)sums[row][v] != (Floats)sums[row][v];
+                if (any(undefined)) { /* perhaps from 0 times a value that the row cannot see */
+                    Sums alone;
+                    Patch patch = {&no_offset, 1, own[row].end - own[row].first,
+                                   values + own[row].first * PANEL_BYTES};
+                    float_tile(1, (char *)(scores + own[row].first), &score_rows[row], &patch,
+                               alone);
+                    EACH_VECTOR sums[row][v] = alone[0][v];
+                }
                 float *to = (float *)row_of(job->output, batch, heads[row], positions[row]);
                 for (int64_t v = 0, at = column; v < VECTORS && at < width; v++, at += LANES)
                     store_some(to + at, width - at, (Floats)sums[row][v] * inverses[row]);
