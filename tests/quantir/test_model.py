@@ -140,7 +140,7 @@ def test_ctrl_c_stops_a_long_run(tmp_path):
         from quantir.runtime.limits import Limits
         signal.signal(signal.SIGINT, signal.default_int_handler)
         def announce(self, limit, amount, what):
-            if limit == "loop_iterations" and amount == 1:  # the loop begins
+            if limit == "loop_iterations" and what.startswith("a loop of"):  # it begins
                 print("running", flush=True)
         Limits.check = announce
         sys.exit(main(["run", "endless.onnx", "--random"]))
