@@ -80,7 +80,7 @@ static const Kernel append_kernel = {
  * are read where they lie, since few queries would not repay laying them out in panels. Each task
  * takes a run of keys for all the queries that share them, and the runs are merged at the end. */
 
-enum { KEYS_PER_TASK = 128, SUMMED_VECTORS = 8 };
+enum { KEYS_PER_TASK = 128, SUMMED_VECTORS = LANES > 8 ? 4 : 8 };
 
 typedef struct {
     float peak, total, sums[];
@@ -93,40 +93,51 @@ typedef struct {
     char *shares; /* [batch, heads, length, runs] */
 } FewQueries;
 
+/* The first `count` of a vector of keys or values, and zeros after them. */
+INLINE Floats load_cached(const char *from, int64_t count, Storage storage) {
+    if (count >= LANES) return load_floats(from, storage);
+    char words[sizeof(Words)];
+    store(words, load_part(from, storage == AS_FLOAT32 ? count : count / 2, 0));
+    return load_floats(words, storage);
+}
+
 INLINE void score_keys(const Tensor *k, const char *keys, int64_t count, const float *query,
                        float *scores, Storage storage) {
     int64_t size = k->shape[3], itemsize = storage == AS_FLOAT32 ? 4 : 2;
     for (int64_t first = 0; first < count; first += LANES) {
         const char *rows[LANES];
-        Words sums[LANES] = {{0}};
+        Floats sums[LANES] = {{0}};
         UNROLLED for (int key = 0; key < LANES; key++)
             rows[key] = keys + smaller(first + key, count - 1) * k->strides[2];
-        for (int64_t i = 0; i < size; i += LANES) {
+        int64_t i = 0;
+        for (; i + LANES <= size; i += LANES) {
             Floats part = load(query + i);
             UNROLLED for (int key = 0; key < LANES; key++)
-                sums[key] = (Words)multiply_add(load_floats(rows[key] + i * itemsize, storage),
-                                                part, (Floats)sums[key]);
+                sums[key] =
+                    multiply_add(load_floats(rows[key] + i * itemsize, storage), part, sums[key]);
         }
-        transpose(sums);
-        UNROLLED for (int width = LANES / 2; width; width /= 2) UNROLLED
-            for (int i = 0; i < width; i++)
-                sums[i] = (Words)((Floats)sums[i] + (Floats)sums[i + width]);
-        store_words(scores + first, sums[0]);
+        if (i < size) {
+            Floats part = load_part(query + i, size - i, 0);
+            UNROLLED for (int key = 0; key < LANES; key++)
+                sums[key] = multiply_add(load_cached(rows[key] + i * itemsize, size - i, storage),
+                                         part, sums[key]);
+        }
+        store(scores + first, sums_of_vectors(sums));
     }
 }
 
 INLINE void weigh_values(const char *values, int64_t stride, int64_t count, const float *weights,
-                         float *to, int vectors, Storage storage) {
+                         float *to, int vectors, int64_t width, Storage storage) {
     Floats sums[SUMMED_VECTORS] = {{0}};
     for (int64_t key = 0; key < count; key++, values += stride) {
         Floats weight = splat(weights[key]);
         UNROLLED for (int v = 0; v < vectors; v++)
-            sums[v] = multiply_add(
-                load_floats(values + v * LANES * (storage == AS_FLOAT32 ? 4 : 2), storage), weight,
-                sums[v]);
+            sums[v] = multiply_add(load_cached(values + v * LANES * (storage == AS_FLOAT32 ? 4 : 2),
+                                               width - v * LANES, storage),
+                                   weight, sums[v]);
     }
     UNROLLED for (int v = 0; v < vectors; v++)
-        store(to + v * LANES, sums[v]);
+        store_some(to + v * LANES, width - v * LANES, sums[v]);
 }
 
 INLINE void attend_to_run(const Attention *job, int64_t batch, int64_t head, int64_t position,
@@ -156,9 +167,10 @@ INLINE void attend_to_run(const Attention *job, int64_t batch, int64_t head, int
     int64_t at = 0, itemsize = job->v->itemsize, stride = job->v->strides[2];
     for (; at + SUMMED_VECTORS * LANES <= width; at += SUMMED_VECTORS * LANES)
         weigh_values(values + at * itemsize, stride, count, scores, share->sums + at,
-                     SUMMED_VECTORS, storage);
+                     SUMMED_VECTORS, SUMMED_VECTORS * LANES, storage);
     for (; at < width; at += LANES)
-        weigh_values(values + at * itemsize, stride, count, scores, share->sums + at, 1, storage);
+        weigh_values(values + at * itemsize, stride, count, scores, share->sums + at, 1, width - at,
+                     storage);
 }
 
 static void few_queries_task(const void *data, int64_t task, Worker *worker) {
@@ -197,10 +209,9 @@ static void merge_shares(const FewQueries *job, const char *first, float sink, f
         if (share->total < 0) continue;
         float weight = expf(share->peak - peak);
         total += weight * share->total;
-        for (int64_t i = 0; i < width; i += LANES)
-            store(to + i, load(to + i) + load(share->sums + i) * weight);
+        for (int64_t i = 0; i < width; i++) to[i] += share->sums[i] * weight;
     }
-    for (int64_t i = 0; i < width; i += LANES) store(to + i, load(to + i) / total);
+    for (int64_t i = 0; i < width; i++) to[i] /= total;
 }
 
 static Status few_queries(const Tensor *operands, int threads) {
@@ -210,7 +221,7 @@ static Status few_queries(const Tensor *operands, int threads) {
     const Tensor *q = job.of.q, *k = job.of.k, *v = job.of.v;
     REQUIRE(job.storage == AS_FLOAT32 || job.storage == AS_FLOAT16 || job.storage == AS_BFLOAT16);
     REQUIRE(k->itemsize == (job.storage == AS_FLOAT32 ? 4 : 2) && v->itemsize == k->itemsize);
-    if (k->shape[3] % LANES || v->shape[3] % LANES || k->strides[3] != k->itemsize ||
+    if (k->shape[3] % 2 || v->shape[3] % 2 || k->strides[3] != k->itemsize ||
         v->strides[3] != v->itemsize)
         return UNSUITED;
     job.runs = divide_up(job.of.keys, KEYS_PER_TASK);
