@@ -30,7 +30,7 @@ def main(folders):
         as_written = exact_as_written(path)
         for file in sorted(folder.glob("*.npz")):
             inputs = dict(np.load(file))
-            comparison, expected = quantir.compare(path, inputs), exact(inputs)[0]
+            comparison, (expected, *_) = quantir.compare(path, inputs), exact(inputs).values()
             statuses = [node.status for node in comparison.nodes]
             print_row(
                 f"`{folder.name}` {file.stem}",
