@@ -65,6 +65,15 @@ def _signature(converter: "Converter") -> list[tuple[inspect.Parameter, tuple[An
     return [(parameter, types.get(parameter.name, (Any, NoneType))) for parameter in parameters]
 
 
+@cache
+def _attribute_types(converter: "Converter") -> dict[str, Any]:
+    return {
+        parameter.name: types[0]
+        for parameter, types in _signature(converter)
+        if parameter.kind is parameter.KEYWORD_ONLY and parameter.name != "node"
+    }
+
+
 @dataclass(frozen=True, eq=False)
 class Converter:
     function: Callable[..., Value | Results]
@@ -72,11 +81,7 @@ class Converter:
     @property
     def attribute_types(self) -> dict[str, Any]:
         """The Python type of each attribute that the converter implements."""
-        return {
-            parameter.name: types[0]
-            for parameter, types in _signature(self)
-            if parameter.kind is parameter.KEYWORD_ONLY and parameter.name != "node"
-        }
+        return _attribute_types(self)
 
     @property
     def takes_node(self) -> bool:
