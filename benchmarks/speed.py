@@ -60,10 +60,10 @@ EXACT = {"session.x64quantprecision": "1", "session.qdq_matmulnbits_accuracy_lev
 def loader(contestant, threads):
     """A function that loads a file and returns a function that runs it."""
     if contestant in ("quantir", "numpy only"):
-        import quantir
+        from quantir import load as load_model  # a plain import would put its work off
 
         kernels = "native" if contestant == "quantir" else "numpy"
-        return lambda path: quantir.load(path, kernels=kernels, threads=threads).run
+        return lambda path: load_model(path, kernels=kernels, threads=threads).run
     import onnxruntime
 
     options = onnxruntime.SessionOptions()

@@ -1,6 +1,5 @@
 """Bounds on the resources that a model may ask for."""
 
-import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -56,10 +55,12 @@ def enforcing(limits: Limits | None) -> Iterator[None]:
 
 def reserve(shape: Sequence[int], dtype: DTypeLike) -> None:
     """Call before allocating an array whose size the operands' shapes do not determine."""
-    if any(size < 0 for size in shape):
-        raise ModelError(f"shape {list(shape)} has a negative size")
-    # An empty axis counts as one: reducing or indexing over it would bring the others to life.
-    size = math.prod(int(size) or 1 for size in shape) * np.dtype(dtype).itemsize
+    size = np.dtype(dtype).itemsize
+    for length in shape:
+        if length < 0:
+            raise ModelError(f"shape {list(shape)} has a negative size")
+        # An empty axis counts as one: reducing or indexing over it would bring the others to life.
+        size *= int(length) or 1
     if size > _active.get().tensor_bytes:
         what = f"a {np.dtype(dtype)} tensor of shape {list(shape)} ({size} bytes)"
         _active.get().check("tensor_bytes", size, what)

@@ -1,6 +1,7 @@
 """Tensor types, and the little algebra of partly known shapes that type rules share."""
 
 import math
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
@@ -79,6 +80,21 @@ def static_shape(shape: Sequence[Dim] | None) -> Ints | None:
 def element_count(shape: Sequence[Dim] | None) -> int | None:
     sizes = static_shape(shape)
     return None if sizes is None else math.prod(sizes)
+
+
+def quotient(dividend: Sequence[Dim] | None, divisor: Sequence[Dim]) -> Shape:
+    """One product of sizes over another, as factors. There are none unless the symbols cancel."""
+    if dividend is None or None in dividend or None in divisor:
+        return ()
+    symbols = Counter(dim for dim in dividend if isinstance(dim, str))
+    symbols.subtract(dim for dim in divisor if isinstance(dim, str))
+    total, known = (
+        math.prod(d for d in dims if isinstance(d, int)) for dims in (dividend, divisor)
+    )
+    if -symbols or known == 0 or total % known:
+        return ()
+    remaining = tuple(symbols.elements())
+    return remaining if remaining and total == known else (total // known, *remaining)
 
 
 def unknown_shape(rank: Dim) -> Shape | None:

@@ -20,7 +20,7 @@ from quantir.runtime.ir.dtypes import INT64, UINT8, Array, DType
 from quantir.runtime.ir.graph import MAX_TRACKED, Value
 from quantir.runtime.ir.types import Ints
 from quantir.runtime.native import moves
-from quantir.runtime.native.library import Library, allocator, owner
+from quantir.runtime.native.library import Library, allocator, empty_like, owner
 from quantir.runtime.plan.steps import Step
 
 with suppress(ImportError):  # without the extension, nothing is recorded
@@ -158,6 +158,11 @@ class Recording:
         kernel = self._library("copy")
         owner(target).flags.writeable = target.flags.writeable = True
         return self._run(lambda *pair: kernel(*pair) and (), (source, target), True) is not None
+
+    def detached(self, x: Array) -> Array:
+        """A copy with its axes in the same order in memory, or `x` if the kernel declines."""
+        copy = empty_like(x, x.dtype)
+        return copy if self.copy(x, copy) else x
 
     def require(self, condition: Array) -> bool:
         """A replay stops here unless the condition holds. It must hold now."""

@@ -23,6 +23,7 @@ KEPT_TAPES = 32
 _COUNTED_SHAPES = 1024
 _INLINED_ITERATIONS = 4096  # a longer loop does not feel the return to Python
 _FIXED_BYTES = 1 << 20  # of one result that follows from the shapes alone, such as a mask
+_DETACHED_BYTES = 16 << 10  # a copy of so many takes no longer than a return to Python
 _COPIED_BYTES = 256 << 20  # of a segment's inputs, which a recording copies
 
 
@@ -45,6 +46,7 @@ class Recording(Protocol):
     def filled(self, x: Array, contents: Array) -> Array: ...
     def repeating(self, count: int, advancing: Sequence[Array]) -> AbstractContextManager[None]: ...
     def is_fixed(self, x: Array) -> bool: ...
+    def detached(self, x: Array) -> Array: ...
     def is_input(self, x: Array) -> bool: ...
     def step(self, step: Step, operands: Sequence[Array]) -> list[Array] | None: ...
     def copy(self, source: Array, target: Array) -> bool: ...
@@ -205,6 +207,9 @@ class Segment:
                         recording.fix(arrays[slot])
                     elif arrays[slot] is not None:
                         arrays[slot] = recording.input(arrays[slot])
+        for slot in self._writes:  # a tape cannot give a view of its input, but can give a copy
+            if recording.is_input(x := arrays[slot]) and x.nbytes <= _DETACHED_BYTES:
+                arrays[slot] = recording.detached(x)
         views = {slot for slot in self._writes if recording.is_input(arrays[slot])}
         declined.update(each for each in self.instructions if not views.isdisjoint(each.writes))
         for slot, array in originals.items():

@@ -1,7 +1,6 @@
 """Primitives that read shapes or rearrange elements. Shapes and axes are int64 operands."""
 
 import math
-from collections import Counter
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from enum import Enum
@@ -26,6 +25,7 @@ from quantir.runtime.ir.types import (
     equal_dim,
     format_shape,
     normalize_axes,
+    quotient,
     static_shape,
     unknown_shape,
     with_dim,
@@ -89,23 +89,6 @@ SHAPE = Primitive(
 )
 
 
-def _quotient(dividend: Shape | None, divisor: list[Dim]) -> Dim:
-    """The size that -1 stands for, where the symbols cancel."""
-    if dividend is None or None in dividend or None in divisor:
-        return None
-    symbols = Counter(dim for dim in dividend if isinstance(dim, str))
-    symbols.subtract(dim for dim in divisor if isinstance(dim, str))
-    total, known = (
-        math.prod(d for d in dims if isinstance(d, int)) for dims in (dividend, divisor)
-    )
-    if -symbols or known == 0 or total % known:
-        return None
-    remaining = list(symbols.elements())
-    if not remaining:
-        return total // known
-    return remaining[0] if len(remaining) == 1 and total == known else None
-
-
 def _copied(x: Value, axis: int, dim: Dim) -> Dim:
     """The size that `dim` gives where 0 copies the input's. A symbol may turn out to be 0."""
     if dim == 0:
@@ -124,7 +107,8 @@ def _reshape_type(x: Value, shape: Value, *, copy_zeros: bool) -> TensorType:
         raise ModelError(f"{format_shape(target)} is not a valid shape")
     count, others = element_count(x.shape), [dim for dim in dims if dim != -1]
     if -1 in dims:
-        dims[dims.index(-1)] = _quotient(x.shape, others)
+        factors = quotient(x.shape, others)
+        dims[dims.index(-1)] = factors[0] if len(factors) == 1 else None
     if None not in (count, element_count(others)) and count != element_count(dims):
         raise ModelError(f"cannot reshape {x.type} to {format_shape(target)}")
     return TensorType(x.dtype, tuple(dims))

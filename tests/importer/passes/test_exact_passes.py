@@ -94,6 +94,17 @@ def test_sizes_are_shared_only_where_they_are_proved_equal():
     assert len(set(outputs)) == 4
 
 
+@pytest.mark.parametrize(("width", "shared"), [(8, True), (4, False), (16, False)])
+def test_a_size_is_followed_through_merging_and_splitting(width, shared):
+    b = Builder()
+    x = b.input("x", FLOAT32, ["batch", "length", 8])
+    heads = b.emit(p.EXP, b.reshape(x, [0, -1, 2], copy_zeros=True))
+    y = b.reshape(heads, [0, -1, width], copy_zeros=True)
+    graph = share_common_subexpressions(b.finish({"before": b.dim(x, 1), "after": b.dim(y, 1)}))
+    assert (graph.outputs[0] is graph.outputs[1]) == shared
+    assert Interpreter(graph)([np.zeros((3, 6, 8), FLOAT32)]) == [6, 48 // width]
+
+
 def test_random_operations_are_neither_folded_nor_shared():
     g = Sketch(Sampler(0))
     g.node("Sub", *(g.node("RandomUniform", shape=[8]) for _ in range(2)))

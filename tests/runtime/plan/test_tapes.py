@@ -96,6 +96,16 @@ def test_results_are_new_arrays_and_threads_share_a_tape():
         assert_identical(result.values(), stepwise(model, batch))
 
 
+def test_a_small_view_of_an_input_does_not_end_a_tape(rng, replays):
+    b = ir.Builder()
+    x = b.input("x", f32, [4, 6])
+    graph = b.finish({"a": b.emit(p.EXP, x), "b": b.transpose(x, (1, 0)), "c": b.add(x, 1)})
+    model = warmed(graph, {"x": rng.random((4, 6), f32)})
+    replays.clear()
+    check(model, {"x": rng.random((4, 6), f32)})
+    assert len(replays) == 1
+
+
 def test_a_bad_index_is_still_refused_by_name():
     b = ir.Builder(ir.Origin("Gather", name="embed"))
     rows = b.gather(b.constant(np.eye(4, dtype=f32)), b.input("ids", np.int64, [2]), 0)
