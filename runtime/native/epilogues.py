@@ -19,6 +19,7 @@ from quantir.runtime.ir.patterns import (
 )
 from quantir.runtime.ir.types import shapes_conflict
 from quantir.runtime.ir.uses import Uses
+from quantir.runtime.native.fixed_point import rescaling
 from quantir.runtime.native.interface import Requantization as Row
 from quantir.runtime.native.interface import Slot
 from quantir.runtime.native.low_bit_products import LOW_BIT_PRODUCTS
@@ -106,6 +107,17 @@ def _requantize(fused: FusedProduct, match: Match) -> FusedProduct | None:
     return replace(fused.then(op), table=table)
 
 
+@_extension(p.RESCALE(_SOURCE))
+def _rescale(fused: FusedProduct, match: Match) -> FusedProduct | None:
+    op = match.root
+    to_codes = (op["x"].dtype, op.output.dtype) == (INT32, INT8)
+    if not (to_codes and fused.channel_constants(op.inputs[1:])) or (rows := rescaling(op)) is None:
+        return None
+    extended = fused.then(op).product
+    sources = {**extended.sources, Slot.RESCALING: (Value.of(rows), None)}
+    return FusedProduct(replace(extended, sources=sources))
+
+
 @_extension(operation([p.MIN, p.MAX], _SOURCE, "other"))
 def _clamp(fused: FusedProduct, match: Match) -> FusedProduct | None:
     if not fused.table or (bound := fused.channel_constants([match["other"]])) is None:
@@ -180,4 +192,4 @@ def _add(fused: FusedProduct, match: Match) -> FusedProduct | None:
     return None
 
 
-_EXTENSIONS = (_requantize, _clamp, _quantized_add, _scale, _add)
+_EXTENSIONS = (_requantize, _rescale, _clamp, _quantized_add, _scale, _add)

@@ -93,6 +93,7 @@ class Slot(IntEnum):
     SCALE_FACTOR = auto()
     BIAS = auto()
     REQUANTIZATION = auto()
+    RESCALING = auto()
     RESIDUAL = auto()
 
 

@@ -68,6 +68,7 @@ typedef enum { STORAGES(AS_ENUM) STORAGE_COUNT } Storage;
     X(SCALE_FACTOR, 4, 1, OPTIONAL)                                                     \
     X(BIAS, 4, 1, OPTIONAL)                                                             \
     X(REQUANTIZATION, 4, 2, OPTIONAL)                                                   \
+    X(RESCALING, 4, 2, OPTIONAL) /* in fixed point, instead: see fixed_point.h */       \
     X(RESIDUAL, ANY, ANY, OPTIONAL | CONTIGUOUS)
 #define AS_SLOT(name, itemsize, rank, flags) name,
 enum { SLOTS(AS_SLOT) SLOT_COUNT };

@@ -9,7 +9,9 @@ from quantir.runtime import primitives as p
 from quantir.runtime.ir.dtypes import FLOAT32
 from tests.support.twins import Twins, awkward, code_types, codes, reals, scales, seeds, windows
 
-ENDINGS = st.sampled_from(["sums", "floats", "codes", "clamped", "residual", "residual first"])
+ENDINGS = st.sampled_from(
+    ["sums", "floats", "codes", "clamped", "residual", "residual first", "double", "single"]
+)
 
 
 def parameters(b, dtype, shape=()):
@@ -28,6 +30,12 @@ def finish(b, sums, ending, dtype, channels):
     if ending == "floats":
         y = b.mul(b.cast(sums, FLOAT32), b.fed_or_stored(scales(rng, shape())))
         return b.add(b.fed(reals(rng, sums.shape)), b.add(y, b.fed_or_stored(reals(rng, channels))))
+    if ending in ("double", "single"):
+        multiplier = b.constant(rng.choice([2**30, rng.integers(2**30, 2**31)], shape()), np.int32)
+        shift = b.constant(rng.integers(30, 44, shape()), np.int32)
+        zeros = b.constant(0, np.int32), b.constant(codes(rng, shape(), np.int8))
+        options = {"rounding": ending, "left_shift": 0, "scales": None}
+        return b.emit(p.RESCALE, sums, zeros[0], multiplier, shift, zeros[1], **options)
     own = parameters(b, dtype, shape())
     factors = b.constant(scales(rng) / 8), b.constant(scales(rng, shape()))
     y = b.emit(p.REQUANTIZE, sums, *factors, *own)

@@ -1,10 +1,10 @@
 /* Every kernel, compiled once for each instruction set. Each file builds on those before it. */
 #include "functions.h"
 #include "elementwise.h"
-#include "rescale.h"
 #include "moves.h"
 #include "statistics.h"
 #include "products.h"
+#include "rescale.h"
 #include "attention.h"
 #include "decoding.h"
 #include "suppression.h"

@@ -5,7 +5,8 @@ typedef struct {
     Words integer_bias[VECTORS], weight_zero_points[VECTORS];
     Ints zero_points[VECTORS];
     Floats scale[VECTORS], bias[VECTORS], table[TABLE_ROWS][VECTORS];
-    bool has_float_sums, has_scale, has_bias, from_codes, signed_residual, residual_first;
+    int32_t rescaling[RESCALE_ROWS][PANEL];
+    bool has_float_sums, has_scale, has_bias, rescales, from_codes, signed_residual, residual_first;
     int64_t width, row_bytes;
 } Epilogue;
 
@@ -36,6 +37,10 @@ static void load_epilogue(const Product *job, Epilogue *e, int64_t first, int64_
             e->table[HIGH][v] -= e->table[ZERO_POINT][v];
             e->zero_points[v] = round_to_ints(e->table[ZERO_POINT][v]);
         }
+    const Tensor *rescaling = &t[RESCALING];
+    e->rescales = rescaling->data;
+    for (int row = 0; e->rescales && row < RESCALE_ROWS; row++)
+        load_columns(e->rescaling[row], rescaling, 1, row * rescaling->strides[0], first, width);
     e->from_codes = t[INPUT].itemsize == 1;
     e->has_float_sums = !has_integer_sums(job);
     e->signed_residual = job->is.signed_residual;
@@ -80,6 +85,16 @@ INLINE void finish_codes(const Epilogue *restrict e, int rows, Sums sums, char *
     }
 }
 
+INLINE void finish_rescaled(const Epilogue *restrict e, int rows, Sums sums, char *restrict to,
+                            int64_t row_bytes) {
+    for (int row = 0; row < rows; row++) {
+        Ints totals[VECTORS];
+        EACH_VECTOR totals[v] = integer_sums(e, sums[row][v], v, e->has_float_sums);
+        rescale_run((const int32_t *)e->rescaling, PANEL, PANEL, (const char *)totals, false,
+                    to + row * row_bytes, true);
+    }
+}
+
 /* int32 sums if the input is codes and there is no scale, and otherwise floats. */
 INLINE void finish_words(const Epilogue *restrict e, int rows, Sums sums, char *restrict to,
                          const char *residual, int64_t row_bytes) {
@@ -99,6 +114,7 @@ INLINE void finish_words(const Epilogue *restrict e, int rows, Sums sums, char *
 static void finish_whole(const Epilogue *e, bool codes, int rows, Sums sums, char *to,
                          const char *residual, int64_t row_bytes) {
     if (!codes) finish_words(e, rows, sums, to, residual, row_bytes);
+    else if (e->rescales) finish_rescaled(e, rows, sums, to, row_bytes);
     else if (residual) finish_codes(e, rows, sums, to, residual, row_bytes, e->has_float_sums);
     else if (e->has_float_sums) finish_codes(e, rows, sums, to, NULL, row_bytes, true);
     else finish_codes(e, rows, sums, to, NULL, row_bytes, false);
@@ -129,7 +145,13 @@ static Status check_epilogue(const Product *job) {
         const Tensor *vector = &t[by_filter[i]];
         REQUIRE(!vector->data || vector->shape[0] == 1 || vector->shape[0] == job->is.filters);
     }
-    REQUIRE(t[OUTPUT].itemsize == (table->data ? 1 : 4));
+    const Tensor *rescaling = &t[RESCALING];
+    if (rescaling->data) {
+        REQUIRE(t[INPUT].itemsize == 1 && !table->data && !t[RESIDUAL].data);
+        REQUIRE(rescaling->shape[0] == RESCALE_ROWS &&
+                (rescaling->shape[1] == 1 || rescaling->shape[1] == job->is.filters));
+    }
+    REQUIRE(t[OUTPUT].itemsize == (table->data || rescaling->data ? 1 : 4));
     REQUIRE(!table->data || table->shape[0] == (t[RESIDUAL].data ? TABLE_ROWS : OWN_RATIO));
     REQUIRE(!table->data || table->shape[1] == 1 || table->shape[1] == job->is.filters);
     REQUIRE(!t[RESIDUAL].data || t[RESIDUAL].itemsize == t[OUTPUT].itemsize);

@@ -8,6 +8,7 @@
 #include "rounded.h"
 #include "low_bit_rows.h"
 #include "methods.h"
+#include "fixed_point.h"
 #include "epilogue.h"
 #include "product.h"
 
