@@ -149,7 +149,8 @@ def report_speed(folder, workloads, threads, rounds, contestants):
         runs = [loader(each, threads)(folder / name / "model.onnx") for each in contestants]
         times = median_times([calls_of(run, inputs).__next__ for run in runs], rounds)
         ratios.append(times[0] / times[1])
-        print_row(f"`{name}` {workload}", *(f"{ms:.3g}" for ms in times), f"{ratios[-1]:.2f}")
+        cells = (np.format_float_positional(ms, 3, fractional=False, trim="-") for ms in times)
+        print_row(f"`{name}` {workload}", *cells, f"{ratios[-1]:.2f}")
     for title, summary in (("Geometric mean", statistics.geometric_mean), ("Worst", max)):
         print_row(title, *[""] * len(contestants), f"{summary(ratios):.2f}")
 
