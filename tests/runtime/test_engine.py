@@ -1,5 +1,6 @@
 """Primitives from plugins, faults in code, and BLAS's threads."""
 
+import gc
 import linecache
 import pickle
 import sys
@@ -82,6 +83,7 @@ def test_blas_gets_its_threads_back_wherever_an_interrupt_lands():
                 raise KeyboardInterrupt
             return trace
 
+        gc.disable()  # a callback of the collector would swallow the interrupt
         sys.settrace(trace)
         try:
             return model.run({"x": X})
@@ -89,6 +91,7 @@ def test_blas_gets_its_threads_back_wherever_an_interrupt_lands():
             return None
         finally:
             sys.settrace(None)
+            gc.enable()
 
     model = applied(p.NEG, kernels="native")
     model.run({"x": X})

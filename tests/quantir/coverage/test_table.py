@@ -10,7 +10,7 @@ from quantir.cli.main import main
 from quantir.coverage import table
 from quantir.schemas import all_schemas
 from tests.support.coverage_plugin import plain_reason
-from tests.support.coverage_rows import QUANTIZED_GROUPS, Outcome, make_rows
+from tests.support.coverage_rows import DIALECTS, QUANTIZED_GROUPS, Outcome, make_rows
 from tests.support.plugins import ROOT, python
 
 MARKED_TESTS = """
@@ -70,12 +70,11 @@ def test_an_operator_with_a_converter_is_not_said_to_lack_one():
 def test_each_link_leads_to_a_converter_in_the_right_subpackage():
     linked = [row for row in table.shipped_rows() if row.converter]
     assert {"Conv", "QGemm", "BiasGelu"} <= {row.operator for row in linked}
+    folders = {**dict.fromkeys(QUANTIZED_GROUPS, "quantized"), DIALECTS: "dialects"}
     for row in linked:
         assert f'"{row.operator}"' in (ROOT / row.converter).read_text("utf-8")
         kind = "standard" if row.standard else "contrib"
-        assert Path(row.converter).parent.name == (
-            "quantized" if row.group in QUANTIZED_GROUPS else kind
-        )
+        assert Path(row.converter).parent.name == folders.get(row.group, kind)
 
 
 def test_a_misspelt_marker_is_an_error():
