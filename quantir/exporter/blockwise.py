@@ -8,12 +8,12 @@ import numpy as np
 from quantir.exporter.editing import Editor
 from quantir.exporter.products import fenced
 from quantir.runtime import primitives as p
-from quantir.runtime.ir.dtypes import INT8, UINT8, Array
+from quantir.runtime.ir.dtypes import INT8, UINT4, UINT8, Array
 from quantir.runtime.ir.graph import Value
 from quantir.runtime.ir.types import TensorType, with_dim
 from quantir.runtime.primitives.casting import write_elements
 
-_UINT4, _INT4 = np.dtype(ml_dtypes.uint4), np.dtype(ml_dtypes.int4)
+_INT4 = np.dtype(ml_dtypes.int4)
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ def write_dequantized_product(w: Editor, x: Value, matrix: Blockwise) -> Value:
     if matrix.zero_point is None:  # signed codes need none
         codes = (codes ^ 2 ** (matrix.bits - 1)).view(_INT4 if matrix.bits == 4 else INT8)
     else:
-        codes = codes.view(_UINT4 if matrix.bits == 4 else UINT8)
+        codes = codes.view(UINT4 if matrix.bits == 4 else UINT8)
         zero_point = w.weight(f"{name}_zero_point", matrix.zero_point.T.view(codes.dtype))
     inputs = w.weight(name, codes), w.weight(f"{name}_scale", matrix.scale.T), zero_point
     types, size = [TensorType(matrix.scale.dtype, codes.shape)], matrix.block_size
@@ -76,7 +76,7 @@ def write_dequantized_rows(w: Editor, table: Blockwise, indices: Value) -> Value
 
     codes, scale = rows("", table.packed(table.codes)), rows("_scale", table.scale)
     if table.bits == 4:
-        codes = write_elements(w, codes, _UINT4, columns)
+        codes = write_elements(w, codes, UINT4, columns)
     blocks = w.constant(np.arange(columns) // table.block_size)
     offset = w.like(2 ** (table.bits - 1), scale)
     if table.zero_point is not None:
