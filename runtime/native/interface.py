@@ -11,20 +11,12 @@ import numpy as np
 
 from quantir.runtime.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT64, Array
 from quantir.runtime.ir.types import Ints
-from quantir.runtime.native.library import Library
+from quantir.runtime.native.library import CONSTANTS, LISTS, Library
 from quantir.runtime.primitives.window import Window
 
-try:
-    from quantir.runtime.native._kernels import interface
-except ImportError:  # installed without a compiler
-    _lists: dict[str, str] = {}
-    _constants: dict[str, int] = {}
-else:
-    _lists, _constants = interface()
-
-NAMES = {title: text.split() for title, text in _lists.items()}
+NAMES = {title: text.split() for title, text in LISTS.items()}
 MAX_SPATIAL_AXES, EXACT_TAPS, ROUNDED_CHUNK, MAX_INPUTS = (
-    _constants.get(name, 0) for name in ("AXES", "EXACT_TAPS", "ROUNDED_CHUNK", "MAX_INPUTS")
+    CONSTANTS.get(name, 0) for name in ("AXES", "EXACT_TAPS", "ROUNDED_CHUNK", "MAX_INPUTS")
 )
 
 _Entry = TypeVar("_Entry")

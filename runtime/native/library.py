@@ -11,12 +11,16 @@ from quantir.runtime.ir.dtypes import BFLOAT16, UINT16, Array, DType
 from quantir.runtime.ir.types import Ints
 
 try:
-    from quantir.runtime.native._kernels import allocate, bind, instruction_sets
-except ImportError:  # installed without a compiler
+    from quantir.runtime.native._kernels import allocate, bind, instruction_sets, interface
+except ImportError:  # installed without a compiler, or built from a release without `interface`
     INSTRUCTION_SETS: list[str] = []
+    LISTS: dict[str, str] = {}
+    CONSTANTS: dict[str, int] = {}
 else:
     INSTRUCTION_SETS = instruction_sets()
     """Those that this processor runs, the fastest first."""
+    LISTS, CONSTANTS = interface()
+    """Those of c/interface.h."""
 
 Kernel: TypeAlias = Callable[..., bool]
 """Takes buffers and Nones, as its C source describes. False means that numpy should do the work."""
