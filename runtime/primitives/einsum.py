@@ -15,7 +15,7 @@ from quantir.runtime.ir.tracing import traced
 from quantir.runtime.ir.types import Shape, TensorType, broadcast_shapes
 from quantir.runtime.ir.writer import as_node
 from quantir.runtime.primitives.indexing import GATHER_ND
-from quantir.runtime.primitives.linear import MATMUL
+from quantir.runtime.primitives.linear import MATMUL, unshared
 from quantir.runtime.primitives.reduction import longest_axis
 
 _TERM = re.compile(r"([a-zA-Z]*)(\.\.\.)?([a-zA-Z]*)")
@@ -54,7 +54,7 @@ def _einsum_type(*operands: Value, equation: str) -> TensorType:
 
 
 def _einsum(*operands: Array, equation: str) -> Array:
-    result = np.einsum(equation, *map(widened, operands), optimize=True)
+    result = np.einsum(equation, *unshared(*map(widened, operands)), optimize=True)
     return np.asarray(result, operands[0].dtype)
 
 

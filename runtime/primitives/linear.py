@@ -36,8 +36,17 @@ def matmul_shape(a: Value, b: Value) -> Shape | None:
     return (*batch, *a.shape[-2:-1], *(b.shape[-1:] if b.rank > 1 else ()))
 
 
+def unshared(first: Array, *others: Array) -> list[Array]:
+    """numpy sums in another order if it sees `a @ a.T`, so last bits would depend on addresses."""
+    arrays = [first]
+    for x in others:
+        arrays.append(x.copy("K") if any(np.may_share_memory(x, y) for y in arrays) else x)
+    return arrays
+
+
 def multiply_matrices(a: Array, b: Array) -> Array:
     """`a @ b`, as a single BLAS call where a stack of matrices meets one matrix."""
+    a, b = unshared(a, b)
     if a.ndim > 2 and b.ndim == 2:
         rows = a.reshape(math.prod(a.shape[:-1]), a.shape[-1])
         return np.asarray(rows @ b).reshape(*a.shape[:-1], b.shape[1])

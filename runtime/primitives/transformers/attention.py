@@ -17,6 +17,7 @@ from quantir.runtime.ir.primitive import (
     common_dtype,
 )
 from quantir.runtime.ir.types import TensorType, check_broadcasts_to, equal_dim
+from quantir.runtime.primitives.linear import multiply_matrices
 from quantir.runtime.primitives.reduction import SOFTMAX, softmax
 
 _BLOCK_SCORES = 1 << 20
@@ -51,7 +52,7 @@ def grouped_product(x: Array, y: Array) -> Array:
     """`x @ y`, where consecutive heads of `x` share one of `y`."""
     batch, heads, length, size = x.shape
     shared = y.shape[1]
-    product: Array = x.reshape(batch, shared, heads // shared * length, size) @ y
+    product = multiply_matrices(x.reshape(batch, shared, heads // shared * length, size), y)
     return product.reshape(batch, heads, length, y.shape[3])
 
 
