@@ -3,6 +3,7 @@
 import ml_dtypes
 import numpy as np
 
+from quantir.op_converters.formulas import formula
 from quantir.op_converters.registry import MICROSOFT, converter
 from quantir.op_converters.shared.checks import checked, shaped
 from quantir.op_converters.shared.low_bit_product import low_bit_product
@@ -37,6 +38,7 @@ def _real(b: Builder, x: Value, scale: Value | None) -> Value:
 
 
 @converter("GemmFloat8", versions=(1,), domain=MICROSOFT)
+@formula
 def gemm_float8(
     b: Builder, left: Value, right: Value, bias: Value | None = None,
     left_scale: Value | None = None, right_scale: Value | None = None, y_scale: Value | None = None,
@@ -76,6 +78,7 @@ def _biased(b: Builder, y: Value, bias: Value | None, dtype: DType) -> Value:
 
 
 @converter("MatMulBlockQuantizedFp4Weight", versions=(1,), domain=MICROSOFT)
+@formula
 def matmul_block_quantized_fp4_weight(
     b: Builder, x: Value, data: Value, scales: Value, global_scale: Value,
     input_scale: Value | None = None, bias: Value | None = None, /, *, block_size: int = 16,
@@ -91,6 +94,7 @@ def matmul_block_quantized_fp4_weight(
 
 
 @converter("MatMulBlockQuantizedFp8Weight", versions=(1,), domain=MICROSOFT)
+@formula
 def matmul_block_quantized_fp8_weight(
     b: Builder, x: Value, codes: Value, scales: Value, x_scale: Value | None = None,
     bias: Value | None = None, /, *, block_size: int = 128,

@@ -35,7 +35,6 @@ from quantir.runtime.ir.dtypes import (
     FLOAT32,
     FLOAT_TYPES,
     INT64,
-    UINT8,
     DType,
 )
 from quantir.runtime.ir.graph import Value
@@ -63,7 +62,7 @@ class _Format(NamedTuple):
     ) -> Projection:  # fmt: skip
         if scales is None:
             raise ModelError("the experts' scales are missing")
-        check_dtype(data, [UINT8], "the experts' weights")
+        check_choice("the weights' type", data.dtype.name, ["uint8"])
         check_rank(data, 3, "the experts' weights")
         width = scales.size(1)
         depth = data.size(1) * data.size(2) * 8 // self.bits // max(width, 1)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from quantir.op_converters.shared.checks import at_most, checked
 from quantir.op_converters.shared.unpacking import unpack_codes
 from quantir.runtime import primitives as p
-from quantir.runtime.errors import ModelError, check_choice
+from quantir.runtime.errors import ModelError, UnsupportedError, check_choice
 from quantir.runtime.ir.builder import Builder
 from quantir.runtime.ir.dtypes import FLOAT32, INT8, INT32, UINT4, UINT8
 from quantir.runtime.ir.graph import Value
@@ -78,6 +78,8 @@ class Cache(NamedTuple):
         codes = []
         if kind == "NONE":
             check_choice("kv_cache_bit_width", bits, [0])
+            if any(old and old.dtype != x.dtype for old, x in zip(past, new, strict=True)):
+                raise UnsupportedError("a cache that is not quantized must have the query's type")
         else:
             codes = [_Codes.of(b, x, s, kind, bits) for x, s in zip(new, scales, strict=True)]
             new = [each.encode(b, x) for each, x in zip(codes, new, strict=True)]

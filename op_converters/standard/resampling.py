@@ -37,8 +37,10 @@ def resize(
     target = sizes if sizes is not None and sizes.shape != (0,) else scales
     if target is None or (target is sizes and scales and scales.dim(0) not in (0, None)):
         raise ModelError("exactly one of scales and sizes is required")
-    region = b.cast(roi, FLOAT32) if roi and how.crops else None
-    return b.emit(p.RESIZE, x, target, region, axes=axes or _all_axes(x, target), how=how)
+    axes = axes or _all_axes(x, target)
+    whole = b.constant([0] * len(axes) + [1] * len(axes), FLOAT32)  # ONNX Runtime's default
+    region = b.cast(roi or whole, FLOAT32) if how.crops else None
+    return b.emit(p.RESIZE, x, target, region, axes=axes, how=how)
 
 
 def _asymmetric(mode: str) -> p.Resampling:

@@ -56,7 +56,7 @@ def _in_float32(b: Rewriter, match: Match) -> Value | None:
         sizes[op.output] = _rounded(op, _sizes(op, sizes))
     found, step = sizes[match["x"]], np.asarray(match["scale"].constant, FLOAT64)
     if not (found.noise <= step.min(initial=1) and 256 * step.max() + found.offset < found.ceiling):
-        b.origin = next(op.origin for op in reversed(ops) if op.primitive is not p.CAST)
+        b.origin = next((op.origin for op in reversed(ops) if op.primitive is not p.CAST), b.origin)
         raise NoMatchError("float16's roundings on the way may amount to more than a step")
     wide: dict[Value, Value] = {}
 
