@@ -23,7 +23,7 @@ lint: .venv/installed
 	.venv/bin/mypy
 
 coverage-table: .venv/installed
-	$(PYTEST) -m covers --coverage-table=write
+	$(PYTEST) -m covers --coverage-table=write $(ROW:%=--coverage-row=%)
 
 primitives: .venv/installed
 	.venv/bin/python -m tests.support.primitive_reference

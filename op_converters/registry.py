@@ -84,6 +84,8 @@ def _attribute_types(converter: "Converter") -> dict[str, Any]:
 class Converter:
     function: Callable[..., Value | Results]
     built_in: bool = False
+    file: str = ""
+    """Where it was registered, which need not be where the function is."""
 
     @property
     def attribute_types(self) -> dict[str, Any]:
@@ -134,10 +136,13 @@ def converter(
     Outside the ONNX standard, a plugin's converter takes the place of a built-in one.
     """
     # The caller decides, since a plugin may register one of our functions under another name.
-    built_in = sys._getframe(1).f_globals.get("__name__", "").startswith(f"{__package__}.")
+    caller = sys._getframe(1)
+    built_in = caller.f_globals.get("__name__", "").startswith(f"{__package__}.")
+    file = caller.f_code.co_filename
 
     def register(function: _Function) -> _Function:
-        known, new = _converters.setdefault((domain, op_type), {}), Converter(function, built_in)
+        known = _converters.setdefault((domain, op_type), {})
+        new = Converter(function, built_in, file)
         taken = sorted(known.keys() & set(versions))
         if any(known[v].built_in == built_in or onnx.defs.has(op_type, domain) for v in taken):
             raise ModelError(f"versions {taken} of {op_type} already have a converter")

@@ -48,6 +48,7 @@ ORDER = [
     "quantizer",
     "comparison",
     "coverage",
+    "testing",
     "cli",
     "__main__",
 ]

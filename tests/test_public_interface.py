@@ -11,7 +11,7 @@ import re
 from pathlib import Path
 
 import quantir
-from quantir import backend, ir, legalizing, quantizer
+from quantir import backend, ir, legalizing, quantizer, testing
 from quantir.cli.main import build_parser
 from quantir.comparison.diagnosis.causes import Diagnosis, Example
 from quantir.comparison.diagnosis.saturation import SaturatingLayer, Saturation
@@ -70,7 +70,7 @@ def described(name, item):
 
 
 def everything():
-    for module in (quantir, backend, quantizer, ir, legalizing):
+    for module in (quantir, backend, quantizer, ir, legalizing, testing):
         for name in module.__all__:
             if (item := getattr(module, name)) in FOR_CONVERTERS:  # described below
                 yield f"{module.__name__}.{name}"

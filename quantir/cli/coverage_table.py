@@ -12,7 +12,9 @@ from quantir.coverage.lookup import all_rows, rows_named
 from quantir.runtime.ir.printer import printable
 from quantir.scaffolding.schemas import qualified_name
 
-_PIPED_WIDTH = 200
+_PIPED_WIDTH = 240
+_NARROW_WIDTH = 160
+_DETAILS = ("Opsets", "Oracle", "Pairings")  # which a narrow terminal has no room for
 _UNBROKEN = ("Operator", "Status", "Cases")
 _COLOURS = {"verified": "green", "partial": "yellow", "untested": "magenta", "missing": "red"}
 
@@ -40,16 +42,18 @@ def _print_table(rows: Sequence[table.Row]) -> None:
     if not console.is_terminal:
         console.width = _PIPED_WIDTH
     for group, members in table.grouped(rows).items():
+        cells = table.cells_of(members)
+        names = [n for n in cells[0] if console.width >= _NARROW_WIDTH or n not in _DETAILS]
         shown = Table(
-            *(Column(name, overflow="fold", no_wrap=name in _UNBROKEN) for name in table.COLUMNS),
+            *(Column(name, overflow="fold", no_wrap=name in _UNBROKEN) for name in names),
             title=f"{group}: {table.tally(members)}",
             title_justify="left",
             title_style="bold",
             box=box.SIMPLE_HEAD,
             collapse_padding=True,
         )
-        for row in members:
-            shown.add_row(*(Text(printable(cell), _COLOURS.get(cell, "")) for cell in row.cells()))
+        for row in cells:
+            shown.add_row(*(Text(printable(row[n]), _COLOURS.get(row[n], "")) for n in names))
         console.print(shown)
 
 
@@ -57,5 +61,5 @@ def _operator_lines(rows: Sequence[table.Row]) -> Iterator[str]:
     for index, row in enumerate(rows):
         yield from [""] if index else []
         yield qualified_name(row.domain, row.operator)
-        _, *fields = zip((*table.COLUMNS, "Converter"), (*row.cells(), row.converter), strict=True)
+        _, *fields = *row.cells(row.writers).items(), ("Converter", row.converter)
         yield from (f"  {name:<10} {cell}" for name, cell in fields if cell)

@@ -2,16 +2,16 @@
 
 import json
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, dataclass, field
 from importlib.resources import files
 from itertools import groupby
 
 FORMAT_VERSION = 1
 FILE_NAME = "table.json"
 STATUSES = ("verified", "partial", "untested", "missing")
-COLUMNS = ("Operator", "Standard", "Opsets", "Status", "Oracle", "Cases", "Limits")
 _OWN_ORACLE = "only our own numpy"
+_ON_CPU = "ONNX Runtime runs {} on a CPU"
 
 
 @dataclass(frozen=True)
@@ -30,22 +30,43 @@ class Row:
     limits: list[str]
     converter: str | None = None
     """The converter's file in the repository. None if there is only a function body, or nothing."""
+    pairings: list[int] = field(default_factory=list)
+    """How many pairings of types have a case, and how many the newest version allows."""
+    integers: str = ""
+    lowers: str = ""
+    writers: dict[str, str] = field(default_factory=dict)
+    onnxruntime_cpu: bool = False
 
     @property
     def self_checked(self) -> bool:
         """Whether nothing from outside the project confirms how the operator is read."""
         return self.oracles == ["numpy"]
 
-    def cells(self) -> tuple[str, ...]:
-        return (
-            self.operator,
-            "yes" if self.standard else f"no ({self.domain or 'default domain'})",
-            ", ".join(map(str, self.versions)),
-            self.status,
-            _OWN_ORACLE if self.self_checked else ", ".join(self.oracles),
-            f"{self.passed}/{self.total}" if self.total else "",
-            "; ".join(self.limits),
-        )
+    @property
+    def is_gap(self) -> bool:
+        return self.status == "missing" and self.onnxruntime_cpu
+
+    def cells(self, writers: Iterable[str]) -> dict[str, str]:
+        """By the column's heading."""
+        return {
+            "Operator": self.operator,
+            "Standard": "yes" if self.standard else f"no ({self.domain or 'default domain'})",
+            "Opsets": ", ".join(map(str, self.versions)),
+            "Status": self.status,
+            "Oracle": _OWN_ORACLE if self.self_checked else ", ".join(self.oracles),
+            "Cases": f"{self.passed}/{self.total}" if self.total else "",
+            "Pairings": "/".join(map(str, self.pairings)),
+            "Integers": self.integers,
+            "Lowers": self.lowers,
+            **{name: self.writers.get(name, "") for name in writers},
+            "Limits": "; ".join([_ON_CPU.format("it")] * self.is_gap + self.limits),
+        }
+
+
+def cells_of(rows: Sequence[Row]) -> list[dict[str, str]]:
+    """With a column for each writer that any of the rows has met."""
+    writers = dict.fromkeys(name for row in rows for name in row.writers)
+    return [row.cells(writers) for row in rows]
 
 
 def shipped_rows() -> list[Row]:
@@ -60,6 +81,8 @@ def grouped(rows: Sequence[Row]) -> dict[str, list[Row]]:
 def tally(rows: Sequence[Row]) -> str:
     counts = Counter(row.status for row in rows)
     text = ", ".join(f"{counts[status]} {status}" for status in STATUSES if counts[status])
+    if gaps := sum(row.is_gap for row in rows):
+        text += f" ({_ON_CPU.format(gaps)})"
     own = sum(row.self_checked for row in rows)
     return f"{text}; {own} checked against {_OWN_ORACLE}" if own else text
 
@@ -70,7 +93,7 @@ def as_json(rows: Sequence[Row]) -> str:
 
 
 def as_markdown(rows: Sequence[Row]) -> str:
-    def line(cells: Sequence[str]) -> str:
+    def line(cells: Iterable[str]) -> str:
         escaped = (cell.replace("|", r"\|").replace("<", r"\<") for cell in cells)
         return f"| {' | '.join(escaped)} |"
 
@@ -82,8 +105,10 @@ def as_markdown(rows: Sequence[Row]) -> str:
     ]
     for group, members in grouped(rows).items():
         lines += ["", f"## {group}", "", f"{tally(members)}.", ""]
-        lines += [line(COLUMNS), line(["---"] * len(COLUMNS))]
-        for row in members:
-            name, *cells = row.cells()
-            lines.append(line([f"[{name}]({row.converter})" if row.converter else name, *cells]))
+        table = cells_of(members)
+        lines += [line(table[0]), line(["---"] * len(table[0]))]
+        for row, cells in zip(members, table, strict=True):
+            if row.converter:
+                cells["Operator"] = f"[{row.operator}]({row.converter})"
+            lines.append(line(cells.values()))
     return "\n".join(lines) + "\n"

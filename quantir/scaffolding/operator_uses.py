@@ -3,7 +3,7 @@
 from collections import ChainMap
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import onnx
 
@@ -24,6 +24,8 @@ class Use:
     node: onnx.NodeProto
     types: tuple[TensorType | None, ...]
     """Of its inputs, where the file or ONNX's shape inference gives them."""
+    stored: tuple[onnx.TensorProto | None, ...] = ()
+    """Its inputs' initializers in the main graph. A large one has no data."""
 
     @property
     def attributes(self) -> dict[str, onnx.AttributeProto]:
@@ -39,8 +41,9 @@ def find_uses(source: Source, op_type: str, domain: str | None) -> list[Use]:
     uses = list(_uses(model.graph.node, opsets, ChainMap(_declared(model.graph))))
     for function in model.functions:
         uses += _uses(function.node, opsets | read_opsets(function.opset_import), ChainMap())
+    stored = {tensor.name: tensor for tensor in model.graph.initializer}
     uses = [
-        use
+        replace(use, stored=tuple(map(stored.get, use.node.input)))
         for use in uses
         if op_type in (use.node.op_type, qualified_name(use.operator.domain, use.node.op_type))
         and (domain is None or use.operator.domain == canonical_domain(domain))

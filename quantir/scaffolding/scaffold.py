@@ -4,7 +4,7 @@ import json
 import keyword
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from importlib.resources import files
 from string import Template
@@ -18,8 +18,9 @@ from quantir.importer.files.loading import Source
 from quantir.op_converters.plugins import ENTRY_POINT_GROUP
 from quantir.op_converters.registry import all_converters
 from quantir.runtime.errors import InputError
-from quantir.runtime.ir.types import TensorType
+from quantir.runtime.ir.dtypes import EIGHT_BIT
 from quantir.scaffolding.operator_uses import Use, find_uses, schema_of
+from quantir.scaffolding.samples import Sample
 from quantir.scaffolding.schemas import (
     Attribute,
     Port,
@@ -43,7 +44,6 @@ _KINDS: dict[int, tuple[str, Any]] = {
 _RESERVED = {"b", "node", "l", "converter"}
 _GENERIC = Schema((Port("x"),), (Port("y"),))
 _QUANTIZED = re.compile(r"^Q[A-Z]|[Qq]uant|Integer|NBits|Bnb4|FpQ4|Float8|BFP|[Pp]ack(ed)?$")
-_SAMPLE_TYPES = ("float", "int64", "int32", "uint8", "int8", "bool")
 _MOST_CASES = 8
 
 # For each oracle: what the test imports, and the body of its `expected_outputs`.
@@ -64,8 +64,7 @@ class _Examples(NamedTuple):
     """What a test starts from."""
 
     attributes: list[dict[str, Any]]
-    inputs: dict[str, str]
-    """By name, the expression that makes each."""
+    inputs: dict[str, Sample]
     outputs: int
     node_inputs: str = "list(inputs)"
 
@@ -193,12 +192,14 @@ class Scaffold:
     def test(self, plugin: str | None) -> str:
         """`plugin` names the converter's module if that is not part of quantir."""
         oracle_import, oracle_body = _ORACLES[self.oracle]
-        imports = ["import numpy as np", "import pytest", "from onnx import helper"]
-        imports += [oracle_import] if oracle_import else []
-        imports += ["", "import quantir"]
-        imports += [f"import {plugin}  # noqa: F401 (registers the converter)"] if plugin else []
-        operator = _literal(qualified_name(self.domain, self.op_type))
         cases, samples, outputs, names = self._from_nodes() if self.uses else self._from_schema()
+        imports = ["import numpy as np"] if samples else []
+        imports += ["import pytest", "from onnx import helper"]
+        imports += [oracle_import] if oracle_import else []
+        imports += [""]
+        imports += [f"import {plugin}  # noqa: F401 (registers the converter)"] if plugin else []
+        imports += ["from quantir.testing import verify"]
+        operator = _literal(qualified_name(self.domain, self.op_type))
         arrays = [f"{_literal(name)}: {sample}" for name, sample in samples.items()]
         entries = ([f"{_literal(k)}: {_literal(v)}" for k, v in case.items()] for case in cases)
         dicts = list(dict.fromkeys(f"        {_dict(case, 8)}," for case in entries))
@@ -211,16 +212,28 @@ class Scaffold:
             version=self.schema.version,
             names=names,
             outputs=", ".join(f'"y{index}"' for index in range(outputs)),
-            oracle=oracle_body,
-            marker="" if plugin else f'@pytest.mark.covers({operator}, oracle="{self.oracle}")\n',
+            operator=operator,
+            oracle=self.oracle,
+            oracle_body=oracle_body,
+            options="".join(f"        {line}\n" for line in self._options(samples)),
             attributes="\n".join(dicts[:_MOST_CASES]),
             function=self.name,
             inputs=f"{generator}    inputs = {_dict(arrays, 4)}",
         )
 
+    def _options(self, samples: dict[str, Sample]) -> Iterator[str]:
+        """What a model tells about its inputs, and what `verify` cannot read from a schema."""
+        if self.uses:
+            yield f"fed={json.dumps([name for name, x in samples.items() if x.stored is None])},"
+        groups = [tuple(n for n, x in samples.items() if x.dtype == each) for each in EIGHT_BIT]
+        if any(groups) and not self.has_schema:
+            yield "types={  # for the inputs that share a type, the types that the operator takes"
+            yield from (f"    {_literal(names)}: [np.int8, np.uint8]," for names in groups if names)
+            yield "},"
+
     def _from_schema(self) -> _Examples:
         required = {a.name: _KINDS[a.kind][1] for a in self._attributes if a.required}
-        samples = {port.name: _sample(port) for port in _up_to_last_needed(self.schema.inputs)}
+        samples = {port.name: Sample(port) for port in _up_to_last_needed(self.schema.inputs)}
         return _Examples([required], samples, len(_up_to_last_needed(self.schema.outputs)) or 1)
 
     def _from_nodes(self) -> _Examples:
@@ -229,10 +242,12 @@ class Scaffold:
         cases = [_plain_attributes(use) for use in self.uses if use.types == fullest.types]
         ports = [port for port in self.schema.inputs if not port.variadic]
         ports += [Port(f"x{index}") for index in range(len(ports), len(fullest.types))]
-        given = list(zip(ports, fullest.node.input, fullest.types, strict=False))
-        samples = {port.name: _sample(port, declared) for port, name, declared in given if name}
+        given = list(zip(ports, fullest.node.input, fullest.types, fullest.stored, strict=False))
+        samples = {
+            port.name: Sample(port, typed, data) for port, name, typed, data in given if name
+        }
         examples = _Examples(cases, samples, len(fullest.node.output))
-        names = json.dumps([port.name if name else "" for port, name, _ in given])
+        names = json.dumps([port.name if name else "" for port, name, *_ in given])
         return examples if len(samples) == len(given) else examples._replace(node_inputs=names)
 
 
@@ -291,19 +306,3 @@ def _attribute_parameter(attribute: Attribute) -> str:
 
 def _up_to_last_needed(ports: Sequence[Port]) -> Sequence[Port]:
     return ports[: max((i + 1 for i, port in enumerate(ports) if not port.optional), default=0)]
-
-
-def _sample(port: Port, declared: TensorType | None = None) -> str:
-    """Random data of the type that a model declares, or else of one that the schema allows."""
-    allowed = (name for name in _SAMPLE_TYPES if f"tensor({name})" in port.types)
-    dtype = next(allowed, "float").replace("float", "float32")
-    shape: tuple[int, ...] = (3, 4)
-    if declared is not None:
-        dtype = declared.dtype.name if hasattr(np, declared.dtype.name) else dtype
-        if declared.shape is not None:
-            shape = tuple(dim if isinstance(dim, int) else 2 for dim in declared.shape)
-    if dtype == "float16":
-        return f"rng.standard_normal({shape}).astype(np.float16)"
-    if dtype.startswith("float"):
-        return f"rng.standard_normal({shape}, np.{dtype})"
-    return f"rng.integers(0, 2, {shape}, np.{dtype})"

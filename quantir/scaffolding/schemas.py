@@ -1,6 +1,7 @@
 """Operator schemas from onnx and, where it is installed, onnxruntime, in one form."""
 
 import importlib
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cache
@@ -12,10 +13,16 @@ from quantir.importer.attributes import plain_value
 from quantir.op_converters.registry import MICROSOFT
 from quantir.oracles.exact_runtime import import_onnxruntime
 from quantir.runtime.errors import QuantirError
+from quantir.runtime.ir.dtypes import DType
 
 OLDEST_OPSET = 7
 """Before this, operators broadcast by other rules, and quantir does not aim to support them."""
 _CPU = "CPUExecutionProvider"
+_DTYPES = {
+    f"tensor({onnx.TensorProto.DataType.Name(code).lower()})": dtype
+    for code in sorted(onnx.helper.get_all_tensor_dtypes())
+    if (dtype := onnx.helper.tensor_dtype_to_np_dtype(code)).kind not in "Oc"
+}
 
 
 @dataclass(frozen=True)
@@ -25,7 +32,10 @@ class Port:
     name: str
     optional: bool = False
     variadic: bool = False
-    types: tuple[str, ...] = field(default=("tensor(float)",), compare=False)
+    dtypes: tuple[DType, ...] = field(default=(), compare=False)
+    """The tensor types that the schema allows, other than strings and complex numbers."""
+    variable: str = field(default="", compare=False)
+    """Ports with the same type variable have the same type."""
 
 
 @dataclass(frozen=True)
@@ -52,6 +62,13 @@ class Schema:
 
 def qualified_name(domain: str, op_type: str) -> str:
     return f"{domain}.{op_type}" if domain else op_type
+
+
+def role_of(name: str) -> str:
+    """What a tensor's or a port's name says that it is: "scale", "zero_point" or nothing."""
+    if re.search(r"zero|(\b|_)zp", name, re.IGNORECASE):
+        return "zero_point"
+    return "scale" if "scale" in name.lower() else ""
 
 
 @cache
@@ -98,21 +115,20 @@ def _grouped(schemas: Iterable[Any], *, standard: bool) -> dict[tuple[str, str],
 
 
 def _read(schema: Any, standard: bool) -> Schema:
-    def ports(parameters: Iterable[Any]) -> tuple[Port, ...]:
-        return tuple(
-            Port(
-                p.name,
-                p.option.name == "Optional",
-                p.option.name == "Variadic",
-                (*sorted(p.types),),
-            )
-            for p in parameters
-        )
-
     attributes = (_attribute(schema.attributes[name]) for name in sorted(schema.attributes))
     has_body = standard and (schema.has_function or schema.has_context_dependent_function)
-    inputs, outputs = ports(schema.inputs), ports(schema.outputs)
+    inputs, outputs = tuple(map(_port, schema.inputs)), tuple(map(_port, schema.outputs))
     return Schema(inputs, outputs, tuple(attributes), schema.since_version, standard, has_body)
+
+
+def _port(parameter: Any) -> Port:
+    if hasattr(parameter, "type_str"):
+        variable = parameter.type_str if parameter.is_homogeneous else ""
+    else:  # onnxruntime's spelling
+        variable = parameter.typeStr if parameter.isHomogeneous else ""
+    option, allowed = parameter.option.name, parameter.types
+    dtypes = tuple(dtype for name, dtype in _DTYPES.items() if name in allowed)
+    return Port(parameter.name, option == "Optional", option == "Variadic", dtypes, variable)
 
 
 def _attribute(attribute: Any) -> Attribute:

@@ -1,99 +1,93 @@
-"""A pytest plugin that turns the outcomes of the tests marked `covers` into the coverage table.
+"""A pytest plugin that turns the outcomes of the tests marked `covers` into quantir's own table.
 
 pytest -p tests.support.coverage_plugin --coverage-table=check    # fail if it is stale
 pytest -p tests.support.coverage_plugin --coverage-table=write    # regenerate it
 """
 
-import difflib
-import re
+import json
 
 import pytest
 
 from quantir.coverage import table
-from quantir.data.files import atomic_write
-from tests.support.coverage_rows import Outcome, make_rows
+from quantir.op_converters.registry import all_converters
+from quantir.scaffolding.schemas import qualified_name
+from quantir.testing import recorder
+from tests.support.coverage_rows import lacking_pairings, make_rows
 
-_SHOWN_LINES = 20
+_COVERED = "coverage-table/files"
+"""In pytest's cache: when each test file was changed, and the operators that it then covered."""
 
 
 def pytest_addoption(parser):
+    recorder.pytest_addoption(parser)
     parser.addoption(
-        "--coverage-table",
-        choices=("check", "write"),
-        help="compare coverage_table.md with this run's results, or rewrite it from them",
+        "--coverage-row",
+        action="append",
+        default=[],
+        metavar="OPERATOR",
+        help="run only this operator's cases, and leave the other rows as they are",
     )
 
 
 def pytest_configure(config):
-    mode = config.getoption("coverage_table")
-    if mode and not hasattr(config, "workerinput"):  # pytest-xdist's workers only report
-        options = config.option
-        narrowed = options.keyword or options.deselect or options.ignore or options.collectonly
-        if narrowed or config.args_source is pytest.Config.ArgsSource.ARGS:
-            raise pytest.UsageError("--coverage-table needs all the tests, not a selection")
-        config.pluginmanager.register(_Recorder(config.rootpath, mode))
+    if config.option.coverage_table and config.args_source is pytest.Config.ArgsSource.ARGS:
+        raise pytest.UsageError("--coverage-table needs all the tests, not a selection")
+    _Recorder.start(config)
 
 
-def pytest_collection_modifyitems(items):
-    for item in items:
-        for marker in item.iter_markers("covers"):
-            for operator in marker.args:  # user_properties travel with a worker's reports
-                item.user_properties.append(("covers", (operator, marker.kwargs["oracle"])))
+def _is_chosen(config, operator):
+    """A name without a domain stands for the operator of that name in every domain."""
+    chosen = config.option.coverage_row
+    return not chosen or operator in chosen or operator.rpartition(".")[2] in chosen
 
 
-def plain_reason(text):
-    """An expected failure's reason. Of an importer's error: the first blocker, without names."""
-    lines = [line.strip() for line in text.removeprefix("reason: ").splitlines()]
-    first = next((line for line in lines if not line.endswith("blockers:")), "a case is refused")
-    return re.sub(r"^(the node that makes|node|input|tensor) '.*?: | \(likewise .*", "", first)
+def _stamp(config, path):
+    """What a file's marks depend on. Helpers make some, and some follow from the converters."""
+    helpers = (config.rootpath / "tests" / "support").glob("*.py")
+    times = [each.stat().st_mtime_ns for each in (path, *sorted(helpers))]
+    return [*times, sum(map(len, all_converters().values()))]
 
 
-class _Recorder:
-    def __init__(self, root, mode):
-        self.root, self.mode = root, mode
-        self.outcomes, self.faults = [], []
+def pytest_ignore_collect(collection_path, config):
+    """Collecting takes longer than a row's cases, so skip the files known to have none."""
+    if config.option.coverage_row and collection_path.name.startswith("test_"):
+        stamp, operators = config.cache.get(_COVERED, {}).get(str(collection_path), (None, ()))
+        if stamp == _stamp(config, collection_path):
+            return not any(_is_chosen(config, operator) for operator in operators) or None
+    return None
 
-    def pytest_runtest_logreport(self, report):
-        covered = {tuple(value) for name, value in report.user_properties if name == "covers"}
-        if not covered:
-            return
-        if report.skipped and hasattr(report, "wasxfail"):
-            refusal = plain_reason(report.wasxfail)
-            self.outcomes += [Outcome(*pair, refusal) for pair in covered]
-        elif report.skipped:
-            self.faults.append(f"{report.nodeid} skipped, so it must not be marked `covers`")
-        elif report.passed and report.when == "call":
-            self.outcomes += [Outcome(*pair, None) for pair in covered]
 
-    def pytest_sessionfinish(self, session):
-        if session.exitstatus != pytest.ExitCode.OK:
-            self.faults.append("the table was neither checked nor written: the run did not pass")
-            return
-        if not self.faults:
-            try:
-                self._settle(make_rows(self.outcomes))
-            except ValueError as error:
-                self.faults.append(str(error))
-        if self.faults:
-            session.exitstatus = pytest.ExitCode.TESTS_FAILED
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    recorder.pytest_collection_modifyitems(items)
+    covered = {
+        item: {v[0] for name, v in item.user_properties if name == "covers"} for item in items
+    }
+    if config.option.coverage_table and hasattr(config, "cache"):
+        files = {}
+        for item, operators in covered.items():
+            files.setdefault(item.path, set()).update(operators)
+        stamped = {str(path): (_stamp(config, path), sorted(files[path])) for path in files}
+        config.cache.set(_COVERED, config.cache.get(_COVERED, {}) | stamped)
+    if config.option.coverage_row:
+        items[:] = [item for item in items if any(_is_chosen(config, o) for o in covered[item])]
 
-    def _settle(self, rows):
-        texts = {
-            self.root / "coverage_table.md": table.as_markdown(rows),
-            self.root / "quantir" / "coverage" / table.FILE_NAME: table.as_json(rows),
+
+class _Recorder(recorder.Recorder):
+    def texts(self):
+        stored = self.config.rootpath / "quantir" / "coverage" / table.FILE_NAME
+        rows = make_rows(self.outcomes)
+        chosen = [r for r in rows if _is_chosen(self.config, qualified_name(r.domain, r.operator))]
+        if self.config.option.coverage_row:
+            old = [table.Row(**row) for row in json.loads(stored.read_bytes())["rows"]]
+            kept = {(row.domain, row.operator): row for row in old}
+            rows = [r if r in chosen else kept.get((r.domain, r.operator), r) for r in rows]
+        for operator in lacking_pairings(row for row in chosen if row.total):
+            self.faults.append(
+                f"{operator} lacks a case for a pairing of its types: give it a seed in"
+                " tests/op_converters/quantized/test_generated.py"
+            )
+        return {
+            self.config.rootpath / "coverage_table.md": table.as_markdown(rows),
+            stored: table.as_json(rows),
         }
-        for path, text in texts.items():
-            old = path.read_text("utf-8") if path.exists() else ""
-            if self.mode == "write":
-                with atomic_write(path) as file:
-                    file.write(text.encode())
-            elif old != text:
-                self.faults.append(f"{path.name} is stale: run with --coverage-table=write")
-                changes = difflib.unified_diff(old.splitlines(), text.splitlines(), n=0)
-                self.faults += list(changes)[2 : 2 + _SHOWN_LINES]
-
-    def pytest_terminal_summary(self, terminalreporter):
-        if self.faults:
-            terminalreporter.section("coverage table", red=True)
-            for fault in self.faults:
-                terminalreporter.line(fault)

@@ -1,15 +1,14 @@
-"""Makes the coverage table's rows from the schemas, the converters and the tests' outcomes."""
+"""Makes quantir's own table: groups the rows, and adds what the converters' signatures lack."""
 
 import ast
 import inspect
 import re
 import textwrap
-from collections import Counter
-from typing import NamedTuple
+from dataclasses import replace
 
-from quantir.coverage.table import Row
 from quantir.op_converters.registry import MICROSOFT, all_converters
 from quantir.scaffolding.schemas import all_schemas, qualified_name
+from quantir.testing.rows import make_row
 
 
 def _named(standard, microsoft):
@@ -39,14 +38,6 @@ _DYNAMIC = _named(
 )
 _LOW_BIT = re.compile(r"NBits|Bnb4|FpQ4|Float8|BlockQuantized|BFP|QMoE|Packed$|^Pack$|^Unpack$")
 _INTEGER = re.compile(r"^Q[A-Z]|[Qq]uantize|Integer|NhwcMaxPool")
-_LISTED_REFUSALS = 3
-
-
-class Outcome(NamedTuple):
-    operator: str
-    oracle: str
-    refusal: str | None
-    """Why the case was refused. None if it passed."""
 
 
 def group_of(domain, op_type, standard):
@@ -70,47 +61,45 @@ def _own_converters():
     own = {}
     for key, versions in all_converters().items():
         for version, converter in versions.items():
-            if converter.function.__module__.startswith("quantir."):
+            if converter.built_in:
                 own.setdefault(key, {})[version] = converter
     return own
 
 
 def make_rows(outcomes):
-    converters, schemas = _own_converters(), all_schemas()
-    by_operator = {qualified_name(*key): [] for key in (*schemas, *converters)}
-    for outcome in outcomes:
-        if outcome.operator not in by_operator:
-            raise ValueError(f"a test covers '{outcome.operator}', which is no known operator")
-        by_operator[outcome.operator].append(outcome)
+    """`outcomes` has a list for each operator's qualified name."""
+    converters = _own_converters()
+    keys = {qualified_name(*key): key for key in (*all_schemas(), *converters)}
+    if unknown := sorted(outcomes.keys() - keys):
+        raise ValueError(f"a test covers '{unknown[0]}', which is no known operator")
     rows = [
-        _row(key, schemas.get(key, ()), converters.get(key, {}), by_operator[qualified_name(*key)])
-        for key in {*schemas, *converters}
+        _row(key, converters.get(key, {}), outcomes.get(name, [])) for name, key in keys.items()
     ]
     return sorted(rows, key=lambda row: (_GROUPS.index(row.group), row.operator, row.domain))
 
 
-def _row(key, schemas, converters, outcomes):
-    standard = any(schema.standard for schema in schemas)
-    versions = sorted({*converters, *(schema.version for schema in schemas if schema.has_body)})
-    refusals = Counter(outcome.refusal for outcome in outcomes if outcome.refusal is not None)
-    passed = len(outcomes) - refusals.total()
-    if not versions or (outcomes and not passed):
-        status = "missing"
-    else:
-        status = "partial" if refusals else "verified" if passed else "untested"
-    limits = []
-    if versions:
-        reasons = sorted(refusals, key=lambda reason: (-refusals[reason], reason))
-        limits = reasons[:_LISTED_REFUSALS]
-        if len(reasons) > len(limits):
-            limits.append(f"{len(reasons) - len(limits)} more reasons")
-        limits += _schema_gaps(schemas, converters, versions)
+def lacking_pairings(rows):
+    """The quantized operators that are imported, and lack a case for a pairing of their types."""
+    return [
+        qualified_name(row.domain, row.operator)
+        for row in rows
+        if row.group in QUANTIZED_GROUPS and row.versions and len(set(row.pairings)) != 1
+    ]
+
+
+def _row(key, converters, outcomes):
+    """An outcome without an oracle or a refusal is no case: it only tells how far a seed gets."""
+    counted = make_row(key, converters, [each for each in outcomes if each.oracle or each.refusal])
+    reached, limits = make_row(key, converters, outcomes), []
+    row = replace(
+        counted, integers=reached.integers, lowers=reached.lowers, writers=reached.writers
+    )
+    if row.versions:
+        limits = row.limits + _schema_gaps(all_schemas().get(key, ()), converters, row.versions)
         for _, converter in sorted(converters.items()):
             limits += _fixed_attributes(converter.function)
-    oracles = sorted({outcome.oracle for outcome in outcomes if outcome.refusal is None})
-    group, limits = group_of(*key, standard), list(dict.fromkeys(limits))
-    counts, file = (passed, len(outcomes)), _file_of(converters)
-    return Row(group, *key, standard, versions, status, oracles, *counts, limits, file)
+    group, limits = group_of(*key, row.standard), list(dict.fromkeys(limits))
+    return replace(row, group=group, limits=limits, converter=_file_of(converters))
 
 
 def _file_of(converters):

@@ -54,7 +54,28 @@ def test_the_operator_of_a_plugin_is_not_called_missing(tmp_path):
         assert main(["new-converter", name, "--out", str(tmp_path)]) == 0
     plugins = ["--plugin", "quantir_cdist.py", "--plugin", "quantir_unheard.py"]
     status, text = python("-m", "quantir", "coverage", "CDist", "Unheard", *plugins, cwd=tmp_path)
-    assert (status, text.count("a plugin adds version 1")) == (0, 2)
+    assert (status, text.count("no results of its tests")) == (0, 2)
     assert "missing" not in text
     status, text = python("-m", "quantir", "coverage", *plugins, cwd=tmp_path)
-    assert (status, text.count("a plugin adds version 1")) == (0, 2)
+    assert (status, text.count("no results of its tests")) == (0, 2)
+
+
+REPLACING = """
+from quantir.op_converters.registry import all_converters, converter
+
+relu = all_converters()["", "Relu"][14].function
+converter("QLinearSigmoid", versions=(1,), domain="com.microsoft")(relu)
+converter("BipolarQuant", versions=(2,), domain="onnx.brevitas")(relu)
+"""
+
+
+def test_a_converter_in_place_of_a_built_in_one_is_untested(tmp_path):
+    (tmp_path / "mine.py").write_text(REPLACING)
+    names = ["QLinearSigmoid", "onnx.brevitas.BipolarQuant"]
+    command = ["coverage", *names, "--json", "--plugin", "mine.py"]
+    rows = json.loads(python("-m", "quantir", *command, cwd=tmp_path)[1])["rows"]
+    assert [(row["versions"], row["status"], row["converter"]) for row in rows] == [
+        ([1], "untested", "mine.py"),
+        ([1], "verified", "op_converters/dialects/qonnx_integers.py"),
+        ([2], "untested", "mine.py"),
+    ]

@@ -1,5 +1,6 @@
 import json
 import re
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import onnxruntime.quantization
@@ -8,15 +9,17 @@ from onnxruntime.quantization.registry import QLinearOpsRegistry
 
 from quantir.cli.main import main
 from quantir.coverage import table
+from quantir.coverage.target import BUILT_IN
 from quantir.scaffolding.schemas import all_schemas
-from tests.support.coverage_plugin import plain_reason
-from tests.support.coverage_rows import DIALECTS, QUANTIZED_GROUPS, Outcome, make_rows
+from quantir.testing.recorder import plain_reason
+from quantir.testing.rows import Outcome
+from tests.support.coverage_rows import DIALECTS, QUANTIZED_GROUPS, lacking_pairings, make_rows
 from tests.support.plugins import ROOT, python
 
 MARKED_TESTS = """
 import pytest
 
-@pytest.mark.covers("Relu", "com.microsoft.QGemm", oracle="numpy")
+@pytest.mark.covers("Relu", "com.microsoft.BiasGelu", oracle="numpy")
 def test_passes(): ...
 
 @pytest.mark.covers("Relu", oracle="onnx node tests")
@@ -40,7 +43,7 @@ def test_the_table_has_all_that_onnxruntimes_quantizers_can_write():
 
 
 def test_status_comes_from_outcomes_and_limits_from_schemas():
-    outcomes = [Outcome("Relu", "numpy", None), Outcome("Abs", "numpy", "no reason")]
+    outcomes = {"Relu": [Outcome("numpy")], "Abs": [Outcome("numpy", "no reason")]}
     rows = {(row.domain, row.operator): row for row in make_rows(outcomes)}
     statuses = [rows["", name].status for name in ("Relu", "Abs", "Conv")]
     assert statuses == ["verified", "missing", "untested"]
@@ -79,7 +82,7 @@ def test_each_link_leads_to_a_converter_in_the_right_subpackage():
 
 def test_a_misspelt_marker_is_an_error():
     with pytest.raises(ValueError, match="QGemm"):
-        make_rows([Outcome("QGemm", "numpy", None)])
+        make_rows({"QGemm": [Outcome("numpy")]})
 
 
 def test_the_command_shows_the_shipped_table(capsys):
@@ -101,9 +104,11 @@ def test_the_plugin_writes_and_checks(tmp_path):
     (tmp_path / "pytest.ini").write_text("[pytest]\nmarkers = covers")
     assert run(MARKED_TESTS, "--coverage-table=write")[0] == 0
     written = (tmp_path / "coverage_table.md").read_text("utf-8")
-    assert "| partial | only our own numpy | 1/2 | no strings |" in written
-    assert "| [QGemm](op_converters/quantized/matmul.py) | no (com.microsoft) | 1 |" in written
-    assert "1 verified, 15 untested; 1 checked against only our own numpy." in written
+    assert "| partial | only our own numpy | 1/2 |  |  |  | no strings |" in written
+    assert (
+        "| [BiasGelu](op_converters/contrib/activations.py) | no (com.microsoft) | 1 |" in written
+    )
+    assert "| missing |  |  |  |  |  | ONNX Runtime runs it on a CPU |" in written
     assert run(MARKED_TESTS, "--coverage-table=check", "-p", "xdist.plugin", "-n1")[0] == 0
 
     status, output = run(MARKED_TESTS.replace("strings", "maps"), "--coverage-table=check")
@@ -113,3 +118,55 @@ def test_the_plugin_writes_and_checks(tmp_path):
     assert status == 1
     assert "must not be marked" in output
     assert (tmp_path / "coverage_table.md").read_text("utf-8") == written
+
+    status, output = run(MARKED_TESTS.replace("BiasGelu", "QGemm"), "--coverage-table=write")
+    assert status == 1
+    assert "com.microsoft.QGemm lacks a case for a pairing" in output
+
+
+def test_one_row_is_regenerated_from_its_own_cases(tmp_path):
+    stored = tmp_path / "quantir" / "coverage" / table.FILE_NAME
+    stored.parent.mkdir(parents=True)
+    stored.write_text(table.as_json(table.shipped_rows()))
+    (tmp_path / "pytest.ini").write_text("[pytest]\nmarkers = covers")
+    failing = '@pytest.mark.covers("Abs", oracle="numpy")\ndef test_other(): assert False'
+    (tmp_path / "test_marked.py").write_text(MARKED_TESTS + failing)
+    options = ["-p", "tests.support.coverage_plugin", "--coverage-table=write"]
+    assert python("-m", "pytest", *options, "--coverage-row=Relu", cwd=tmp_path)[0] == 0
+    rows = [table.Row(**row) for row in json.loads(stored.read_text())["rows"]]
+    changed = [row for row in rows if row not in table.shipped_rows()]
+    assert [(row.operator, row.status, row.total) for row in changed] == [("Relu", "partial", 2)]
+
+
+def test_each_quantized_row_has_a_case_for_every_pairing_of_types():
+    rows = {(row.domain, row.operator): row for row in table.shipped_rows()}
+    assert lacking_pairings(rows.values()) == []
+    assert rows["", "QLinearMatMul"].pairings == [648, 648]  # three scales, and six codes each
+    for pairings in ([7, 8], []):
+        row = replace(rows["", "QLinearConv"], pairings=pairings)
+        assert lacking_pairings([row]) == ["QLinearConv"]
+
+
+def test_every_built_in_target_has_a_column():
+    rows = {(row.domain, row.operator): row for row in table.shipped_rows()}
+    conv = rows["", "Conv"]
+    assert (conv.integers, conv.lowers, list(conv.writers)) == ("yes", "yes", list(BUILT_IN))
+    assert table.cells_of([conv])[0].keys() >= BUILT_IN.keys()
+    assert rows["com.microsoft", "MatMulNBits"].lowers == "no"
+    assert rows["com.microsoft", "CDist"].is_gap
+    assert not rows["com.microsoft", "QOrderedGelu"].is_gap
+
+
+def test_few_of_onnxruntimes_cpu_operators_are_missing():
+    """Outside the machine learning domain, which quantir does not aim at."""
+    gaps = [row for row in table.shipped_rows() if row.is_gap and row.domain != "ai.onnx.ml"]
+    assert 0 < len(gaps) <= 12
+
+
+def test_a_row_of_the_first_release_is_still_read():
+    row = {
+        "group": "Other standard operators", "domain": "", "operator": "Abs", "standard": True,
+        "versions": [6, 13], "status": "verified", "oracles": ["onnxruntime"], "passed": 3,
+        "total": 3, "limits": [], "converter": None,
+    }  # fmt: skip
+    assert asdict(table.Row(**row)).items() >= row.items()

@@ -1,0 +1,65 @@
+"""How far a case gets: into integer arithmetic, through `lower`, and into each writer."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from onnx import ModelProto, helper
+
+from quantir import check, lower
+from quantir.coverage.target import BUILT_IN
+from quantir.op_converters.registry import MICROSOFT
+from quantir.runtime.errors import QuantirError
+from quantir.runtime.ir.dtypes import BOOL, FLOAT32, INT8, Array
+from quantir.testing.cases import Case, converted
+
+_SCALE = np.array(2**-5, FLOAT32)
+
+
+def reach(case: Case, results: Sequence[Array]) -> dict[str, Any]:
+    """An operator that has no codes of its own is measured in a QDQ group, if it takes one."""
+    if any(x.itemsize == 1 and x.dtype != BOOL for x in (*case.operands.values(), *results)):
+        return measure(case.model)
+    group = _as_qdq_group(case, results)
+    return measure(group if check(group).ok else case.model)
+
+
+def measure(model: ModelProto) -> dict[str, Any]:
+    kinds = {node.arithmetic for node in check(model).nodes}
+    some = "partly" if kinds & {"integer", "mixed"} else "no"
+    return {
+        "integers": "yes" if kinds <= {"integer", "movement"} else some,
+        "lowers": "no" if lower(model).floats else "yes",
+        "writers": {name: _written(model, name) for name in BUILT_IN},
+    }
+
+
+def _written(model: ModelProto, target: str) -> str:
+    try:
+        placement = check(model, target=target).placement
+    except QuantirError:
+        return "no"
+    return "no" if not placement or placement.host else "floats" if placement.in_floats else "yes"
+
+
+def _as_qdq_group(case: Case, results: Sequence[Array]) -> ModelProto:
+    """With int8 activations and weights. Stored vectors, such as a bias, stay as they are."""
+    operands, fed, before = {"scale:": _SCALE, "zero:": np.array(0, INT8)}, list(case.fed), []
+    parameters = list(operands)
+    for name, x in case.operands.items():
+        if x.dtype == FLOAT32 and (name in case.fed or x.ndim > 1):
+            operands[codes := f"codes:{name}"] = converted(np.nan_to_num(x), INT8)
+            fed += [codes] * (name in case.fed)
+            inputs = [codes, *parameters]
+            before.append(helper.make_node("DequantizeLinear", inputs, [name], domain=MICROSOFT))
+        else:
+            operands[name] = x
+    model = replace(case, operands=operands, fed=fed).model
+    model.graph.node.extend(before)
+    for output, result in zip(model.graph.output, results, strict=True):
+        if result.dtype == FLOAT32:
+            inputs, output.name = [output.name, *parameters], f"codes:{output.name}"
+            node = helper.make_node("QuantizeLinear", inputs, [output.name], domain=MICROSOFT)
+            model.graph.node.append(node)
+    return model
