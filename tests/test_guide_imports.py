@@ -7,6 +7,8 @@ import pytest
 NAMES = {
     "quantir": "InferenceSession Limits backend calibrate check compare export from_onnx load"
     " load_plugin quantize",
+    "quantir.ir": "Builder Primitive Trait Value",
+    "quantir.op_converters.formulas": "formula",
     "quantir.op_converters.registry": "Floats Node Results Strings Subgraph converter load_plugin",
     "quantir.quantizer": "DataFolder Ranges",
     "quantir.runtime": "primitives",
@@ -18,6 +20,7 @@ NAMES = {
     "quantir.runtime.ir.types": "Ints TensorType equal_dim",
     "quantir.runtime.ir.writer": "Writer as_node",
     "quantir.runtime.primitives": "Reduction SQRT",
+    "quantir.testing": "verify",
 }
 
 

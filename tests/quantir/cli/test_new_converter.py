@@ -1,8 +1,10 @@
+import json
 import re
 import shlex
 import shutil
 import tomllib
 
+import ml_dtypes
 import numpy as np
 import onnx
 import pytest
@@ -31,36 +33,86 @@ def install(plugin, site):
 
 
 def test_the_guide_from_start_to_finish(tmp_path):
-    node = helper.make_node("CDist", ["A", "B"], ["C"], domain=MICROSOFT, metric="euclidean")
-    inputs = dict.fromkeys("AB", np.zeros((1, 4), np.float32))
-    onnx.save(make_model([node], inputs, ["C"]), tmp_path / "distances.onnx")
-    guide = (ROOT / "docs" / "adding-a-converter.md").read_text("utf-8")
-    test, printed = tmp_path / "cdist" / "test_quantir_cdist.py", []
+    guide, printed = (ROOT / "docs" / "adding-a-converter.md").read_text("utf-8"), []
 
-    def run(*arguments, status=0, **options):
-        actual, output = python(*arguments, cwd=tmp_path, **options)
-        assert actual == status, output
+    def run(*arguments, **options):
+        status, output = python(*arguments, cwd=tmp_path, **options)
+        assert status == 0, output
+        assert "warning" not in output.lower()
         printed.append(output)
 
     for language, code in re.findall(r"```(\w+)\n(.*?)```", guide, re.DOTALL):
+        first, rest = code.split("\n", 1)
         if language == "sh":
             for line in code.splitlines():
                 run("-m", *shlex.split(line))
-            if "new-converter" in code:
-                run("-m", "pytest", "cdist", status=1)
-                assert "not written yet" in printed[-1]
         elif language == "text":
-            test.write_text(test.read_text().replace("{},", code))
-        elif code.startswith("# "):
-            (tmp_path / code.splitlines()[0][2:]).write_text(code)
+            assert set(code.splitlines()) <= set(printed[-1].splitlines()), printed[-1]
+        elif first.startswith("# in "):
+            test = tmp_path / first.removeprefix("# in ")
+            test.write_text(re.sub(r"def expected_outputs.*\n.*\n", rest, test.read_text()))
+        elif first.startswith("# "):
+            (tmp_path / first.removeprefix("# ")).write_text(code)
         else:
             run("-c", code)
-            assert "[[5.]]" in printed[-1]
-    assert sum("2 passed" in output for output in printed) == 2
+    assert re.search("Status +verified.*Lowers +yes", printed[-1], re.DOTALL), printed[-1]
 
-    install(tmp_path / "cdist", tmp_path / "site")
-    run("-m", "quantir", "show", "distances.onnx", path=[ROOT, tmp_path / "site"])
-    assert "cdist_distances" in printed[-1]
+    install(tmp_path / "vendor", tmp_path / "site")
+    run("-m", "quantir", "show", "dense.onnx", path=[ROOT, tmp_path / "site"])
+    assert "matmul_integer" in printed[-1]
+
+
+CDIST = """
+from quantir.op_converters.registry import converter
+from quantir.runtime import primitives as p
+
+@converter("CDist", versions=(1,), domain="com.microsoft")
+def cdist(b, left, right, /, *, metric: str = "sqeuclidean"):
+    differences = b.sub(b.unsqueeze(left, [1]), right)
+    squares = b.reduce(b.mul(differences, differences), p.Reduction.SUM, [2])
+    return b.emit(p.SQRT, squares) if metric == "euclidean" else squares
+"""
+
+
+def test_an_operator_with_a_schema_needs_only_its_cases(tmp_path):
+    assert main(["new-converter", "CDist", "--out", str(tmp_path)]) == 0
+    source, test = tmp_path / "quantir_cdist.py", tmp_path / "test_quantir_cdist.py"
+    source.write_text(CDIST)
+    cases = '{"metric": "euclidean"}, {"metric": "sqeuclidean"},'
+    test.write_text(test.read_text().replace("{},", cases))
+    assert "2 passed in" in python("-m", "pytest", "--coverage-table=write", cwd=tmp_path)[1]
+
+    def row():
+        command = ["coverage", "--json", "--plugin", source]
+        rows = json.loads(python("-m", "quantir", *command, cwd=tmp_path)[1])["rows"]
+        (found,) = (row for row in rows if row["operator"] == "CDist")
+        return found["status"], found["oracles"], found["pairings"]
+
+    assert row() == ("verified", ["onnxruntime"], [2, 2])
+    source.write_text(CDIST.replace("b.sub", "b.add"))
+    assert row() == ("untested", [], [])
+
+
+def test_the_inputs_are_drawn_like_the_models():
+    stored = {
+        "scale": np.linspace(0.25, 0.5, 9, dtype=np.float32),
+        "zero": np.uint8(0),
+        "nibbles": np.zeros((9, 40), ml_dtypes.int4),
+        "axes": np.int64([-1, 2]),
+        "large": np.full((80, 80), np.inf, np.float32),
+    }
+    model = make_model([mystery("x", *stored)], {"x": np.zeros((64, 64), np.int8)}, ["y"], stored)
+    text = Scaffold.of("Mystery", None, model).test(None)
+    names = {"np": np, "rng": np.random.default_rng(0)}
+    inputs = eval(re.search(r"inputs = (\{.*?\})", text, re.DOTALL)[1], names)
+    x, scale, zero, nibbles, axes, large = inputs.values()
+    assert [each.dtype for each in inputs.values()][1:] == [each.dtype for each in stored.values()]
+    assert (x.min(), x.max(), len(np.unique(nibbles))) == (-128, 127, 16)
+    assert 0.25 <= scale.min() < scale.max() <= 0.5
+    assert abs(int(zero) - 128) <= 9
+    assert axes.tolist() == [-1, 2]
+    assert np.isfinite(large).all()
+    assert 'fed=["x0"]' in text
 
 
 def test_in_a_checkout_the_files_need_no_other_edit(tmp_path):
