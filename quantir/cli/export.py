@@ -111,8 +111,8 @@ def _describe(
     heading = "", "name", "type", "scale", "zero point", "layout"
     print_columns(heading, _edge_rows(selection.graph, edges))
     more = {
-        f"In floats, only in {selection.backend.name}": selection.in_floats,
-        f"Not checked in {selection.backend.name}": selection.unchecked,
+        f"In floats, only in {selection.name}": selection.in_floats,
+        f"Not checked in {selection.name}": selection.unchecked,
     }
     print(remarks(graph, None if arguments.all else _LISTED, more), end="")
 

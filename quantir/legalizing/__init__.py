@@ -3,7 +3,9 @@
 from quantir.legalizing.floats import (
     averages_in_floats,
     conversions,
+    halves_in_float32,
     layers_in_floats,
+    narrow_floats_by_table,
     products_in_floats,
 )
 from quantir.legalizing.loops import unroll_loops
@@ -17,6 +19,7 @@ from quantir.legalizing.selection import (
     Instruction,
     Selection,
     legalize,
+    node_of,
     select,
 )
 from quantir.legalizing.substitutes import reduce_by_halves, substitutes
@@ -42,9 +45,12 @@ __all__ = [
     "equal_ranks",
     "exact_strides",
     "from_the_start",
+    "halves_in_float32",
     "layers_in_floats",
     "legalize",
+    "narrow_floats_by_table",
     "narrow_indices",
+    "node_of",
     "one_d_as_two_d",
     "padded",
     "products_in_floats",

@@ -54,9 +54,10 @@ class Backend:
 
 @dataclass
 class Selection:
-    """`graph` holds only instructions, unless something is `refused`."""
+    """`graph` holds only what the back end takes, unless something is `refused`."""
 
-    backend: Backend
+    name: str
+    """Of the back end."""
     graph: ir.Graph
     refused: dict[ir.Origin, str] = field(default_factory=dict)
     in_floats: dict[ir.Origin, str] = field(default_factory=dict)
@@ -66,7 +67,7 @@ class Selection:
 
     def check(self) -> None:
         if self.refused:
-            heading = f"the model cannot be written as {self.backend.name}:"
+            heading = f"the model cannot be written as {self.name}:"
             raise UnsupportedError(heading, *self._listed(self.refused))
 
     def warn(self) -> None:
@@ -76,7 +77,7 @@ class Selection:
 
     def _listed(self, reasons: Mapping[ir.Origin, str]) -> list[str]:
         lines = [f"{origin}: {reason}" for origin, reason in reasons.items()]
-        command = f"quantir coverage --target {self.backend.name.lower()}"
+        command = f"quantir coverage --target {self.name.lower()}"
         more = f"and {len(lines) - _LISTED} more, which '{command}' lists"
         return lines[:_LISTED] + [more] * (len(lines) > _LISTED)
 
@@ -93,7 +94,7 @@ def legalize(graph: ir.Graph, *rules: ir.Rule[Any]) -> ir.Graph:
 def select(graph: ir.Graph, backend: Backend) -> Selection:
     """Says a graph of fixed sizes in the back end's instructions, as far as its rules can."""
     _check_edges(graph, backend)
-    found = Selection(backend, loops.unroll_loops(graph))
+    found = Selection(backend.name, loops.unroll_loops(graph))
     found.refused = _unfit(found.graph, backend)
     if found.refused:
         return found
@@ -172,7 +173,7 @@ def _listing(
         layer = next((op for op in match.ops if op.primitive in INTEGER_PRODUCTS), match.root)
         b.origin = node_of(layer)
         if result := rule.action(b, match):
-            default = declined.get(layer.origin, f"{found.backend.name} has no integer form of it")
+            default = declined.get(layer.origin, f"{found.name} has no integer form of it")
             found.in_floats.setdefault(b.origin, declined.get(match.root.origin, default))
         return result
 
