@@ -13,6 +13,7 @@ from .model import load as load
 from .op_converters.registry import load_plugin as load_plugin
 from .quantizer.calibration.calibrate import calibrate as calibrate
 from .quantizer.quantization import quantize as quantize
+from .relax.export import to_relax as to_relax
 from .runtime.errors import InputError as InputError
 from .runtime.errors import LimitError as LimitError
 from .runtime.errors import ModelError as ModelError

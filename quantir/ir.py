@@ -6,6 +6,7 @@ from quantir.runtime import primitives
 from quantir.runtime.errors import InputError
 from quantir.runtime.ir import rewriting
 from quantir.runtime.ir.builder import Builder
+from quantir.runtime.ir.dtypes import bit_width
 from quantir.runtime.ir.graph import Graph, Op, Origin, Value
 from quantir.runtime.ir.patterns import (
     Match,
@@ -42,6 +43,7 @@ __all__ = [
     "Trait",
     "Uses",
     "Value",
+    "bit_width",
     "constant",
     "decompose",
     "match",

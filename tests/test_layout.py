@@ -40,6 +40,7 @@ ORDER = [
     "legalizing",
     "tflite",
     "tosa",
+    "relax",
     "scaffolding",
     "model",
     "backend",
@@ -140,7 +141,7 @@ def test_a_wheel_built_without_a_compiler_is_complete_and_runs(tmp_path):
     assert "kernels: numpy" in subprocess.run([sys.executable, "-c", code], **options).stdout
 
 
-@pytest.mark.parametrize("writer", ["tflite", "tosa"])
+@pytest.mark.parametrize("writer", ["tflite", "tosa", "relax"])
 def test_a_writer_imports_only_public_names(writer):
     public = {f"{m.__name__}.{n}" for m in (quantir, ir, legalizing) for n in m.__all__}
     for path in (ROOT / "quantir" / writer).glob("*.py"):

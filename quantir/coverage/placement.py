@@ -26,7 +26,8 @@ class Verdict:
 class Compiler:
     """A target that starts from the graph as written, and judges its own form of it."""
 
-    compile: Callable[[Graph], tuple[Graph, Verdict]]
+    compile: Callable[[Graph, str | None], tuple[Graph, Verdict]]
+    """It is given the rounding, if one was asked for."""
     rounding: str | None = None
     """Set if it has only one."""
 

@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
+from quantir.coverage.built_in import RELAX, TFLITE, TOSA
 from quantir.coverage.placement import Compiler, Verdict, refusals
 from quantir.coverage.target_file import TargetFile, read_file, read_mapping
-from quantir.coverage.tflite_target import TFLITE
 from quantir.importer.pipeline import optimize
 from quantir.lowering.lower import lower
 from quantir.runtime.errors import InputError
@@ -16,7 +16,7 @@ from quantir.runtime.passes.dead_code import remove_dead_code
 from quantir.runtime.passes.partitioning import Claim
 from quantir.runtime.primitives.fixed_point.rescaling import ROUNDINGS
 
-BUILT_IN: dict[str, Compiler] = {"tflite": TFLITE}
+BUILT_IN: dict[str, Compiler] = {"tflite": TFLITE, "tosa": TOSA, "relax": RELAX}
 """By name. A file of such a name is reached as ./NAME."""
 
 
@@ -64,7 +64,7 @@ class Target:
         if not fuse_qdq and self.needs_fusion:
             raise InputError("this target computes QDQ groups in integers, so they must be fused")
         if isinstance(file, Compiler):
-            return file.compile(graph)
+            return file.compile(graph, self.rounding)
         if self.rounding:
             graph = lower(graph, rounding=self.rounding, layout=file.layout)
         else:

@@ -71,7 +71,7 @@ def test_a_graph_that_was_built_by_hand_or_is_partitioned_already():
 
 
 def test_a_built_in_target_gives_its_own_verdict(monkeypatch, capsys):
-    def picky(graph):
+    def picky(graph, rounding):
         return graph, Verdict({graph.ops[0]: "too early"}, in_floats={graph.ops[-1]: "too late"})
 
     monkeypatch.setitem(BUILT_IN, "picky", Compiler(picky))

@@ -65,7 +65,7 @@ def test_what_is_no_model_is_reported_and_the_rest_is_checked(zoo, capsys):
 
 
 def test_a_crash_costs_only_its_own_model(monkeypatch):
-    def crashing(graph):
+    def crashing(graph, rounding):
         return graph, {"g": Verdict({})}[graph.output_names[0]]
 
     monkeypatch.setitem(BUILT_IN, "crashing", Compiler(crashing))

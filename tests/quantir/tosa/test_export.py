@@ -3,7 +3,6 @@ import pytest
 
 import quantir
 from quantir.cli.main import main
-from quantir.coverage.tflite_target import compiled_for_tosa
 from tests.support import digits
 from tests.support.layers import Layer, codes
 from tests.support.models import Case
@@ -28,10 +27,9 @@ FLAGS = "--dim", "batch=1", "--io", "int8"
 def test_a_refusal_names_the_node_and_coverage_foretells_it(case, reason):
     with pytest.raises(quantir.UnsupportedError, match=f"as TOSA:\n  node 'node'.*{reason}"):
         quantir.export_tosa(case.model)
-    _, verdict = compiled_for_tosa(quantir.from_onnx(case.model))
-    assert {(op.origin.name, reason in why) for op, why in verdict.refused.items()} == {
-        ("node", True)
-    }
+    (refused,) = quantir.check(case.model, target="tosa").placement.host
+    assert refused.node == "node"
+    assert reason in refused.reasons[0]
 
 
 @pytest.mark.parametrize("x", [np.ones(2), normal(0, 2), normal(*[1] * 7)])
@@ -50,8 +48,17 @@ def test_what_goes_into_floats_is_listed():
     model = Layer("AveragePool", (codes(1, 2, 5, 5), 1, 0), y=(1, 0), **window).model
     with pytest.warns(RuntimeWarning, match="node 'node'"):
         quantir.export_tosa(model)
-    _, verdict = compiled_for_tosa(quantir.from_onnx(model))
-    assert ({op.origin.name for op in verdict.in_floats}, verdict.refused) == ({"node"}, {})
+    placement = quantir.check(model, target="tosa").placement
+    assert ([each.node for each in placement.in_floats], placement.host) == (["node"], [])
+
+
+@pytest.mark.parametrize("rounding", ["single", "double"])
+def test_coverage_judges_the_graph_with_the_rounding_that_is_asked_for(rounding):
+    flags = "--target", "tosa", "--rounding", rounding, "--dim", "batch=1"
+    assert main(["coverage", digits.MODEL, *flags]) == 0
+    target = quantir.Target.load("tosa", rounding=rounding)
+    graph, _ = target.judge(quantir.from_onnx(digits.MODEL, shapes={"batch": 1}))
+    assert {op.attribute("rounding") for op in graph.ops} == {None, rounding}
 
 
 def test_the_weights_of_an_unrolled_loop_are_written_once():
