@@ -1,4 +1,4 @@
-"""Names what ONNX does not: the int32 sums of integer products, and the fixed-point constants."""
+"""Names what ONNX does not: the sums of integer products, and the fixed-point constants."""
 
 from collections import defaultdict
 from collections.abc import Container, Mapping, Sequence
@@ -46,7 +46,7 @@ def fixed_point_constants(graph: Graph) -> dict[str, Value]:
     for op in graph.ops:
         if op.primitive is p.TABLE:
             constants = [("table", op["entries"])]
-        elif op.primitive is p.INTEGER_SOFTMAX:
+        elif op.primitive in (p.INTEGER_SOFTMAX, p.WIDE_SOFTMAX):
             constants = [("exponentials", op["exponentials"])]
         elif op.primitive is p.RESCALE and op.attributes["scales"]:
             constants = [(name, op[name]) for name in _FACTOR]

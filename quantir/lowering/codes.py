@@ -5,7 +5,7 @@ from collections.abc import Callable
 from quantir.runtime.ir.builder import Builder
 from quantir.runtime.ir.graph import Op, Value
 from quantir.runtime.passes.qdq.moves import on_codes
-from quantir.runtime.passes.qdq.operands import eight_bit
+from quantir.runtime.passes.qdq.operands import EITHER_WIDTH, plain_codes
 from quantir.runtime.passes.qdq.quantized import Quantized
 from quantir.runtime.passes.qdq.requantizing import is_ordinary_scale, scale_of, stored
 
@@ -14,8 +14,8 @@ MOST_STEPS = 2
 
 
 def fixed_codes(op: Op, operand: str, what: str) -> Quantized:
-    """The 8-bit codes of a `quantize` or `dequantize` with stored parameters."""
-    found = eight_bit(op, operand, what)
+    """The 8-bit or 16-bit codes of a `quantize` or `dequantize` with stored parameters."""
+    found = plain_codes(op, operand, what, EITHER_WIDTH)
     scale_of(found.scale)
     stored(found.zero_point, "a zero point")
     return found

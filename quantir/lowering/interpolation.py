@@ -1,16 +1,18 @@
-"""How far a linear resize in fixed point can be from ONNX's, and a finer form than TFLite's."""
+"""How far a linear resize in fixed point can be from ONNX's, and finer forms than TFLite's."""
 
 from collections.abc import Mapping, Sequence
 from functools import reduce
 
 import numpy as np
 
+from quantir.runtime import primitives as p
 from quantir.runtime.ir.builder import Builder
 from quantir.runtime.ir.dtypes import INT32, Array
 from quantir.runtime.ir.graph import Value
 from quantir.runtime.primitives.fixed_point.images import COORDINATES, PIXEL, fixed_positions
 
 BLEND_BITS = 23  # what the 255 steps between two codes leave of int32
+FINE_BITS = 14  # what the steps between two 16-bit codes leave of a factor of `mul_high`
 _PIXELS = PIXEL, 2**32  # TFLite Micro rounds the positions, and XNNPACK hardly does
 
 
@@ -59,3 +61,17 @@ def blend(b: Builder, codes: Value, axes: Sequence[tuple[int, Array]], bits: int
         pixels = b.gather(codes, b.constant(index.clip(0, codes.size(axis) - 1), INT32), axis)
         terms.append(b.mul(blend(b, pixels, axes[1:], bits - own), b.constant(weight, INT32)))
     return b.add(*terms)
+
+
+def fine_blend(b: Builder, codes: Value, axes: Sequence[tuple[int, Array]]) -> Value:
+    """The interpolated codes times 2^FINE_BITS, with weights of 30 bits."""
+    if not axes:
+        return b.mul(b.cast(codes, INT32), 1 << FINE_BITS)
+    axis, positions = axes[0]
+    before, share = np.divmod(np.rint(positions * 2.0**30).astype(np.int64), 1 << 30)
+    places = (index.clip(0, codes.size(axis) - 1) for index in (before, before + 1))
+    first, second = (
+        fine_blend(b, b.gather(codes, b.constant(each, INT32), axis), axes[1:]) for each in places
+    )
+    weights = b.constant(share.reshape(-1, *[1] * (codes.rank - axis - 1)), INT32)
+    return b.add(first, b.emit(p.MUL_HIGH, b.sub(second, first), weights))

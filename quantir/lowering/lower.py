@@ -9,7 +9,7 @@ import numpy as np
 from quantir.importer.files.loading import ModelFile, Source
 from quantir.importer.input_shapes import Shapes
 from quantir.importer.pipeline import import_as_written, import_passes
-from quantir.lowering import moves, signs, transposed, unfusing
+from quantir.lowering import functions, moves, rows, signs, transposed, unfusing
 from quantir.lowering.arithmetic import FixedPoint
 from quantir.lowering.codes import MOST_STEPS
 from quantir.lowering.edges import Edge, cut_edges
@@ -23,7 +23,7 @@ from quantir.lowering.overflows import saturate_rescales
 from quantir.runtime import primitives as p
 from quantir.runtime.errors import InputError
 from quantir.runtime.ir.builder import Builder
-from quantir.runtime.ir.dtypes import EIGHT_BIT, FLOAT32, is_float
+from quantir.runtime.ir.dtypes import FLOAT32, is_float
 from quantir.runtime.ir.graph import Graph, Op, Origin, Value
 from quantir.runtime.ir.patterns import Match, Pattern, constant, rule
 from quantir.runtime.ir.primitive import Trait
@@ -35,6 +35,7 @@ from quantir.runtime.passes.dead_code import remove_dead_code
 from quantir.runtime.passes.driver import Pass, applying, run_passes
 from quantir.runtime.passes.folding import fold_constants
 from quantir.runtime.passes.qdq.halves import widen_groups
+from quantir.runtime.passes.qdq.operands import EITHER_WIDTH
 from quantir.runtime.passes.subexpressions import share_common_subexpressions
 from quantir.runtime.primitives.fixed_point.rescaling import ROUNDINGS
 
@@ -65,7 +66,7 @@ def lower(
     shapes: Shapes | None = None,
     limits: Limits | None = None,
 ) -> LoweredGraph:
-    """The model in int8, with integer multipliers, shifts and tables in the place of floats.
+    """The model in int8 and int16, with integer multipliers, shifts and tables for its floats.
 
     `rounding` is "double" as in TFLite Micro and CMSIS-NN, or "single" as in TOSA. With
     `layout="nhwc"` the channels come last. The inputs and outputs stay as the model has them, or
@@ -127,7 +128,9 @@ def _to_integers(
     return [
         *(fold_constants, widen_groups(missed), share_common_subexpressions, remove_dead_code),
         *step(transposed.as_convolution, transposed.crop_by_padding_less),
+        *step(moves.assign_by_gathering, functions.cast_as_dequantize),
         *(moves.dequantize_late, moves.quantize_early, remove_dead_code),
+        *step(rows.join_normalization, functions.clamp_wide_integers),
         *(*import_passes(unfused, MOST_STEPS), remove_dead_code),
         *step(unfusing.unfuse),
         *(*signed, remove_dead_code),
@@ -149,7 +152,7 @@ def _to_channels_last(given: set[Value]) -> list[Pass]:
 @rule(p.QUANTIZE("x", constant(), constant()))
 def _round_ties_away(b: Builder, match: Match) -> Value | None:
     op = match.root
-    if match["x"].dtype != FLOAT32 or op.output.dtype not in EIGHT_BIT:
+    if match["x"].dtype != FLOAT32 or op.output.dtype not in EITHER_WIDTH:
         return None
     return b.emit(p.QUANTIZE_AWAY, *op.inputs, blocks=op.attributes["blocks"])
 

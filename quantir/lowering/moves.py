@@ -4,6 +4,7 @@ Quantizers differ in where they put their nodes. After these passes a `dequantiz
 before arithmetic and a `quantize` just after it, whichever of them made the model.
 """
 
+import math
 from dataclasses import replace
 
 import numpy as np
@@ -12,10 +13,10 @@ from quantir.lowering.codes import carry, fixed_codes, is_per_tensor
 from quantir.runtime import primitives as p
 from quantir.runtime.ir.builder import Builder
 from quantir.runtime.ir.graph import Graph, Value
-from quantir.runtime.ir.patterns import Match, operation, rule, scalar
+from quantir.runtime.ir.patterns import Match, constant, operation, rule, scalar
 from quantir.runtime.ir.primitive import Trait
 from quantir.runtime.ir.rewriting import Rewrite, Rewriter
-from quantir.runtime.ir.types import Dim
+from quantir.runtime.ir.types import Dim, static_shape
 from quantir.runtime.passes.driver import applying, rule_pass
 from quantir.runtime.passes.qdq.quantized import CLAMP, LONGEST_TRACE
 from quantir.runtime.passes.tables import function_of_codes
@@ -80,6 +81,22 @@ def _gather_nearest(b: Rewriter, match: Match) -> Value | None:
     return b.dequantize(gathered(op["x"]), op["x_scale"], op["x_zero_point"])
 
 
+@rule(p.SCATTER_ND("x", constant("indices"), "updates", combine=p.Combine.NONE))
+def assign_by_gathering(b: Rewriter, match: Match) -> Value | None:
+    """With stored indices it only moves elements, so each slice is an old or a new one."""
+    x, indices = match["x"], np.asarray(match["indices"].constant)
+    if (shape := static_shape(x.shape)) is None or 0 in shape or not indices.size:
+        return None
+    outer, inner = shape[: indices.shape[-1]], shape[indices.shape[-1] :]
+    if not np.all((indices >= np.negative(outer)) & (indices < outer)):
+        return None  # which is an error at run time
+    sources = np.arange(math.prod(outer)).reshape(outer)
+    places = tuple(indices.reshape(-1, len(outer)).T)
+    sources[places] = sources.size + np.arange(len(places[0]))
+    both = b.concat([b.reshape(each, [-1, *inner]) for each in (x, match["updates"])], 0)
+    return b.reshape(b.gather(both, b.constant(sources.ravel(), np.int32), 0), shape)
+
+
 _CODES = p.DEQUANTIZE("codes", scalar(), scalar()).named("real").shared()
 
 
@@ -88,6 +105,8 @@ def _move_codes(b: Rewriter, match: Match) -> Value | None:
     op, source = match.root, fixed_codes(match.op("real"), "x", "the input")
     if op.primitive is p.SHAPE:
         return b.shape(source.codes)
+    if op.primitive is p.ARG_EXTREME and is_per_tensor(source):
+        return b.emit(op.primitive, source.codes, **op.attributes)
     fills = [op.inputs[place] for place in op.carried[1:]]
     if Trait.ELEMENTWISE in op.primitive.traits or 0 not in op.carried:
         return None

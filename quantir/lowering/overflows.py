@@ -7,7 +7,7 @@ from quantir.runtime.ir.builder import Builder
 from quantir.runtime.ir.dtypes import FLOAT64, INT16, INT32, INT64, Array, integer_range
 from quantir.runtime.ir.graph import Op, Origin, Value
 from quantir.runtime.ir.patterns import Match, constant, operation, rule
-from quantir.runtime.ir.rewriting import Rewrite
+from quantir.runtime.ir.rewriting import Rewrite, Rewriter
 from quantir.runtime.ir.types import element_count
 from quantir.runtime.passes.driver import Pass, rule_pass
 from quantir.runtime.passes.qdq.requantizing import stored
@@ -24,8 +24,10 @@ def _rules(wrapping: dict[Origin | None, str]) -> list[Rewrite]:
     largest: dict[Value, Array] = {}
 
     @rule(operation())
-    def bound(b: Builder, match: Match) -> None:
+    def bound(b: Rewriter, match: Match) -> None:
         op = match.root
+        if op.output.dtype == INT64:
+            return  # fusion has seen to it that such sums fit 48 bits
         if op.primitive in (p.CONV_INTEGER, p.MATMUL_INTEGER):
             if (sums := largest_sums(op)) is None:
                 wrapping[op.origin] = "its sums have an unknown length, and wrap at 32 bits"
@@ -38,12 +40,16 @@ def _rules(wrapping: dict[Origin | None, str]) -> list[Rewrite]:
             largest[op.output] = first * second if op.primitive is p.MUL else first + second
         elif op.primitive is p.REDUCE and op.output.dtype == INT32 and "axes" in op.operands:
             count = element_count([op["x"].dim(axis) for axis in op["axes"].ints() or ()])
-            largest[op.output] = np.asarray(255.0 * (count or _LIMIT))
+            cast = b.uses.made_by(op["x"], p.CAST)
+            span = 65535.0 if cast and cast["x"].dtype == INT16 else 255.0
+            largest[op.output] = np.asarray(span * (count or _LIMIT))
 
     @rule(p.RESCALE("x", constant("zero point"), constant("multiplier"), constant("shift")))
     def clamp(b: Builder, match: Match) -> Value | None:
         """What the left shift would wrap is far beyond the codes, so it saturates if clamped."""
         op, x = match.root, match["x"]
+        if match["multiplier"].dtype == INT16:
+            return None
         zero_point, multiplier, shift = (stored(each).astype(INT64) for each in op.inputs[1:4])
         left_shift = op.attributes["left_shift"]
         reach = largest.get(x, _span(x, match["zero point"]).max())

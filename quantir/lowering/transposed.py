@@ -91,7 +91,11 @@ def crop_by_padding_less(b: Rewriter, match: Match) -> Value | None:
     whole = tuple(window.span(axis) - 1 for axis in range(window.rank)) * 2
     if (window.pads, set(window.strides), window.auto_pad) != (whole, {1}, p.AutoPad.NOTSET):
         return None
-    pads = tuple((window.pads + margins[:, 2:].ravel()).tolist())
-    if "bias" in op.operands or margins[:, :2].any() or min(pads) < 0:
+    if "bias" in op.operands or margins[:, :2].any():
         return None
-    return b.emit(p.CONV, *op.inputs, **{**op.attributes, "window": replace(window, pads=pads)})
+    x, pads = op["x"], window.pads + margins[:, 2:].ravel()
+    if pads.min() < 0:  # no output reads these pixels
+        margins[:, 2:] = pads.clip(None, 0).reshape(2, -1)
+        x = b.emit(p.PAD, x, b.constant(margins.ravel()), b.like(0, x), mode=p.PadMode.CONSTANT)
+    less = replace(window, pads=tuple(pads.clip(0).tolist()))
+    return b.emit(p.CONV, x, op["w"], **{**op.attributes, "window": less})

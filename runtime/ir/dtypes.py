@@ -29,6 +29,7 @@ FLOAT32: DType = np.dtype(np.float32)
 FLOAT64: DType = np.dtype(np.float64)
 
 EIGHT_BIT = (INT8, UINT8)
+SIXTEEN_BIT = (INT16, UINT16)
 INDEX_TYPES = (INT32, INT64)
 FLOAT_TYPES = (FLOAT16, BFLOAT16, FLOAT32, FLOAT64)
 """The float types that arithmetic is done in. The narrower ones only store quantized codes."""

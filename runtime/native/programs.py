@@ -66,7 +66,9 @@ def is_translatable(op: Op) -> bool:
             and all(parameter.constant is not None for parameter in parameters)
         )
         return broadcasts and scale.dtype == FLOAT32 and zero_point.dtype in EIGHT_BIT
-    return primitive in (p.REQUANTIZE, p.QUANTIZED_MUL)
+    if primitive is p.REQUANTIZE:
+        return first.dtype == INT32 and result.dtype in EIGHT_BIT
+    return primitive is p.QUANTIZED_MUL
 
 
 class Program:

@@ -52,6 +52,11 @@ def function_of_codes(op: Op, uses: Uses, longest: int) -> tuple[list[Op], Value
 QUANTIZED_FUNCTION = p.QUANTIZE("x", scalar(), scalar())
 
 
+def may_divide_by_zero(ops: list[Op]) -> bool:
+    """At a code that never occurs, so that no table can be made."""
+    return any(o.primitive in (p.DIV, p.MOD, p.FMOD) and is_integer(o.output.dtype) for o in ops)
+
+
 def function_table(
     match: Match, longest: int = _MAX_CHAIN
 ) -> tuple[tuple[Op, ...], Value, Array] | None:
@@ -60,9 +65,7 @@ def function_table(
     Gives the operations, the codes that they read, and the result for each byte.
     """
     found = function_of_codes(match.root, match.uses, longest)
-    if found is None or found[1].dtype not in EIGHT_BIT:
+    if found is None or found[1].dtype not in EIGHT_BIT or may_divide_by_zero(found[0]):
         return None
     ops, codes = found
-    if any(o.primitive in (p.DIV, p.MOD, p.FMOD) and is_integer(o.output.dtype) for o in ops):
-        return None  # a code that never occurs could divide by zero
     return tuple(ops), codes, run_ops(ops, {codes: all_codes(codes.dtype)})

@@ -28,7 +28,7 @@ def prepared_weights(match: Match) -> Step | None:
         return None
     weights = (
         ExactFilters(
-            codes, zero_point, window=op.attributes["window"], group=op.attributes["group"]
+            codes, zero_point, op.attributes["window"], op.attributes["group"], op["x"].dtype
         )
         if op.primitive is p.CONV_INTEGER
         else ExactMatrix(codes, zero_point, op["x"].dtype)

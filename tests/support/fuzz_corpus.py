@@ -10,7 +10,7 @@ from onnx.backend.test.loader import load_model_tests
 from quantir.lowering.lower import LAYOUTS, lower
 from tests.support import digits
 from tests.support.containers import APPENDING, RECURRENT
-from tests.support.integer_networks import IntegerNetwork
+from tests.support.integer_networks import MORE_KINDS, IntegerNetwork
 from tests.support.models import Case
 from tests.support.quantized import Sampler
 from tests.support.random_graphs import RandomNetwork
@@ -71,6 +71,9 @@ def every_primitive():
     corpus = node_tests() + networks() + contrib_operators() + exporters_leftovers()
     for network in map(IntegerNetwork, range(24)):
         corpus += [(lower(network.model, layout=each), network.inputs) for each in LAYOUTS]
+    for seed in range(2):
+        network = IntegerNetwork(seed, [*MORE_KINDS, "conv", "softmax"], "random", bits=(16, 16, 8))
+        corpus.append((lower(network.model), network.inputs))
     window = {"kernel_shape": [2, 2]}
     for case in (Case("Conv", _IMAGE, _IMAGE), Case("AveragePool", _IMAGE, **window)):
         corpus.append((lower(case.model, layout="nhwc"), case.inputs))

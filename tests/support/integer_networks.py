@@ -12,6 +12,7 @@ KINDS = (
     "max_pool", "concat", "pad", "resize", "clamp", "function", "softmax", "dense", "attend",
     "move", "requantize",
 )  # fmt: skip
+MORE_KINDS = ("layer_norm", "instance_norm", "log_softmax", "affine", "masked")
 
 
 class IntegerNetwork:
@@ -19,10 +20,11 @@ class IntegerNetwork:
 
     It is built twice from one seed: in floats to find the ranges, and then with those. Binary
     scales put many values on ties. Extreme ones are far from the ranges, in either direction.
+    Each layer's codes have one of the `bits`, and those of 16 are symmetric.
     """
 
-    def __init__(self, seed, kinds=None, scales=None, spatial=None):
-        self.seed, self.kinds = seed, kinds
+    def __init__(self, seed, kinds=None, scales=None, spatial=None, bits=(8,)):
+        self.seed, self.kinds, self.bits = seed, kinds, bits
         self.scales = scales or ("random", "binary", "extreme")[seed % 3]
         self.spatial = spatial or (1 if seed % 7 == 6 else 2)
         self.values = None
@@ -33,6 +35,7 @@ class IntegerNetwork:
         self.rng, self.nodes, self.stored = np.random.default_rng(self.seed), [], {}
         self.codes, self.scale, self.shape, self.outputs = {}, {}, {}, []
         self.dtype = self.choose(np.int8, np.uint8)
+        self.widths = np.random.default_rng([self.seed, 16])
         shape = self.choose(1, 1, 2), *self.integers(1, 9, 1), *self.integers(3, 10, self.spatial)
         self.inputs = {"x": self.rng.normal(size=shape).astype(f32)}
         x = self.layer("x")
@@ -74,6 +77,9 @@ class IntegerNetwork:
             scale = self.rounded((high - low) / 255 * (extreme if self.scales == "extreme" else 1))
             zero = 128 if symmetric else np.clip(np.round(-low / (high - low) * 255), 0, 255)
             zero_point = self.dtype(zero + np.iinfo(self.dtype).min)
+            if self.widths.choice(self.bits) == 16:
+                scale = self.rounded(scale * max(-low, high) / (high - low) / 128.5)
+                zero_point = np.int16(0) if self.dtype == np.int8 else np.uint16(32768)
             self.codes[name] = self.codes[like] if like else (scale, zero_point)
             self.scale[name] = self.codes[name][0]
             codes = self.node("QuantizeLinear", real, *self.codes[name], name=f"{real}_q")
@@ -239,3 +245,25 @@ class IntegerNetwork:
 
     def requantize(self, x, shape):
         return self.layer(self.node("Identity", x))
+
+    def layer_norm(self, x, shape):
+        gain, bias = self.rng.normal(size=(2, shape[-1])).astype(f32)
+        return self.layer(self.node("LayerNormalization", x, gain, bias))
+
+    def instance_norm(self, x, shape):
+        gain, bias = self.rng.normal(size=(2, shape[1])).astype(f32)
+        y = self.node("InstanceNormalization", x, gain, bias)
+        return self.layer(self.node("Relu", y) if self.choose(False, True) else y)
+
+    def log_softmax(self, x, shape):
+        return self.layer(self.node("LogSoftmax", x, axis=self.choose(1, -1)))
+
+    def affine(self, x, shape):
+        gain, offset, mean, variance = self.rng.uniform(0.3, 1.5, (4, shape[1])).astype(f32)
+        return self.layer(self.node("BatchNormalization", x, -gain, offset, mean, variance))
+
+    def masked(self, x, shape):
+        other = self.other(x, shape)
+        if self.choose(False, True):
+            return self.layer(self.node(self.choose("Min", "Max"), x, other))
+        return self.layer(self.node("Where", self.rng.random(shape[-1]) < 0.5, x, other))

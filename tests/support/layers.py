@@ -9,18 +9,27 @@ from tests.support.models import make_model
 EVERY_CODE = np.arange(-128, 128, dtype=np.int8)
 
 
+def _typed(zero_point):
+    is_wide = getattr(zero_point, "dtype", None) in (np.int16, np.uint16)
+    return zero_point if is_wide else np.int8(zero_point)
+
+
 class Layer:
-    """An operand is (codes, scale, zero point), or else a stored array. `y` is the last two."""
+    """An operand is (codes, scale, zero point), or else a stored array. `y` is the last two.
+
+    Codes have the type of their zero point, which is int8 for a plain number.
+    """
 
     def __init__(self, operator, *operands, y, fed=(0,), **attributes):
         self.inputs, nodes, names = {}, [], []
-        stored = {"sy": np.float32(y[0]), "zy": np.int8(y[1])}
+        stored = {"sy": np.float32(y[0]), "zy": _typed(y[1])}
         for n, operand in enumerate(operands):
             names.append("" if operand is None else f"real{n}")
             if isinstance(operand, tuple):
                 codes, scale, zero_point = operand
-                (self.inputs if n in fed else stored)[f"x{n}"] = np.asarray(codes, np.int8)
-                stored |= {f"s{n}": np.float32(scale), f"z{n}": np.int8(zero_point)}
+                dtype = _typed(zero_point).dtype
+                (self.inputs if n in fed else stored)[f"x{n}"] = np.asarray(codes, dtype)
+                stored |= {f"s{n}": np.float32(scale), f"z{n}": _typed(zero_point)}
                 inputs = [f"x{n}", f"s{n}", f"z{n}"]
                 nodes.append(helper.make_node("DequantizeLinear", inputs, names[-1:]))
             elif operand is not None:

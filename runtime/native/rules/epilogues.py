@@ -8,7 +8,7 @@ from typing import TypeAlias
 import numpy as np
 
 from quantir.runtime import primitives as p
-from quantir.runtime.ir.dtypes import FLOAT32, INT8, INT32, Array, DType, integer_range
+from quantir.runtime.ir.dtypes import EIGHT_BIT, FLOAT32, INT8, INT32, Array, DType, integer_range
 from quantir.runtime.ir.graph import Op, Value
 from quantir.runtime.ir.patterns import (
     Match,
@@ -100,7 +100,8 @@ def _extension(pattern: Pattern) -> Callable[[_Extension], Rule[FusedProduct]]:
 @_extension(p.REQUANTIZE(_SOURCE))
 def _requantize(fused: FusedProduct, match: Match) -> FusedProduct | None:
     op = match.root
-    if (parameters := fused.channel_constants(op.inputs[1:])) is None:
+    parameters = fused.channel_constants(op.inputs[1:])
+    if parameters is None or op.output.dtype not in EIGHT_BIT:
         return None
     x_scale, w_scale, scale, zero_point = parameters
     table = requantization((x_scale * w_scale) / scale, zero_point, op.output.dtype)

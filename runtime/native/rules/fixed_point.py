@@ -20,7 +20,11 @@ def rescaling(op: Op) -> Array | None:
     """The rows of kernels/fixed_point.h, for a rescale with constants along at most one axis."""
     x_zero, multiplier, shift, zero_point = (np.asarray(v.constant).ravel() for v in op.inputs[1:])
     left, right = np.maximum(31 - shift, 0) + op.attributes["left_shift"], np.maximum(shift - 31, 0)
-    if (left > 31).any() or (op.output.dtype == INT32 and zero_point.any()):
+    if (
+        multiplier.dtype != INT32
+        or (left > 31).any()
+        or (op.output.dtype == INT32 and zero_point.any())
+    ):
         return None
     twice = op.attributes["rounding"] == "double"
     rows = (x_zero, left, multiplier, (twice | (right == 0)) << 30, right, twice, zero_point)

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from quantir.runtime import primitives as p
-from quantir.runtime.ir.dtypes import FLOAT32, Array, integer_range, is_integer
+from quantir.runtime.ir.dtypes import EIGHT_BIT, FLOAT32, Array, DType, integer_range, is_integer
 from quantir.runtime.ir.graph import Graph, Op, Origin, Value
 from quantir.runtime.ir.patterns import Match, NoMatchError, Rule, constant
 from quantir.runtime.ir.primitive import Trait
@@ -30,10 +30,11 @@ from quantir.runtime.passes.qdq.layers import (
 )
 from quantir.runtime.passes.qdq.moves import moved, on_codes
 from quantir.runtime.passes.qdq.operands import (
+    EITHER_WIDTH,
+    codes_behind,
     dequantize_behind,
-    eight_bit,
-    eight_bit_codes,
     has_codes,
+    plain_codes,
     selects_codes,
 )
 from quantir.runtime.passes.qdq.products import BIAS_OVERFLOW, Product
@@ -57,8 +58,9 @@ _SHIFTED = p.QUANTIZE(p.ADD(p.DIV("x", constant("scale")), constant("shift")), 1
 def fuse_qdq_groups(unfused: dict[Origin, str], tolerance: float = 0) -> Pass:
     """`unfused` gets the reason for each node that reads codes but still computes in floats.
 
-    With a `tolerance`, a bias may move by so many steps of the output to become an integer, and a
-    sum of layers becomes one of their dequantized sums. Only a chip without floats needs that.
+    With a `tolerance`, a bias may move by so many steps of the output to become an integer, a sum
+    of layers becomes one of their dequantized sums, and layers of 16-bit codes are fused too. Only
+    a chip without floats needs that.
     """
 
     def note(origin: Origin | None, reason: str) -> None:
@@ -100,6 +102,10 @@ class _Fusion:
     tolerance: float
     known: dict[Value, Sums] = field(default_factory=dict)
 
+    @property
+    def dtypes(self) -> tuple[DType, ...]:
+        return EITHER_WIDTH if self.tolerance else EIGHT_BIT
+
     def product(self, b: Rewriter, match: Match) -> Value | None:
         if not (has_codes(b, match["x"]) or dequantize_behind(b, match["w"])):
             return None
@@ -107,7 +113,10 @@ class _Fusion:
             if is_integer(dtype):
                 return None
             raise NoMatchError(f"it computes in {dtype}, not float32")
-        product, bias = Product.of(b, match.root), match.root.operands.get("bias")
+        product, bias = Product.of(b, match.root, self.dtypes), match.root.operands.get("bias")
+        if product.is_wide:  # it is of use only if it is quantized again
+            self.known[match.root.output] = Sums(product, None, b.origin, real_bias=bias)
+            return None
         real = product.real(b, sums := product.sums(b, None))
         self.known[real] = form = Sums(product, sums, b.origin)
         if bias is None:
@@ -148,7 +157,11 @@ class _Fusion:
 
     def layer(self, b: Rewriter, match: Match) -> Value | None:
         found = find_layer(b, match["x"], self.known)
-        return self._folded(b, found, eight_bit(match.root, "y", "the output")) if found else None
+        return (
+            self._folded(b, found, plain_codes(match.root, "y", "the output", self.dtypes))
+            if found
+            else None
+        )
 
     def _folded(self, b: Rewriter, layer: Layer, target: Quantized) -> Value:
         b.origin, (scale, zero_point) = layer.origin, target.broadcastable(b)
@@ -175,7 +188,7 @@ class _Fusion:
         addends, (step, _) = [], target.broadcastable(b)
         for value, layer in zip(op.inputs, layers, strict=True):
             if layer is None:
-                found = eight_bit_codes(b, value, "an addend")
+                found = codes_behind(b, value, "an addend", self.dtypes)
                 addends.append(
                     b.dequantize(found.codes, found.scale, found.zero_point, found.blocks)
                 )
@@ -193,7 +206,7 @@ class _Fusion:
             if layer:
                 return self._folded(b, layer, target)
         except NoMatchError:
-            if form is None:
+            if form is None or form.product.is_wide:
                 raise
         b.origin = op.origin
         if form:
@@ -215,7 +228,7 @@ class _Fusion:
         if not (follows_product or reads_codes or producer.primitive is p.DEQUANTIZE):
             return None
         b.origin = producer.origin
-        target = eight_bit(match.root, "y", "the output")
+        target = plain_codes(match.root, "y", "the output", self.dtypes)
         if "shift" in match.values:
             target = _shifted(
                 b, match, sums=follows_product or producer.primitive in (p.ADD, p.REDUCE)
@@ -235,6 +248,8 @@ class _Fusion:
 
 
 def _real_sums(b: Rewriter, layer: Layer, step: Value, tolerance: float) -> Value:
+    if layer.product.is_wide:
+        raise NoMatchError("a layer of 16-bit codes must be quantized before it is added")
     if layer.moves and step.shape:
         raise NoMatchError("it is rearranged before it is quantized per axis")
     if (layer.bounds[0] > 0).any() or (layer.bounds[1] < 0).any():
@@ -277,11 +292,13 @@ def _clamp_codes(b: Rewriter, codes: Value, clamp: Match, target: Quantized) -> 
 
 def _on_codes(b: Rewriter, op: Op, target: Quantized) -> Value | None:
     """For an operation that is no product."""
+    if target.codes.dtype not in EIGHT_BIT:
+        raise NoMatchError("the operator has no integer form")
     if op.primitive is p.DEQUANTIZE:
-        same = _same_parameters(eight_bit(op, "x", "the input"), target)
+        same = _same_parameters(plain_codes(op, "x", "the input"), target)
         return op["x"] if same else None
     if op.primitive is p.ADD:
-        return _add(b, [eight_bit_codes(b, value, "an addend") for value in op.inputs], target)
+        return _add(b, [codes_behind(b, value, "an addend") for value in op.inputs], target)
     if op.primitive is p.CONCAT:
         return _concat(b, op, target)
     if op.primitive is p.REDUCE and op.attributes["kind"] is p.Reduction.MEAN:
@@ -310,7 +327,7 @@ def _add(b: Rewriter, addends: list[Quantized], target: Quantized) -> Value:
 
 
 def _concat(b: Rewriter, op: Op, target: Quantized) -> Value:
-    parts = [eight_bit_codes(b, value, "an input") for value in op.inputs]
+    parts = [codes_behind(b, value, "an input") for value in op.inputs]
     if target.axis is not None or any(part.axis is not None for part in parts):
         return _concat_channels(b, op, parts, target)
     parameters = (target.scale, target.zero_point)
@@ -338,7 +355,7 @@ def _concat_channels(b: Rewriter, op: Op, parts: list[Quantized], target: Quanti
 
 
 def _mean(b: Rewriter, op: Op, target: Quantized) -> Value:
-    x = eight_bit_codes(b, op["x"], "the input")
+    x = codes_behind(b, op["x"], "the input")
     listed = op["axes"].ints() if "axes" in op.operands else None
     if listed is None or x.codes.shape is None:
         raise NoMatchError("the axes are not constant")
@@ -355,7 +372,7 @@ def _mean(b: Rewriter, op: Op, target: Quantized) -> Value:
 
 def _move(b: Rewriter, op: Op, target: Quantized) -> Value:
     """An operation that only selects elements gives the same codes whichever side it is on."""
-    source = eight_bit_codes(b, op["x"], "the input")
+    source = codes_behind(b, op["x"], "the input")
     if not selects_codes(op, source):
         raise NoMatchError("the input's scale is not one positive constant")
     codes = on_codes(b, op, source.codes)

@@ -33,6 +33,7 @@ _LONGEST = 16  # a bias and a batch normalization take five operations
 _BY_CHANNEL = p.ADD, p.SUB, p.MUL, p.DIV, p.MIN, p.MAX, p.NEG, p.CAST
 _UNBOUNDED = np.array(-np.inf), np.array(np.inf)
 _FINEST = 2.0**-29  # of an offset, which must fit int32 beside the sums
+_LEAST_FACTOR = 2.0**-31  # below half of it a rescale gives 0, which sums of 48 bits are not
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,7 @@ class Sums:
 
     product: Product
     value: Value | None
-    """None if they might overflow with the bias as it is."""
+    """None if they might overflow with the bias as it is, or have 48 bits."""
     origin: Origin | None
     bias: Value | None = None
     """Its codes, in the units of the sums."""
@@ -135,6 +136,8 @@ def _of_integers(b: Rewriter, op: Op) -> Layer:
     """ConvInteger and MatMulInteger have no scales: their factor counts as the weights'."""
     one, x = Value.of(np.ones((), FLOAT32)), quantized(op["x"], b.uses)
     stored(op["x_zero_point"], "the input's zero point")
+    if op["x"].dtype.itemsize > 1 or op["w"].dtype.itemsize > 1:
+        raise NoMatchError("its sums of 16-bit codes wrap at 32 bits")
     if (terms := op.terms) is None or op.attributes.get("channels_last") or not op["w"].shape:
         raise NoMatchError("the length of the sums is unknown")
     x_scale = x.scale if x and x.scale.shape == () and is_ordinary_scale(x.scale) else one
@@ -203,15 +206,22 @@ def integer_sums(
     product, codes = replace(product, scales=(product.scales[0], w_scales)), None
     if (gain < 0).any():
         product = replace(product, w=_negated(b, product.w, gain < 0, spatial))
-    if bias.any():
+    if bias.any() or product.is_wide:
         channels = product.w.codes.dim(0 if spatial else -1)
         count = channels if isinstance(channels, int) else bias.size
-        codes = b.constant(np.broadcast_to(bias, count), INT64)
-        fits = not product.may_overflow(codes)
-        codes = b.constant(stored(codes), INT32) if fits else product.fitted_bias(b, codes, step)
+        codes = _fitting(b, product, b.constant(np.broadcast_to(bias, count), INT64), step)
     origin, b.origin = b.origin, layer.origin
     sums, b.origin = product.sums(b, codes), origin
     return sums, product.scales
+
+
+def _fitting(b: Rewriter, product: Product, bias: Value, step: Value) -> Value:
+    """An int64 bias in the type of the product's sums."""
+    if not product.may_overflow(bias):
+        return bias if product.is_wide else b.constant(stored(bias), INT32)
+    if product.is_wide:
+        raise NoMatchError("the bias does not fit 48 bits in the units of the sums")
+    return product.fitted_bias(b, bias, step)
 
 
 def _revived(
@@ -219,10 +229,15 @@ def _revived(
 ) -> tuple[Product, Array]:
     """A channel whose gain is nearly 0 gets a scale in which its bias fits, and coarser weights."""
     x_scale, finest = scale_of(product.scales[0]).ravel(), scale_of(step).min()
-    least = np.maximum(np.abs(offset), finest * _FINEST) * _FINEST / x_scale
-    if not (is_dead := 8 * w_scale < least).any():
+    if product.is_wide:
+        least, reach, allowed = scale_of(step).max() * _LEAST_FACTOR / x_scale, 2**15, finest / 4
+        is_dead = w_scale < least
+    else:
+        least = np.maximum(np.abs(offset), finest * _FINEST) * _FINEST / x_scale
+        is_dead, reach, allowed = 8 * w_scale < least, 128, finest / 32
+    if not is_dead.any():
         return product, w_scale.astype(FLOAT32)
-    if (product.terms * 128 * (x_scale * least * is_dead) > finest / 32).any():
+    if (product.terms * reach * (x_scale * least * is_dead) > allowed).any():
         raise NoMatchError("the bias does not fit int32 in the units of the sums")
     codes, zero_point = stored(product.w.codes, "the weight"), stored(product.w.zero_point)
     ratios, zeros = (

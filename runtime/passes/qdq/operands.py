@@ -4,6 +4,7 @@ Producers spell `(codes - zero_point) * scale` in many ways. None is matched as 
 on the way is applied to the codes, the scale or the zero point instead.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -16,7 +17,9 @@ from quantir.runtime.ir.dtypes import (
     INT8,
     INT32,
     INT64,
+    SIXTEEN_BIT,
     Array,
+    DType,
     bit_width,
     integer_range,
     is_integer,
@@ -35,13 +38,16 @@ from quantir.runtime.primitives.images.channels_last import channel_axis
 # Not every producer quantizes again after a MaxPool or a Slice, since they keep the levels.
 _ON_CODES = operation(Trait.KEEPS_CODES, "x")
 _LONGEST = 12
+EITHER_WIDTH = (*EIGHT_BIT, *SIXTEEN_BIT)
+"""The codes of integer-only hardware. Elsewhere only those of 8 bits are fused."""
 
 
-def eight_bit(op: Op, operand: str, what: str) -> Quantized:
+def plain_codes(op: Op, operand: str, what: str, dtypes: Sequence[DType] = EIGHT_BIT) -> Quantized:
     """The codes of a `quantize` or `dequantize`, with parameters per tensor or per axis."""
     found = Quantized.of(op, operand)
-    if found.zero_point.dtype not in EIGHT_BIT:
-        raise NoMatchError(f"{what} has {found.zero_point.dtype} codes, not 8-bit integers")
+    if found.zero_point.dtype not in dtypes:
+        wanted = "8-bit" if dtypes == EIGHT_BIT else "8-bit or 16-bit"
+        raise NoMatchError(f"{what} has {found.zero_point.dtype} codes, not {wanted} integers")
     if found.scale.dtype != FLOAT32:
         raise NoMatchError(f"{what} has a {found.scale.dtype} scale, not float32")
     if [size for _, size in found.blocks] not in ([], [1]):
@@ -78,15 +84,22 @@ def has_codes(b: Rewriter, value: Value) -> bool:
     return False
 
 
-def eight_bit_codes(b: Rewriter, value: Value, what: str, *, axis: int | None = None) -> Quantized:
+def codes_behind(
+    b: Rewriter,
+    value: Value,
+    what: str,
+    dtypes: Sequence[DType] = EIGHT_BIT,
+    *,
+    axis: int | None = None,
+) -> Quantized:
     """The codes of a float value. `axis` is the one along which a weight's scales may vary."""
     try:
-        found = _as_written(b, value, what)
+        found = _as_written(b, value, what, dtypes)
         if axis is None or found.axis in (None, axis):
             return found
         return _from_numbers(b, value, axis) or found
     except NoMatchError:
-        derived = _derived(b, value)
+        derived = _derived(b, value, dtypes)
         if axis is not None and not (derived and derived.axis in (None, axis)):
             derived = _from_numbers(b, value, axis) or derived
         if derived is None:
@@ -94,11 +107,11 @@ def eight_bit_codes(b: Rewriter, value: Value, what: str, *, axis: int | None = 
         return derived
 
 
-def _as_written(b: Rewriter, value: Value, what: str) -> Quantized:
+def _as_written(b: Rewriter, value: Value, what: str, dtypes: Sequence[DType]) -> Quantized:
     """A `dequantize` and some selections. Only here may the parameters come at run time."""
     if (behind := dequantize_behind(b, value)) is None:
         raise NoMatchError(f"{what} is not quantized")
-    found = eight_bit(behind[0], "x", what)
+    found = plain_codes(behind[0], "x", what, dtypes)
     if found.scale.constant is None and stored_array(found.scale, b.uses) is not None:
         raise NoMatchError(f"the scale of {what} is not a plain constant")
     for op in behind[1]:
@@ -146,9 +159,9 @@ def _place(op: Op) -> int | None:
     return 0 if op.primitive in (p.CAST, p.NEG) or 0 in op.carried else None
 
 
-def _derived(b: Rewriter, value: Value) -> Quantized | None:
+def _derived(b: Rewriter, value: Value, dtypes: Sequence[DType]) -> Quantized | None:
     x = _affine(b, value, _LONGEST) if has_codes(b, value) else None
-    return _as_quantized(x) if x else None
+    return _as_quantized(x) if x and x.codes.dtype in dtypes else None
 
 
 def _affine(b: Rewriter, value: Value, depth: int) -> _Affine | None:
@@ -234,7 +247,7 @@ def _is_code(number: Array | float, codes: Value) -> bool:
 def _as_quantized(x: _Affine) -> Quantized | None:
     codes, scale, zero_point = x.codes, collapsed(x.scale), collapsed(x.zero_point)
     axes = {axis for v in (scale, zero_point) for axis in range(-v.ndim, 0) if v.shape[axis] != 1}
-    if codes.dtype not in EIGHT_BIT or len(axes) > 1 or not _is_code(zero_point, codes):
+    if len(axes) > 1 or not _is_code(zero_point, codes):
         return None
     with np.errstate(over="ignore"):
         scales, zero_points = (

@@ -1,20 +1,30 @@
 """Turns a convolution or matrix product of dequantized codes into an integer sum."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from quantir.runtime import primitives as p
-from quantir.runtime.ir.dtypes import FLOAT32, FLOAT64, INT32, INT64, Array, is_integer
+from quantir.runtime.ir.dtypes import (
+    EIGHT_BIT,
+    FLOAT32,
+    FLOAT64,
+    INT32,
+    INT64,
+    Array,
+    DType,
+    is_integer,
+)
 from quantir.runtime.ir.graph import Op, Value
 from quantir.runtime.ir.patterns import NoMatchError
 from quantir.runtime.ir.primitive import Primitive
 from quantir.runtime.ir.rewriting import Rewriter
 from quantir.runtime.ir.types import element_count
-from quantir.runtime.passes.qdq.operands import eight_bit_codes
+from quantir.runtime.passes.qdq.operands import codes_behind
 from quantir.runtime.passes.qdq.quantized import Quantized
 
-_INT32_MAX = 2**31 - 1
+_INT32_MAX, _INT48_MAX = 2**31 - 1, 2**47 - 1
 _SCALE_TOLERANCE = 2.0**-22  # a quantizer may have multiplied the two scales in another precision
 _MAX_CUT = 1 / 32  # of an output step
 
@@ -36,11 +46,11 @@ class Product:
     """How many products each sum has."""
 
     @staticmethod
-    def of(b: Rewriter, op: Op) -> "Product":
+    def of(b: Rewriter, op: Op, dtypes: Sequence[DType]) -> "Product":
         is_conv = op.primitive is p.CONV
-        x = eight_bit_codes(b, op["x"], "the input", axis=None if is_conv else -2)
+        x = codes_behind(b, op["x"], "the input", dtypes, axis=None if is_conv else -2)
         filters = -op.attributes["window"].rank - 2 if is_conv else -1
-        w = eight_bit_codes(b, op["w"], "the weight", axis=filters)
+        w = codes_behind(b, op["w"], "the weight", EIGHT_BIT if is_conv else dtypes, axis=filters)
         if min(len(x.codes.shape or ()), len(w.codes.shape or ())) < 2:
             raise NoMatchError("an operand is a vector, or has an unknown rank")
         if is_conv and x.axis == filters + 1 and w.codes.dim(1) == 1:
@@ -62,8 +72,13 @@ class Product:
             raise NoMatchError("the length of the sums is unknown, so they might overflow int32")
         attributes, scales = dict(op.attributes), (x_scale, w_scale)
         product = Product(primitive, (x.codes, x_zero), w, attributes, scales, terms)
-        if product.may_overflow():
-            raise NoMatchError("the sums might overflow int32")
+        # ONNX can say a convolution of 16-bit codes only as two of bytes.
+        if product.may_overflow() or (
+            is_conv and product.is_wide and product._headroom().min() < 0
+        ):
+            raise NoMatchError(
+                f"the sums might overflow {'48 bits' if product.is_wide else 'int32'}"
+            )
         return product
 
     @property
@@ -71,8 +86,16 @@ class Product:
         """How many axes follow the channels of the sums."""
         return self.w.codes.rank - 2 if self.primitive is p.CONV_INTEGER else 0
 
+    @property
+    def is_wide(self) -> bool:
+        """With 16-bit codes, the sums have 48 bits."""
+        return not {self.x[0].dtype, self.w.codes.dtype} <= {*EIGHT_BIT}
+
     def may_overflow(self, bias: Value | None = None) -> bool:
         magnitude = np.abs(np.asarray(bias.constant if bias else 0, INT64))
+        if self.is_wide:
+            bits = 8 * (self.x[0].dtype.itemsize + self.w.codes.dtype.itemsize)
+            return bool(np.any((self.terms << bits) + magnitude > _INT48_MAX))
         if np.all(self.terms * 255 * 255 + magnitude <= _INT32_MAX):
             return False
         return bool(np.any(magnitude > self._headroom()))

@@ -15,6 +15,7 @@ from quantir.runtime.ir.dtypes import (
     INT16,
     INT32,
     INT64,
+    SIXTEEN_BIT,
     Array,
     integer_range,
 )
@@ -27,7 +28,9 @@ from quantir.runtime.primitives.quantized.scale_layouts import aligned
 
 ROUNDINGS = ("double", "single")
 SHIFTS = range(2, 63)  # those that TOSA allows
-_RESCALED = (*EIGHT_BIT, INT16, INT32)
+_RESCALED = (*EIGHT_BIT, *SIXTEEN_BIT, INT32)
+TABLE_SIZES = tuple(2**bits + 1 for bits in range(9, 17))
+"""How many entries a table of 16-bit codes may have."""
 _ALMOST_HALF = float(np.nextafter(np.float32(0.5), 0))  # so that no smaller fraction rounds up
 
 
@@ -58,6 +61,12 @@ def multiplier_and_shift(factor: ArrayLike) -> tuple[Array, Array]:
     )
 
 
+def reduced(multiplier: Array, shift: Array) -> tuple[Array, Array]:
+    """The same with an int16 multiplier, by which a sum of 48 bits stays within 64."""
+    rounded = np.minimum((multiplier.astype(INT64) + 2**15) >> 16, 2**15 - 1)
+    return np.asarray(rounded, INT16), np.asarray(shift - 16)
+
+
 def _rescale_type(
     x: Value,
     x_zero_point: Value,
@@ -71,17 +80,17 @@ def _rescale_type(
 ) -> TensorType:
     check_choice("rounding", rounding, ROUNDINGS)
     common_dtype(x, x_zero_point)
-    for value in (x, y_zero_point):
-        check_dtype(value, _RESCALED, "what is rescaled")
-    for value in (multiplier, shift):
-        check_dtype(value, [INT32], "a multiplier or shift")
+    check_dtype(multiplier, [INT16, INT32], "a multiplier")
+    check_dtype(shift, [INT32], "a shift")
+    check_dtype(x, [INT32, INT64] if multiplier.dtype == INT16 else _RESCALED, "what is rescaled")
+    check_dtype(y_zero_point, _RESCALED, "what is rescaled")
     for value in (x_zero_point, multiplier, shift, y_zero_point):
         check_broadcasts_to(value.shape, x.shape, "a parameter of rescale")
     if multiplier.constant is None or shift.constant is None:
         raise ModelError("the multiplier and the shift must be constant")
     if (multiplier.constant < 0).any() or not np.isin(shift.constant, SHIFTS).all():
         raise ModelError("a multiplier cannot be negative, and a shift must be from 2 to 62")
-    check_choice("left_shift", left_shift, range(31))
+    check_choice("left_shift", left_shift, range(31 if multiplier.dtype != INT16 else 1))
     return TensorType(y_zero_point.dtype, x.shape)
 
 
@@ -96,11 +105,13 @@ def rescale(
     left_shift: int = 0,
     scales: Scales | None = None,
 ) -> Array:
-    right = np.maximum(shift.astype(INT64), 31)
-    lifted = np.asarray((x.astype(INT64) - x_zero_point) << (right - shift + left_shift))
-    total = lifted.astype(INT32) * multiplier.astype(INT64) + (1 << (right - 1))
-    if rounding == "double":
-        total += np.where(lifted.astype(INT32) < 0, -1, 1) * ((right > 31) << 30)
+    centered, right = x.astype(INT64) - x_zero_point, shift.astype(INT64)
+    if multiplier.dtype != INT16:
+        right = np.maximum(right, 31)
+        centered = np.asarray(centered << (right - shift + left_shift)).astype(INT32)
+    total = centered * multiplier.astype(INT64) + (1 << (right - 1))
+    if multiplier.dtype != INT16 and rounding == "double":
+        total += np.where(centered < 0, -1, 1) * ((right > 31) << 30)
     result = np.clip((total >> right) + y_zero_point, *integer_range(y_zero_point.dtype))
     return np.asarray(result).astype(y_zero_point.dtype)
 
@@ -116,13 +127,14 @@ def _decompose_rescale(
 ) -> Value | None:  # fmt: skip
     if shift.constant is None:
         return None
-    shifts = np.asarray(shift.constant, INT64)
-    right = np.maximum(shifts, 31)
-    centered = b.sub(b.cast(x, INT64), b.cast(x_zero_point, INT64))
-    lifted = b.mul(centered, b.constant(1 << np.minimum(right - shifts + left_shift, 32)))
-    lifted = b.cast(b.cast(lifted, INT32), INT64)
+    shifts = right = np.asarray(shift.constant, INT64)
+    lifted = b.sub(b.cast(x, INT64), b.cast(x_zero_point, INT64))
+    if multiplier.dtype != INT16:
+        right = np.maximum(shifts, 31)
+        lifted = b.mul(lifted, b.constant(1 << np.minimum(right - shifts + left_shift, 32)))
+        lifted = b.cast(b.cast(lifted, INT32), INT64)
     total = b.add(b.mul(lifted, b.cast(multiplier, INT64)), b.constant(1 << (right - 1)))
-    if rounding == "double":
+    if multiplier.dtype != INT16 and rounding == "double":
         nudge = (right > 31) << 30
         total = b.add(total, b.where(b.less(lifted, 0), b.constant(-nudge), b.constant(nudge)))
     result = b.add(write_shift(b, total, b.constant(1 << right)), b.cast(zero_point, INT64))
@@ -140,19 +152,31 @@ RESCALE = Primitive(
     accuracy=Accuracy.EXACT,
     meaning="`((x - x_zero_point) << left_shift) * multiplier / 2 ** shift`, rounded as `rounding`"
     " says, plus `y_zero_point`, and saturated. A shift below 31 is first made up by shifting `x`"
-    " further left, which wraps in 32 bits.",
+    " further left, which wraps in 32 bits. An int16 multiplier is for sums, which may be int64:"
+    " nothing is shifted left, and it rounds once.",
 )
 
 
 def _table_type(x: Value, entries: Value) -> TensorType:
-    check_dtype(x, [INT8], "the input")
-    if shapes_conflict(entries.shape, (256,)):
+    check_dtype(x, [INT8, INT16], "the input")
+    if x.dtype == INT8 and shapes_conflict(entries.shape, (256,)):
         raise ModelError(f"a table has 256 entries, not {entries.type}")
+    fits = entries.dtype == INT16 and entries.shape in [(size,) for size in TABLE_SIZES]
+    if x.dtype == INT16 and not fits:
+        raise ModelError(f"a table of int16 has 2^n + 1 such entries, not {entries.type}")
     return TensorType(entries.dtype, x.shape)
 
 
 def _decompose_table(b: Builder, x: Value, entries: Value) -> Value:
-    return b.gather(entries, b.add(b.cast(x, INT32), 128), 0)
+    places = b.sub(b.cast(x, INT32), integer_range(x.dtype)[0])
+    if x.dtype == INT8 or (run := 2**16 // (entries.size(0) - 1)) == 1:
+        return b.gather(entries, places, 0)
+    index = b.div(places, run)
+    first, second = (b.cast(b.gather(entries, n, 0), INT32) for n in (index, b.add(index, 1)))
+    rise = b.mul(b.sub(second, first), b.sub(places, b.mul(index, run)))
+    # From below 0 a division would round the other way.
+    total = b.add(b.add(b.mul(first, run), rise), 2**15 * run + run // 2)
+    return b.cast(b.sub(b.div(total, run), 2**15), INT16)
 
 
 TABLE = Primitive(
@@ -162,7 +186,8 @@ TABLE = Primitive(
     decompose=_decompose_table,
     traits=Trait.ANY_ORDER,
     accuracy=Accuracy.EXACT,
-    meaning="`entries[x + 128]`.",
+    meaning="`entries[x + 128]` for int8. For int16, from 513 to 65,537 entries lie evenly from"
+    " -32,768 to 32,768, and the result is interpolated, with ties up.",
 )
 
 
@@ -170,7 +195,7 @@ def _quantize_away_type(
     x: Value, y_scale: Value, y_zero_point: Value, *, blocks: Blocks
 ) -> TensorType:
     check_dtype(x, [FLOAT32], "the input")
-    check_dtype(y_zero_point, EIGHT_BIT, "the zero point")
+    check_dtype(y_zero_point, (*EIGHT_BIT, *SIXTEEN_BIT), "the zero point")
     return QUANTIZE.result_types(x, y_scale, y_zero_point, blocks=blocks, saturate=True)[0]
 
 

@@ -13,6 +13,7 @@ from quantir.runtime.ir.dtypes import (
     INDEX_TYPES,
     INT32,
     INT64,
+    SIXTEEN_BIT,
     UINT8,
     Array,
     DType,
@@ -285,8 +286,8 @@ DYNAMIC_QUANTIZE = Primitive(
 def _requantize_type(
     sums: Value, x_scale: Value, w_scale: Value, y_scale: Value, y_zero_point: Value
 ) -> TensorType:
-    check_dtype(sums, [INT32], "the accumulator")
-    check_dtype(y_zero_point, EIGHT_BIT, "the output's zero point")
+    check_dtype(sums, [INT32, INT64], "the accumulator")
+    check_dtype(y_zero_point, (*EIGHT_BIT, *SIXTEEN_BIT), "the output's zero point")
     check_broadcasts_to(y_zero_point.shape, sums.shape, "the output's zero point")
     for factor in (x_scale, w_scale, y_scale):
         check_dtype(factor, [FLOAT32], "a scale")

@@ -51,7 +51,7 @@ def long_row():
     [
         (lambda: pool(3, 1000), "too fine"),
         (lambda: resize((8, 8), (24, 24), "half_pixel", 100), "too fine"),
-        (lambda: softmax(1000, y_scale=1e-6), "too fine"),
+        (lambda: softmax(1000, y_scale=1e-9), "too fine"),
         (lambda: pair("Sub", 1e7), "too fine"),
         (biased, "the bias needs finer steps"),
         (long_row, "too long"),

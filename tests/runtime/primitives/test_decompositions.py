@@ -85,7 +85,7 @@ def test_on_the_operands_of_real_graphs(primitive):
     for op, arrays in calls()[primitive]:
         stored = [value.constant is not None for value in op.inputs]
         check(primitive, arrays, stored, op.attributes)
-        if primitive not in (p.DILATE, p.INTEGER_RESIZE):  # which only fixed sizes have
+        if primitive not in (p.DILATE, p.INTEGER_RESIZE, p.INTEGER_NORMALIZE):  # of fixed sizes
             check(primitive, arrays, stored, op.attributes, symbolic=True)
         if primitive is not p.RESCALE:  # whose multipliers must be stored
             check(primitive, arrays, [True] * len(arrays), op.attributes)
@@ -115,7 +115,7 @@ def test_on_the_ends_of_each_type(primitive):
         if primitive is p.FMOD and not is_float(x.dtype):
             arrays[1] = x[1:]
         done += check(primitive, arrays, [False] * len(arrays), {})
-    assert done >= 3
+    assert done >= (1 if primitive is p.MUL_HIGH else 3)  # which has only int32
 
 
 @pytest.mark.parametrize("rounding", ["double", "single"])

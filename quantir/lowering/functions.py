@@ -1,0 +1,133 @@
+"""Makes a table of each chain of functions of one code."""
+
+import numpy as np
+
+from quantir.lowering.codes import MOST_STEPS
+from quantir.lowering.moves import LONGEST_FUNCTION
+from quantir.lowering.rescaler import Codes, Rescaler
+from quantir.runtime import primitives as p
+from quantir.runtime.ir.dtypes import (
+    BOOL,
+    FLOAT32,
+    INT8,
+    INT16,
+    INT32,
+    INT64,
+    Array,
+    DType,
+    integer_range,
+)
+from quantir.runtime.ir.evaluation import run_ops
+from quantir.runtime.ir.graph import Value
+from quantir.runtime.ir.patterns import Match, NoMatchError, operation, rule, scalar
+from quantir.runtime.ir.primitive import Trait
+from quantir.runtime.ir.rewriting import Rewriter
+from quantir.runtime.passes.qdq.operands import EITHER_WIDTH
+from quantir.runtime.passes.qdq.requantizing import stored
+from quantir.runtime.passes.tables import QUANTIZED_FUNCTION, function_of_codes, may_divide_by_zero
+from quantir.runtime.primitives.fixed_point.rescaling import TABLE_SIZES
+
+_FINER = 128  # than 8-bit codes are the int16 entries that they are interpolated from
+
+
+def every_code(dtype: DType) -> Array:
+    low, high = integer_range(dtype)
+    return np.arange(low, high + 1, dtype=dtype)
+
+
+def _table(r: Rescaler, b: Rewriter, match: Match, dtype: DType) -> Value | None:
+    found = function_of_codes(match.root, match.uses, LONGEST_FUNCTION)
+    if found is None or match.root.output.dtype not in (INT8, INT16):
+        return None
+    (*ops, last), codes = found
+    if codes.dtype != dtype or may_divide_by_zero(ops):
+        return None
+    b.origin, reals = ops[-1].origin, run_ops(ops, {codes: every_code(dtype)})
+
+    def quantize(scale: Array, zero_point: Array) -> Array:
+        return np.asarray(p.QUANTIZE.compute(reals, scale, zero_point, **last.attributes))
+
+    results = quantize(*map(stored, last.inputs[1:]))
+    if dtype == INT8:
+        return b.emit(p.TABLE, codes, b.constant(results))
+    if results.dtype == INT16:
+        return b.emit(p.TABLE, codes, b.constant(_knots(results, MOST_STEPS)))
+    y = Codes.of(b, last, "y")
+    fine = quantize(stored(last["y_scale"]) / _FINER, np.zeros((), INT16))
+    entries = b.constant(_knots(fine, _FINER // 2))
+    return r.from_fixed_point(b, b.emit(p.TABLE, codes, entries), y.scale / _FINER, y)
+
+
+@rule(QUANTIZED_FUNCTION)
+def table(r: Rescaler, b: Rewriter, match: Match) -> Value | None:
+    return _table(r, b, match, INT8)
+
+
+@rule(QUANTIZED_FUNCTION)
+def interpolated_table(r: Rescaler, b: Rewriter, match: Match) -> Value | None:
+    return _table(r, b, match, INT16)
+
+
+def _knots(results: Array, tolerance: int) -> Array:
+    """The fewest entries that give every code's result to within the tolerance."""
+    beyond = np.clip(2 * int(results[-1]) - int(results[-2]), *integer_range(INT16))
+    every = np.append(results, INT16.type(beyond))
+    for size in TABLE_SIZES[:-1]:
+        entries = every[:: len(results) // (size - 1)].copy()
+        found = p.TABLE.compute(every_code(INT16), entries)
+        if np.abs(found.astype(int) - results).max() <= tolerance:
+            return entries
+    return every
+
+
+_MONOTONIC = (
+    operation([p.ADD, p.SUB, p.MUL, p.DIV, p.MIN, p.MAX], "x", scalar())
+    | p.SUB(scalar(), "x")
+    | p.NEG("x")
+).where(lambda match: match["x"].dtype == FLOAT32, "integers would wrap")
+
+
+@rule(p.CAST("x", dtype=FLOAT32))
+def cast_as_dequantize(b: Rewriter, match: Match) -> Value | None:
+    """Narrow integers and booleans are codes with a scale of 1."""
+    x = b.cast(match["x"], INT8) if match["x"].dtype == BOOL else match["x"]
+    if x.dtype not in EITHER_WIDTH or not _is_quantized_later(b, match.root.output):
+        return None
+    return b.dequantize(x, b.constant(1, FLOAT32), b.like(0, x))
+
+
+def _is_quantized_later(b: Rewriter, value: Value) -> bool:
+    for _ in range(LONGEST_FUNCTION):
+        readers = b.uses.readers(value)
+        if not readers or any(op.primitive is p.QUANTIZE for op in readers):
+            return bool(readers)
+        if Trait.PRODUCT in (op := next(iter(readers))).primitive.traits:
+            break
+        value = op.outputs[0]
+    return False
+
+
+@rule(QUANTIZED_FUNCTION)
+def clamp_wide_integers(b: Rewriter, match: Match) -> Value | None:
+    """A mask or a count in int64 is a code too, if all that lies beyond the codes saturates."""
+    source, steps = _MONOTONIC.shared().trace(match["x"], b.uses, LONGEST_FUNCTION)
+    cast = b.uses.made_by(source, p.CAST)
+    if cast is None or cast["x"].dtype not in (INT32, INT64) or source.dtype != FLOAT32:
+        return None
+    if b.uses.made_by(cast["x"], p.CONV_INTEGER, p.MATMUL_INTEGER):
+        return None
+    ops, x = [*(step.root for step in steps), match.root], cast["x"]
+    for dtype in (INT8, INT16):
+        ends = [
+            run_ops(ops, {source: np.array(integer_range(t), FLOAT32)}) for t in (dtype, x.dtype)
+        ]
+        if np.array_equal(*ends):
+            b.origin = cast.origin
+            codes = b.cast(b.clamp(x, *integer_range(dtype)), dtype)
+            y = b.dequantize(codes, b.constant(1, FLOAT32), b.like(0, codes))
+            for op in ops:
+                b.origin, operands = op.origin, [y if v is source else v for v in op.inputs]
+                y, source = b.emit(op.primitive, *operands, **op.attributes), op.output
+            return y
+    b.origin = cast.origin
+    raise NoMatchError("its integers may have over 16 bits, and their codes do not saturate")
