@@ -86,11 +86,18 @@ def all_schemas() -> Mapping[tuple[str, str], tuple[Schema, ...]]:
 
 def has_cpu_kernel(domain: str, op_type: str, version: int) -> bool:
     """Whether onnxruntime can run the operator. It has schemas that only a GPU implements."""
-    return any(
-        (kernel.provider, kernel.domain, kernel.op_name) == (_CPU, domain, op_type)
-        and kernel.version_range[0] <= version <= kernel.version_range[1]
-        for kernel in _from_onnxruntime("get_all_opkernel_def")
-    )
+    ranges = _cpu_kernels().get((domain, op_type), ())
+    return any(first <= version <= last for first, last in ranges)
+
+
+@cache
+def _cpu_kernels() -> Mapping[tuple[str, str], list[tuple[int, int]]]:
+    """By (domain, operator): each kernel's first and last version."""
+    ranges: dict[tuple[str, str], list[tuple[int, int]]] = {}
+    for kernel in _from_onnxruntime("get_all_opkernel_def"):
+        if kernel.provider == _CPU:
+            ranges.setdefault((kernel.domain, kernel.op_name), []).append(kernel.version_range)
+    return ranges
 
 
 def _onnxruntime_schemas() -> list[Any]:

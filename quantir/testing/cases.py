@@ -1,7 +1,7 @@
 """A case of one node, and its variations in types, granularity and optional inputs."""
 
 import itertools
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
@@ -9,7 +9,15 @@ import ml_dtypes
 import numpy as np
 from onnx import ModelProto, NodeProto, helper, numpy_helper
 
-from quantir.runtime.ir.dtypes import Array, DType, integer_range, is_float, is_integer, to_onnx
+from quantir.runtime.ir.dtypes import (
+    BOOL,
+    Array,
+    DType,
+    integer_range,
+    is_float,
+    is_integer,
+    to_onnx,
+)
 from quantir.scaffolding.schemas import Port, Schema, role_of
 
 Types: TypeAlias = Mapping[tuple[str, ...], Sequence[Any]]
@@ -41,6 +49,12 @@ class Case:
         """By operand. A variadic port is the last, and takes all the rest."""
         ports = self.schema.inputs + self.schema.inputs[-1:] * len(self.node.input)
         return {name: port for name, port in zip(self.node.input, ports, strict=False) if name}
+
+    @property
+    def optional(self) -> list[str]:
+        if any(attribute.HasField("g") for attribute in self.node.attribute):
+            return []  # a loop without its optional inputs never ends
+        return [name for name, port in self.ports.items() if port.optional]
 
     @property
     def model(self) -> ModelProto:
@@ -89,25 +103,31 @@ def variations(seed: Case, types: Types) -> list[tuple[Case, str | None]]:
         else:
             cases.append((case, label))
             if len(pairings) <= _MOST_CROSSED:
-                cases += [(form, None) for form in _forms(case)]
+                forms = _forms(case) if has_codes(seed.operands.values()) else _bare(case)
+                cases += [(form, None) for form in forms]
     return cases
+
+
+def has_codes(arrays: Iterable[Array]) -> bool:
+    return any(x.itemsize == 1 and x.dtype != BOOL for x in arrays)
 
 
 def _forms(seed: Case) -> Iterator[Case]:
     """The seed with all operands fed, with per-tensor parameters, and without optional inputs."""
     if seed.inputs.keys() != seed.operands.keys():
         yield replace(seed, fed=seed.operands)
-    if any(attribute.HasField("g") for attribute in seed.node.attribute):
-        return  # a loop without its optional inputs never ends
     roles = {name: role_of(port.name) for name, port in seed.ports.items()}
     vectors = {n: x for n, x in seed.operands.items() if roles[n] and x.ndim == 1 and x.size > 1}
     if vectors and "zero_point" in roles.values():  # a normalization has a scale too
         scalars = {name: np.asarray(x[0]) for name, x in vectors.items()}
         yield replace(seed, operands={**seed.operands, **scalars})
-    optional = [name for name, port in seed.ports.items() if port.optional]
-    yield from (_without(seed, [name]) for name in optional)
-    if len(optional) > 1:
-        yield _without(seed, optional)
+    if len(seed.optional) > 1:
+        yield from (_without(seed, [name]) for name in seed.optional)
+    yield from _bare(seed)
+
+
+def _bare(seed: Case) -> list[Case]:
+    return [_without(seed, seed.optional)] if seed.optional else []
 
 
 def _without(case: Case, names: Collection[str]) -> Case:

@@ -11,15 +11,15 @@ from quantir import check, lower
 from quantir.coverage.target import BUILT_IN
 from quantir.op_converters.registry import MICROSOFT
 from quantir.runtime.errors import QuantirError
-from quantir.runtime.ir.dtypes import BOOL, FLOAT32, INT8, Array
-from quantir.testing.cases import Case, converted
+from quantir.runtime.ir.dtypes import FLOAT32, INT8, Array
+from quantir.testing.cases import Case, converted, has_codes
 
 _SCALE = np.array(2**-5, FLOAT32)
 
 
 def reach(case: Case, results: Sequence[Array]) -> dict[str, Any]:
     """An operator that has no codes of its own is measured in a QDQ group, if it takes one."""
-    if any(x.itemsize == 1 and x.dtype != BOOL for x in (*case.operands.values(), *results)):
+    if has_codes([*case.operands.values(), *results]):
         return measure(case.model)
     group = _as_qdq_group(case, results)
     return measure(group if check(group).ok else case.model)

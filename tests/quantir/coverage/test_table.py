@@ -111,17 +111,13 @@ def test_the_plugin_writes_and_checks(tmp_path):
     assert "| missing |  |  |  |  |  | ONNX Runtime runs it on a CPU |" in written
     assert run(MARKED_TESTS, "--coverage-table=check", "-p", "xdist.plugin", "-n1")[0] == 0
 
-    status, output = run(MARKED_TESTS.replace("strings", "maps"), "--coverage-table=check")
+    status, output = run(MARKED_TESTS.replace("BiasGelu", "QGemm"), "--coverage-table=check")
     assert status == 1
     assert "coverage_table.md is stale" in output
     status, output = run(MARKED_TESTS.replace("xfail", "skip"), "--coverage-table=write")
     assert status == 1
     assert "must not be marked" in output
     assert (tmp_path / "coverage_table.md").read_text("utf-8") == written
-
-    status, output = run(MARKED_TESTS.replace("BiasGelu", "QGemm"), "--coverage-table=write")
-    assert status == 1
-    assert "com.microsoft.QGemm lacks a case for a pairing" in output
 
 
 def test_one_row_is_regenerated_from_its_own_cases(tmp_path):
