@@ -114,6 +114,7 @@ def test_the_plugin_writes_and_checks(tmp_path):
     status, output = run(MARKED_TESTS.replace("BiasGelu", "QGemm"), "--coverage-table=check")
     assert status == 1
     assert "coverage_table.md is stale" in output
+    assert "com.microsoft.QGemm lacks a case for a pairing" in output
     status, output = run(MARKED_TESTS.replace("xfail", "skip"), "--coverage-table=write")
     assert status == 1
     assert "must not be marked" in output
