@@ -111,7 +111,8 @@ def _power(b: ir.Builder, match: ir.Match) -> ir.Value | None:
         return reduce(b.mul, [x] * int(n or 0))
     if not x.dtype == y.dtype == FLOAT32:
         return None
-    base = b.where(b.equal(b.emit(p.FLOOR, y), y), b.emit(p.ABS, x), x)
+    is_whole, is_lowest = b.equal(b.emit(p.FLOOR, y), y), b.less(x, float(np.finfo(FLOAT32).min))
+    base = b.where(b.emit(p.OR, is_whole, is_lowest), b.emit(p.ABS, x), x)
     size = b.emit(p.EXP, b.mul(b.emit(p.LOG, base), y))
     size = b.where(b.less(base, 0), b.like(np.nan, x), size)  # which a fast `exp` may lose
     even = b.mul(b.emit(p.FLOOR, b.mul(y, 0.5)), 2)

@@ -11,7 +11,7 @@ from quantir.tosa.operators import BOOL, FLOAT16, FLOAT32, INT32, each, emit, ty
 
 _ELEMENTWISE = {
     **{f: f.name for f in (p.ADD, p.SUB, p.MUL, p.ABS, p.CEIL, p.FLOOR, p.EXP, p.LOG)},
-    **{f: f.name for f in (p.COS, p.SIN, p.TANH, p.SIGMOID, p.ERF)},
+    **{f: f.name for f in (p.TANH, p.SIGMOID, p.ERF)},
     **{f: f"bitwise_{f.name}" for f in (p.AND, p.OR, p.XOR)},
     p.DIV: "intdiv",
     p.MAX: "maximum",
@@ -24,6 +24,8 @@ _REDUCTIONS = {
     p.Reduction.MAX: "reduce_max",
     p.Reduction.MIN: "reduce_min",
 }
+_TURN = 3217 / 2**9, -2391 / 2**27, math.tau - 3217 / 2**9 + 2391 / 2**27
+"""2 pi, as a sum whose first two terms have at most 12 bits."""
 
 
 @ir.rule(ir.operation([p.MIN, p.MAX], "x", ir.scalar("bound", rank=8)))
@@ -44,7 +46,12 @@ def _logical(b: ir.Builder, match: ir.Match) -> ir.Value | None:
 
 @ir.rule(ir.operation(_ELEMENTWISE))
 def _elementwise(b: ir.Builder, match: ir.Match) -> ir.Value:
-    return each(b, _ELEMENTWISE[match.root.primitive], *match.root.inputs)
+    op = match.root
+    if op.primitive is p.MUL and op.output.dtype.kind == "f":
+        for x, factor in (op.inputs, op.inputs[::-1]):
+            if factor.constant is not None and not factor.constant.any():
+                return b.broadcast(b.sub(x, x), sizes(op.output))  # MLIR takes 0 * NaN for 0
+    return each(b, _ELEMENTWISE[op.primitive], *op.inputs)
 
 
 @ir.rule(ir.operation(_COMPARISONS))
@@ -61,6 +68,20 @@ def _where(b: ir.Builder, match: ir.Match) -> ir.Value:
 @ir.rule(p.SQRT("x"))
 def _sqrt(b: ir.Builder, match: ir.Match) -> ir.Value:
     return each(b, "reciprocal", each(b, "rsqrt", match["x"]))
+
+
+@ir.rule(ir.operation([p.SIN, p.COS], "x"))
+def _periodic(b: ir.Builder, match: ir.Match) -> ir.Value | None:
+    """TOSA's are accurate only near 0. Whole turns go first, in products that are exact."""
+    if (x := match["x"]).dtype != FLOAT32:
+        return None
+    x = b.where(b.less(b.emit(p.ABS, x), 10**8), x, np.nan)  # rather than a wrong angle
+    turns = b.emit(p.FLOOR, b.add(b.mul(x, 1 / math.tau), 0.5))
+    many = b.mul(b.emit(p.FLOOR, b.add(b.mul(turns, 2**-12), 0.5)), 2**12)
+    few = b.sub(turns, many)
+    for piece in _TURN:
+        x = b.sub(b.sub(x, b.mul(many, piece)), b.mul(few, piece))
+    return each(b, match.root.primitive.name, x)
 
 
 def _converted(b: ir.Builder, x: ir.Value, dtype: np.dtype[np.generic]) -> ir.Value:
@@ -137,4 +158,7 @@ def in_32_bits(b: ir.Builder, match: ir.Match) -> ir.Value | None:
     return b.cast(b.emit(op.primitive, *operands, **op.attributes), op.output.dtype)
 
 
-RULES = _clamp, _logical, _elementwise, _compare, _where, _sqrt, _round, _cast, _reduce, _argmax
+RULES = (
+    *(_clamp, _logical, _elementwise, _compare, _where, _sqrt, _periodic, _round, _cast),
+    *(_reduce, _argmax),
+)

@@ -109,7 +109,12 @@ def _pool(b: ir.Builder, match: ir.Match) -> ir.Value:
     require(np.less(window.pads, window.kernel * 2).all(), "a window sees only padding")
     options = {"kernel": np.array(window.kernel), **_geometry(op)}
     if op.primitive is p.MAX_POOL:
-        return emit(b, "max_pool2d", [x], op.output.type, **options)
+        y = emit(b, "max_pool2d", [x], op.output.type, **options)
+        if x.dtype.kind != "f":
+            return y
+        # IREE starts from the largest float, which would hide a window that is all masked.
+        others = b.cast(b.emit(p.NOT, b.equal(x, -np.inf)), INT8)
+        return b.where(b.less(0, b.emit(p.MAX_POOL, others, **op.attributes)), y, -np.inf)
     require(not (op.attribute("count_pads") and any(window.pads)), "TOSA counts no padding")
     # It divides by a reciprocal of 30 bits, which must still tell a mean from a tie.
     exact = x.dtype == FLOAT32 or math.prod(window.kernel) << 8 * x.dtype.itemsize < 2**30

@@ -206,6 +206,19 @@ def test_floats_and_recurrent_layers(check):
     )
 
 
+def test_floats_that_iree_would_get_wrong(check, rng):
+    angles = f32(rng.choice([-1, 1], 200) * 10 ** rng.uniform(-1, 7.99, 200))
+    special = f32([[[np.nan, 1, np.inf, -2, -np.inf, -np.inf, -np.inf, 0]]])
+    check(
+        Case("Sin", angles),
+        Case("Cos", angles),
+        Case("Mul", special, np.zeros((2, 1), f32)),
+        Case("MaxPool", special, kernel_shape=[2], pads=[1, 1]),
+        Case("Pow", special, f32([[-1], [1.5], [-0.5], [3]]), fed=(0, 1)),
+        compare=near,
+    )
+
+
 def test_a_name_stays_text(check):
     name = 'a"}) {\n  return\\22 // é\0 @main('
     b = ir.Builder(ir.Origin("Abs", name=name))
