@@ -37,6 +37,8 @@ def carrier(dtype: Any) -> str:
 @np.errstate(all="ignore")
 def constant(data: Any, dtype: Any) -> Tensor:
     stored = carrier((array := np.asarray(data).astype(str(dtype))).dtype)
+    if not array.size:  # which TVM could not save
+        return R.zeros(array.shape, stored)
     return relax.const(array.view(stored) if "float" in str(dtype) else array, stored)
 
 
@@ -74,7 +76,7 @@ class Writer:
         """A variable or a constant, whose type Relax has inferred."""
         if isinstance(x, ir.Value):
             if x not in self._tensors:
-                self._tensors[x] = constant(x.constant, x.dtype)
+                self._tensors[x] = self[constant(x.constant, x.dtype)]
             return self._tensors[x]
         if not isinstance(x, relax.Call):
             return x

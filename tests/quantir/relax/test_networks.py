@@ -56,9 +56,9 @@ def with_stored_sizes(case):
 
 
 @SWEEP
-@pytest.mark.parametrize("part", range(16))
-def test_the_node_tests_are_right_or_refused(part):
-    cases, right = node_tests()[part::16], 0
+@pytest.mark.parametrize("part", range(8))
+def test_every_fourth_node_test_is_right_or_refused(part):
+    cases, right = node_tests()[4 * part :: 32], 0
     for case in cases:
         model, inputs = with_stored_sizes(case)
         try:

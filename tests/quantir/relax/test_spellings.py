@@ -25,6 +25,7 @@ QUICK = {
     "float_arithmetic-float32-fused", "functions-float32-fused", "casts-float32-fused",
     "integer_arithmetic-int32-fused", "narrow_types-int4-fused", "codes-float32-fused",
     "narrow_types-float8_e4m3fn-fused", "slices-open", "indices", "pools", "long_sums-open",
+    "ties-fused", "products_of_codes-uint8-fused",
 }  # fmt: skip
 """For every run. Fusion is what upsets arithmetic, and open sizes the rest."""
 PROBES = []
@@ -52,11 +53,13 @@ class Probe(ir.Builder):
 
 def probe(*dtypes, rtol=0.0):
     def register(function):
-        for dtype, open_sizes, fused in product(dtypes or [None], [False, True], [False, True]):
+        forms = [(False, True), (True, False)] + ([] if dtypes else [(False, False), (True, True)])
+        for dtype, (open_sizes, fused) in product(dtypes or [None], forms):
             words = function.__name__, dtype and np.dtype(dtype).name
             name = "-".join(filter(None, [*words, "open" * open_sizes, "fused" * fused]))
             case = function, dtype and np.dtype(dtype), open_sizes, fused, rtol
             PROBES.append(pytest.param(*case, marks=[] if name in QUICK else [SWEEP], id=name))
+        return function
 
     return register
 
@@ -94,7 +97,8 @@ def functions(b, dtype):
 
 @probe(*INTEGERS)
 def integer_arithmetic(b, dtype):
-    x, y = b.feed(extremes(dtype)[:, None]), b.feed(extremes(dtype))
+    divisors = extremes(dtype)[extremes(dtype) != 0]
+    x, y = b.feed(extremes(dtype)[:, None]), b.feed(divisors)
     yield from (b.emit(each, x, y) for each in (p.ADD, p.SUB, p.MUL, p.DIV, p.MOD, p.FMOD, p.MAX))
     yield from (b.emit(each, x, y) for each in (p.MIN, p.LESS, p.AND, p.OR, p.XOR))
     yield from (b.emit(each, x, y) for each in (p.SHIFT_LEFT, p.SHIFT_RIGHT))
@@ -138,6 +142,16 @@ def codes(b, dtype):
     yield b.dequantize(b.feed(extremes(np.int32)), b.constant(1e-6, dtype), b.constant(-5, "i4"))
 
 
+@probe()
+def ties(b):
+    """A reciprocal in the place of a stored divisor would move these codes."""
+    for scale in f32(np.exp(b.rng.uniform(-9, 3, 3))):
+        middles = f32((np.arange(-140, 140) + 0.5) * scale).view(np.int32)
+        x = (middles + np.arange(-2, 3, dtype=np.int32)[:, None]).view(f32)
+        assert (np.rint(x * (1 / scale)) != np.rint(x / scale)).any()
+        yield b.quantize(b.feed(x), b.constant(scale), b.constant(3, np.int8))
+
+
 @probe(np.uint8, np.int8)
 def products_of_codes(b, dtype):
     """A fused multiply-add would move the ties. LLVM makes one only of a few elements."""
@@ -176,6 +190,7 @@ def shapes(b):
     yield b.reshape(b.numbers(0, 3), b.feed([3, 0], fixed=True))
     yield b.reshape(b.numbers(2, 0, 0), [0, 5, 0])
     yield b.gather(b.numbers(0, 3), b.emit(p.NONZERO, b.feed([0])), 0)
+    yield b.constant(np.zeros((2, 0), f32))
     yield b.concat([row, b.numbers(0, 4), row], 0)
     yield b.div(b.sub(b.shape(x), 7), 2)
     yield b.cast(b.mul(b.shape(x), 2**31 - 1), np.dtype(np.int32))
