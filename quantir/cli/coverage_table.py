@@ -13,8 +13,8 @@ from quantir.runtime.ir.printer import printable
 from quantir.scaffolding.schemas import qualified_name
 
 _PIPED_WIDTH = 240
-_NARROW_WIDTH = 160
-_DETAILS = ("Opsets", "Oracle", "Pairings")  # which a narrow terminal has no room for
+_FULL_WIDTH = 160
+_NARROW_COLUMNS = ("Operator", "Standard", "Opsets", "Status", "Oracle", "Cases", "Limits")
 _UNBROKEN = ("Operator", "Status", "Cases")
 _COLOURS = {"verified": "green", "partial": "yellow", "untested": "magenta", "missing": "red"}
 
@@ -41,9 +41,10 @@ def _print_table(rows: Sequence[table.Row]) -> None:
     console = Console()
     if not console.is_terminal:
         console.width = _PIPED_WIDTH
+    is_wide = console.width >= _FULL_WIDTH
     for group, members in table.grouped(rows).items():
         cells = table.cells_of(members)
-        names = [n for n in cells[0] if console.width >= _NARROW_WIDTH or n not in _DETAILS]
+        names = list(cells[0] if is_wide else _NARROW_COLUMNS)
         shown = Table(
             *(Column(name, overflow="fold", no_wrap=name in _UNBROKEN) for name in names),
             title=f"{group}: {table.tally(members)}",
@@ -55,6 +56,8 @@ def _print_table(rows: Sequence[table.Row]) -> None:
         for row in cells:
             shown.add_row(*(Text(printable(row[n]), _COLOURS.get(row[n], "")) for n in names))
         console.print(shown)
+    if not is_wide:
+        console.print("For all the columns, widen the terminal or name an operator.")
 
 
 def _operator_lines(rows: Sequence[table.Row]) -> Iterator[str]:

@@ -1,6 +1,7 @@
 """How far a case gets: into integer arithmetic, through `lower`, and into each writer."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -8,10 +9,12 @@ import numpy as np
 from onnx import ModelProto, helper
 
 from quantir import check, lower
-from quantir.coverage.target import BUILT_IN
+from quantir.coverage.target import BUILT_IN, Target
+from quantir.importer.pipeline import import_as_written
 from quantir.op_converters.registry import MICROSOFT
 from quantir.runtime.errors import QuantirError
 from quantir.runtime.ir.dtypes import FLOAT32, INT8, Array
+from quantir.runtime.ir.graph import Graph
 from quantir.testing.cases import Case, converted, has_codes
 
 _SCALE = np.array(2**-5, FLOAT32)
@@ -19,28 +22,29 @@ _SCALE = np.array(2**-5, FLOAT32)
 
 def reach(case: Case, results: Sequence[Array]) -> dict[str, Any]:
     """An operator that has no codes of its own is measured in a QDQ group, if it takes one."""
-    if has_codes([*case.operands.values(), *results]):
-        return measure(case.model)
-    group = _as_qdq_group(case, results)
-    return measure(group if check(group).ok else case.model)
+    graph = None
+    if not has_codes([*case.operands.values(), *results]):
+        with suppress(QuantirError):
+            graph = import_as_written(_as_qdq_group(case, results))
+    return measure(graph or import_as_written(case.model))
 
 
-def measure(model: ModelProto) -> dict[str, Any]:
-    kinds = {node.arithmetic for node in check(model).nodes}
+def measure(graph: Graph) -> dict[str, Any]:
+    kinds = {node.arithmetic for node in check(graph).nodes}
     some = "partly" if kinds & {"integer", "mixed"} else "no"
     return {
         "integers": "yes" if kinds <= {"integer", "movement"} else some,
-        "lowers": "no" if lower(model).floats else "yes",
-        "writers": {name: _written(model, name) for name in BUILT_IN},
+        "lowers": "no" if lower(graph).floats else "yes",
+        "writers": {name: _written(graph, name) for name in BUILT_IN},
     }
 
 
-def _written(model: ModelProto, target: str) -> str:
+def _written(graph: Graph, target: str) -> str:
     try:
-        placement = check(model, target=target).placement
+        _, verdict = Target.load(target).judge(graph)
     except QuantirError:
         return "no"
-    return "no" if not placement or placement.host else "floats" if placement.in_floats else "yes"
+    return "no" if verdict.refused else "floats" if verdict.in_floats else "yes"
 
 
 def _as_qdq_group(case: Case, results: Sequence[Array]) -> ModelProto:

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from onnx import TensorProto
 
+from quantir.importer.pipeline import import_as_written
 from quantir.op_converters.dialects.qonnx_shared import DOMAINS
 from quantir.testing.reach import measure
 from quantir.testing.rows import Outcome
@@ -62,4 +63,4 @@ def covering(case):
 @pytest.mark.parametrize("case", [covering(case) for case in CASES])
 def test_reach(case, record_property):
     assert is_marked(case.model)
-    record_property("cases", [asdict(Outcome("", reach=measure(case.model)))])
+    record_property("cases", [asdict(Outcome("", reach=measure(import_as_written(case.model))))])

@@ -32,7 +32,8 @@ def install(plugin, site):
         shutil.copy(plugin / f"{module}.py", site)
 
 
-def test_the_guide_from_start_to_finish(tmp_path):
+def test_the_guide_from_start_to_finish(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     guide, printed = (ROOT / "docs" / "adding-a-converter.md").read_text("utf-8"), []
 
     def run(*arguments, **options):
@@ -43,7 +44,9 @@ def test_the_guide_from_start_to_finish(tmp_path):
 
     for language, code in re.findall(r"```(\w+)\n(.*?)```", guide, re.DOTALL):
         first, rest = code.split("\n", 1)
-        if language == "sh":
+        if first.startswith("quantir new-converter"):  # it loads no plugin, so it needs no process
+            assert main(shlex.split(code)[1:]) == 0
+        elif language == "sh":
             for line in code.splitlines():
                 run("-m", *shlex.split(line))
         elif language == "text":
@@ -82,15 +85,12 @@ def test_an_operator_with_a_schema_needs_only_its_cases(tmp_path):
     test.write_text(test.read_text().replace("{},", cases))
     assert "2 passed in" in python("-m", "pytest", "--coverage-table=write", cwd=tmp_path)[1]
 
-    def row():
-        command = ["coverage", "--json", "--plugin", source]
-        rows = json.loads(python("-m", "quantir", *command, cwd=tmp_path)[1])["rows"]
-        (found,) = (row for row in rows if row["operator"] == "CDist")
-        return found["status"], found["oracles"], found["pairings"]
+    (row,) = json.loads(source.with_suffix(".coverage.json").read_bytes())["rows"]
+    assert (row["status"], row["oracles"], row["pairings"]) == ("verified", ["onnxruntime"], [2, 2])
 
-    assert row() == ("verified", ["onnxruntime"], [2, 2])
     source.write_text(CDIST.replace("b.sub", "b.add"))
-    assert row() == ("untested", [], [])
+    shown = python("-m", "quantir", "coverage", "CDist", "--plugin", source, cwd=tmp_path)[1]
+    assert re.search("Status +untested.*has changed", shown, re.DOTALL), shown
 
 
 def test_the_inputs_are_drawn_like_the_models():

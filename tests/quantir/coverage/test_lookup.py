@@ -3,6 +3,7 @@ import json
 import pytest
 
 from quantir.cli.main import main
+from quantir.op_converters import registry
 from tests.support.plugins import python
 
 
@@ -69,11 +70,13 @@ converter("BipolarQuant", versions=(2,), domain="onnx.brevitas")(relu)
 """
 
 
-def test_a_converter_in_place_of_a_built_in_one_is_untested(tmp_path):
+def test_a_converter_in_place_of_a_built_in_one_is_untested(tmp_path, monkeypatch, capsys):
+    copy = {key: dict(versions) for key, versions in registry.all_converters().items()}
+    monkeypatch.setattr(registry, "_converters", copy)
     (tmp_path / "mine.py").write_text(REPLACING)
     names = ["QLinearSigmoid", "onnx.brevitas.BipolarQuant"]
-    command = ["coverage", *names, "--json", "--plugin", "mine.py"]
-    rows = json.loads(python("-m", "quantir", *command, cwd=tmp_path)[1])["rows"]
+    assert main(["coverage", *names, "--json", "--plugin", str(tmp_path / "mine.py")]) == 0
+    rows = json.loads(capsys.readouterr().out)["rows"]
     assert [(row["versions"], row["status"], row["converter"]) for row in rows] == [
         ([1], "untested", "mine.py"),
         ([1], "verified", "op_converters/dialects/qonnx_integers.py"),

@@ -7,6 +7,7 @@ import onnxruntime.quantization
 import pytest
 from onnxruntime.quantization.registry import QLinearOpsRegistry
 
+from quantir.cli import coverage_table
 from quantir.cli.main import main
 from quantir.coverage import table
 from quantir.coverage.target import BUILT_IN
@@ -92,6 +93,17 @@ def test_the_command_shows_the_shipped_table(capsys):
     assert [table.Row(**row) for row in json.loads(capsys.readouterr().out)["rows"]] == rows
     assert main(["coverage"]) == 0
     assert {row.operator for row in rows} <= set(capsys.readouterr().out.split())
+
+
+@pytest.mark.parametrize(("width", "has_all"), [(80, False), (160, True)])
+def test_a_narrow_terminal_gets_fewer_columns(width, has_all, monkeypatch, capsys):
+    monkeypatch.setattr(coverage_table, "all_rows", lambda: table.shipped_rows()[:3])
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setenv("COLUMNS", str(width))
+    assert main(["coverage"]) == 0
+    text = capsys.readouterr().out
+    assert ("tflite" in text, "widen the terminal" in text) == (has_all, not has_all)
 
 
 def test_the_plugin_writes_and_checks(tmp_path):
