@@ -143,7 +143,7 @@ def test_one_row_is_regenerated_from_its_own_cases(tmp_path):
     options = ["-p", "tests.support.coverage_plugin", "--coverage-table=write"]
     assert python("-m", "pytest", *options, "--coverage-row=Relu", cwd=tmp_path)[0] == 0
     rows = [table.Row(**row) for row in json.loads(stored.read_text())["rows"]]
-    changed = [row for row in rows if row not in table.shipped_rows()]
+    changed = [new for new, old in zip(rows, table.shipped_rows(), strict=True) if new != old]
     assert [(row.operator, row.status, row.total) for row in changed] == [("Relu", "partial", 2)]
 
 
