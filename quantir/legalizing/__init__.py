@@ -7,6 +7,7 @@ from quantir.legalizing.floats import (
     layers_in_floats,
     narrow_floats_by_table,
     products_in_floats,
+    rounded_products,
 )
 from quantir.legalizing.loops import unroll_loops
 from quantir.legalizing.moves import at_most_parts, constant_pads, from_the_start
@@ -56,6 +57,7 @@ __all__ = [
     "products_in_floats",
     "reduce_by_halves",
     "require",
+    "rounded_products",
     "select",
     "sizes",
     "split_groups",

@@ -84,6 +84,22 @@ def halves_in_float32(b: ir.Builder, match: ir.Match) -> ir.Value | None:
     return b.cast(b.emit(op.primitive, *operands, **op.attributes), op.output.dtype)
 
 
+@ir.rule(p.QUANTIZE(ir.operation((p.ADD, p.SUB)).named("sum")))
+def rounded_products(b: ir.Builder, match: ir.Match) -> ir.Value | None:
+    """A fused multiply-add would move codes at a tie, so a product goes by way of its bits."""
+    op, total = match.root, match.op("sum")
+    products = [x for x in total.inputs if match.uses.made_by(x, p.MUL)]
+    if not products:
+        return None
+
+    def rounded(x: ir.Value) -> ir.Value:
+        bits = b.emit(p.BITCAST, x, dtype=np.dtype(f"int{bit_width(x.dtype)}"))
+        return b.emit(p.BITCAST, bits, dtype=x.dtype)
+
+    terms = (rounded(x) if x in products else x for x in total.inputs)
+    return b.emit(p.QUANTIZE, b.emit(total.primitive, *terms), *op.inputs[1:], **op.attributes)
+
+
 def _is_narrow_float(dtype: DType) -> bool:
     return is_float(dtype) and dtype.itemsize == 1
 

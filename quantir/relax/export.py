@@ -10,6 +10,8 @@ import quantir
 from quantir import Limits, QuantirError, UnsupportedError, ir, legalizing
 from quantir.ir import primitives as p
 
+Shapes = Mapping[str, int | Sequence[int]]
+
 TABLE = {
     p.ADD: "R.add", p.SUB: "R.subtract", p.MUL: "R.multiply", p.POW: "R.power", p.ABS: "R.abs",
     p.EQUAL: "R.equal", p.LESS: "R.less", p.WHERE: "R.where", p.AND: "R.bitwise_and",
@@ -28,12 +30,7 @@ TABLE = {
 """An elementwise operator of Relax, or the function that spells it. `_refusal` has exceptions."""
 
 
-def to_relax(
-    source: Any,
-    *,
-    shapes: Mapping[str, int | Sequence[int]] | None = None,
-    limits: Limits | None = None,
-) -> Any:
+def to_relax(source: Any, *, shapes: Shapes | None = None, limits: Limits | None = None) -> Any:
     """A `tvm.IRModule`, whose function "main" takes the inputs in the model's order.
 
     It gives a tensor, or a tuple of several. `source` is what `load` takes. The sizes that
@@ -50,8 +47,9 @@ def to_relax(
 
 def select(graph: ir.Graph) -> legalizing.Selection:
     """The graph that would be written. Unlike in `legalizing.select`, sizes and loops stay open."""
+    graph = ir.rewrite(ir.decompose(graph, TABLE.keys() - p.CORE), legalizing.rounded_products)
     rules = *legalizing.conversions, legalizing.narrow_floats_by_table, legalizing.halves_in_float32
-    graph = legalizing.legalize(ir.decompose(graph, TABLE.keys() - p.CORE), *rules, _decompose)
+    graph = legalizing.legalize(graph, *rules, _decompose)
     found = legalizing.Selection("Relax", graph)
     for op in graph.walk():
         if reason := _refusal(op):

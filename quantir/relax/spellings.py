@@ -23,20 +23,16 @@ def _like(data: Any, x: Tensor) -> Tensor:
     return constant(data, x.ty.dtype)
 
 
-def _opaque(w: Writer, x: Tensor) -> Tensor:
-    """The same bits. TVM folds, fuses and simplifies nothing across a view."""
-    dtype = x.ty.dtype
-    return w[R.memory.view(R.memory.view(x, dtype=f"int{dtype.dtype.bits}"), dtype=str(dtype))]
-
-
 def guarded(w: Writer, *operands: Tensor) -> list[Tensor]:
-    """TVM takes `0 * x` and `x - x` for 0 and `x == x` for true, which they are not for NaN."""
+    """TVM simplifies `0 * x`, `x - x` and `x == x` as if no NaN came and no integer wrapped."""
     primitive, tensors = w.op.primitive, w.aligned(*operands)
     for n, value in enumerate(w.op.inputs):
         zero = primitive in (p.MUL, p.DIV, p.MOD) and value.scalar() == 0
         twice = primitive in (p.SUB, p.EQUAL) and n and operands[0].same_as(operands[1])
-        if (zero or twice or (primitive is p.POW and n)) and _is_float(tensors[n]):
-            tensors[n] = _opaque(w, tensors[n])
+        near_end = value.dtype.kind == "i" and abs(value.scalar() or 0) >= 2**31 - 1
+        wraps = primitive in (p.ADD, p.SUB, p.MUL) and (near_end or value.dtype in ("u4", "u8"))
+        if wraps or ((zero or twice or (primitive is p.POW and n)) and _is_float(tensors[n])):
+            tensors[n] = w.opaque(tensors[n])
         elif primitive is p.EQUAL and value.dtype == bool:  # for which TVM writes invalid code
             tensors[n] = R.astype(tensors[n], "int8")
     return tensors
@@ -74,7 +70,7 @@ def cast(w: Writer, x: Tensor, *, dtype: Any) -> Tensor:
     if _is_float(x) and "int" in dtype.name and dtype.itemsize < 4:  # to wrap as numpy does
         x = R.astype(R.round(x) if is_narrow(dtype) else x, "int32")
     y = w[R.astype(x, carrier(dtype))]
-    return _opaque(w, y) if dtype.name == "bfloat16" else _field(y, 0, dtype)
+    return w.opaque(y) if dtype.name == "bfloat16" else _field(y, 0, dtype)
 
 
 def _field(x: Tensor, first: Any, dtype: Any) -> Tensor:
@@ -90,7 +86,7 @@ def bitcast(w: Writer, x: Tensor, *, dtype: Any) -> Tensor:
 
 def unpack(w: Writer, x: Tensor, *, dtype: Any, count: int) -> Tensor:
     firsts, (*rows, length) = np.arange(0, 8, ir.bit_width(dtype)), w.shape(x)
-    packed = R.astype(_opaque(w, x), carrier(dtype))  # or TVM would unpack weights as it compiles
+    packed = R.astype(w.opaque(x), carrier(dtype))  # or TVM would unpack weights as it compiles
     w.require(length * len(firsts) >= count, "there are too few bytes")
     fields = _field(w[R.expand_dims(packed, -1)], firsts, dtype)
     return _cut(w, R.reshape(fields, [*rows, length * len(firsts)]), len(rows), 0, count)
@@ -184,7 +180,7 @@ def range_(w: Writer, start: Tensor, limit: Tensor, delta: Tensor) -> Tensor:
     elif not isinstance(count := w.op.output.dim(0), int):
         wide = "float64" if _is_float(start) else "int64"
         span = R.astype(R.astype(limit, wide) - R.astype(start, wide), "float64")
-        ratio = w[R.ceil(span / _opaque(w, w[R.astype(delta, "float64")]))]
+        ratio = w[R.ceil(span / w.opaque(R.astype(delta, "float64")))]
         w.refuse(R.logical_not(R.abs(ratio) < _like(2**62, ratio)), "the range has no end")
         (count,) = w.read(R.astype(R.maximum(ratio, _like(0, ratio)), "int64"))
     return R.astype(w.arange(count), start.ty.dtype) * delta + start
@@ -203,7 +199,7 @@ def gather(w: Writer, x: Tensor, indices: Tensor, *, axis: int) -> Tensor:
     is_stored = w.op["x"].constant is not None
     if stored is not None:
         w.require(size > int(np.maximum(stored, ~stored).max(initial=-1)), _OUT_OF_RANGE)
-        x = _opaque(w, x) if is_stored else x  # or TVM would store a block's scale for each weight
+        x = w.opaque(x) if is_stored else x  # or TVM would store a block's scale for each weight
     elif not (is_stored and x.ty.ndim == 1 and node and "Gather" not in node.op_type):
         _checked(w, indices, size)
     return R.take(x, indices, axis, "clip" if known(size) == 0 else "wrap")

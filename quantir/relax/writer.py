@@ -86,6 +86,12 @@ class Writer:
     def shape(self, x: Tensor) -> list[Size]:
         return list(self[x].ty.shape.values)
 
+    def opaque(self, x: Tensor) -> Tensor:
+        """The same bits. TVM folds, fuses and simplifies nothing across a view."""
+        dtype = (x := self[x]).ty.dtype
+        other = f"{'uint' if str(dtype).startswith('int') else 'int'}{dtype.dtype.bits}"
+        return self[R.memory.view(R.memory.view(x, dtype=other), dtype=str(dtype))]
+
     def simplify(self, size: Size) -> Size:
         return self._analyzer.simplify(relax.prim_value(size))
 
@@ -97,7 +103,7 @@ class Writer:
     def vector(self, *sizes: Size) -> Tensor:
         formulas = [self.simplify(size).astype("int64") for size in sizes]
         if None in map(known, formulas):
-            return self[R.shape_to_tensor(relax.ShapeExpr(formulas))]
+            return self.opaque(R.shape_to_tensor(relax.ShapeExpr(formulas)))  # TVM fails to fuse it
         return constant(list(map(int, formulas)), "int64")
 
     def read(self, counts: Tensor, name: str = "size", largest: int = _LARGEST) -> list[Size]:
@@ -167,9 +173,8 @@ class Writer:
     def contents(self, operand: str) -> list[Size]:
         """The elements of an int64 operand, limited to 32 bits. The run reads any that are data."""
         if (found := self.tracked(value := self.op[operand])) is not None:
-            return [
-                n if known(n) is None else tirx.max(tirx.min(n, _LARGEST), -_LARGEST) for n in found
-            ]
+            limited = (tirx.max(tirx.min(n, _LARGEST), -_LARGEST) for n in found)
+            return [n if known(n) is None else each for n, each in zip(found, limited, strict=True)]
         raised = R.clip(self[value], -_LARGEST, _LARGEST) + constant(_LARGEST, "int64")
         return [size - _LARGEST for size in self.read(raised, "data", 2 * _LARGEST)]
 

@@ -25,7 +25,7 @@ QUICK = {
     "float_arithmetic-float32-fused", "functions-float32-fused", "casts-float32-fused",
     "integer_arithmetic-int32-fused", "narrow_types-int4-fused", "codes-float32-fused",
     "narrow_types-float8_e4m3fn-fused", "slices-open", "indices", "pools", "long_sums-open",
-    "ties-fused", "products_of_codes-uint8-fused",
+    "ties-fused", "products_of_codes-int8-fused",
 }  # fmt: skip
 """For every run. Fusion is what upsets arithmetic, and open sizes the rest."""
 PROBES = []
@@ -105,6 +105,8 @@ def integer_arithmetic(b, dtype):
     for primitive, divisor in product((p.DIV, p.MOD), extremes(dtype)[[1, 4, -3, -1]]):
         yield b.emit(primitive, y, b.constant(divisor))
     yield from (b.emit(primitive, y) for primitive in (p.NEG, p.ABS, p.NOT))
+    for primitive, end in product((p.ADD, p.SUB, p.MUL), map(b.constant, extremes(dtype)[:2])):
+        yield from (b.emit(primitive, y, end), b.less(b.emit(primitive, end, y), 3))
 
 
 @probe(*INTEGERS, *FLOATS, bool)
