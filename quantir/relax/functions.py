@@ -1,6 +1,6 @@
 """The module's functions: "main", and those of branches and loops."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from tvm import relax
@@ -50,9 +50,7 @@ def _type(w: Writer, value: ir.Value, named: dict[str, Size] | None = None) -> A
     return relax.TensorType(shape, carrier(value.dtype))
 
 
-def _either(
-    w: Writer, condition: Tensor, inputs: Sequence[Tensor], *branches: Callable[..., Any]
-) -> Tensor:
+def _either(w: Writer, condition: Tensor, inputs: Sequence[Tensor], *branches: Any) -> Tensor:
     """Each branch is a function, as TVM would let one use the memory that another allocates."""
     calls = []
     for branch in branches:

@@ -106,8 +106,7 @@ def reshape(w: Writer, x: Tensor, _: Tensor, *, copy_zeros: bool) -> Tensor:
     rest = product(old) // (given if has_rest else tirx.max(given, 1))
     new = [w.settled(choose(size.equal(-1), rest, size)) for size in new]
     w.require(product(new).equal(product(old)), "the sizes do not hold the elements")
-    is_empty = 0 in map(known, new)  # Relax's would copy a size in the place of 0
-    return R.zeros(new, x.ty.dtype) if is_empty else R.reshape(x, new)
+    return R.zeros(new, x.ty.dtype) if 0 in map(known, new) else R.reshape(x, new)  # 0 would copy
 
 
 def broadcast(w: Writer, x: Tensor, _: Tensor) -> Tensor:
@@ -224,7 +223,7 @@ def scatter_nd(w: Writer, x: Tensor, indices: Tensor, updates: Tensor, *, combin
 def nonzero(w: Writer, x: Tensor) -> Tensor:
     """Relax's calls back into Python. A stable sort brings the places to the front."""
     sizes, flags = w.shape(x), w[R.astype(R.flatten(R.astype(x, "bool")), "int64")]
-    places = _cut(w, R.argsort(flags, descending=True, dtype="int64"), 0, 0, *w.read(R.sum(flags)))
+    places = _cut(w, R.argsort(flags, descending=True, dtype="int64"), 0, 0, w.count(flags))
     strides = w.vector(*(product(sizes[axis + 1 :]) for axis in range(len(sizes))))
     return R.permute_dims(R.floor_mod(R.expand_dims(places, 1) / strides, w.vector(*sizes)))
 

@@ -113,9 +113,14 @@ class Writer:
         self.builder.match_cast(R.tensor_to_shape(counts), relax.ShapeType(sizes))
         return sizes
 
+    def count(self, flags: Tensor, name: str = "size") -> Size:
+        """How many are set. The 0 is there because TVM leaves a sum of nothing unwritten."""
+        ones = self[R.flatten(R.astype(flags, "int64"))]
+        return self.read(R.sum(R.concat([ones, constant([0], "int64")])), name)[0]
+
     def refuse(self, faults: Tensor, message: str) -> None:
         """Fail a run if any is set. TVM's error quotes the name of the variable."""
-        (count,) = self.read(R.sum(R.astype(faults, "int64")), f"{self.op.where}: {message}")
+        count = self.count(faults, f"{self.op.where}: {message}")
         # TVM would take a bare variable for a definition, and drop the check.
         self.builder.match_cast(relax.ShapeExpr([0]), relax.ShapeType([tirx.min(count, 1)]))
 
@@ -203,9 +208,8 @@ class Writer:
         if moves:
             return [pool[n] for n in np.ravel(op.primitive.compute(*arrays, **op.attributes))]
         rows = [[pool[n] for n in places] for places in np.broadcast(*arrays)]
-        if op.primitive in (p.DIV, p.MOD) and not all(known(divisor) for _, divisor in rows):
-            return None
-        if op.primitive is p.CAST and bool in (op["x"].dtype, op.output.dtype):
+        may_trap = op.primitive in (p.DIV, p.MOD) and not all(known(by) for _, by in rows)
+        if may_trap or (op.primitive is p.CAST and bool in (op["x"].dtype, op.output.dtype)):
             return None
         found = [self.simplify(_ON_SIZES[op.primitive](*row)) for row in rows]
         fits = (self.proves(tirx.all(n >= -_LARGEST, n <= _LARGEST)) for n in found)

@@ -76,6 +76,7 @@ def test_a_run_fails_where_quantirs_would(fused):
     graph = b.finish({"y": b.emit(p.DIV, b.gather(x, at, 0), by)})
     run = compiled(quantir.to_relax(graph), fused)
     assert run(i64([7, 9]), i64([-1, 0]), i64([2, -1]))[0].tolist() == [4, -7]
+    assert run(i64([7, 9]), i64([]), i64([]))[0].tolist() == []
     for at, by, message in [
         ([2], [1], "lookup.*out_of_range"),
         ([-3], [1], "lookup.*out_of_range"),
