@@ -108,7 +108,7 @@ class Writer:
 
     def read(self, counts: Tensor, name: str = "size", largest: int = _LARGEST) -> list[Size]:
         """Variables for the elements of an int64 tensor. TVM assumes that none is negative."""
-        (length,) = self.shape(counts := self[R.flatten(counts)])
+        (length,) = self.shape(counts := self.opaque(R.flatten(counts)))  # or they may be folded
         sizes = [self.variable(name, largest) for _ in range(int(length))]
         self.builder.match_cast(R.tensor_to_shape(counts), relax.ShapeType(sizes))
         return sizes
