@@ -23,9 +23,8 @@ NARROW = [
 ]  # fmt: skip
 QUICK = {
     "float_arithmetic-float32-fused", "functions-float32-fused", "casts-float32-fused",
-    "integer_arithmetic-int32-fused", "narrow_types-int4-fused", "codes-float32-fused",
-    "narrow_types-float8_e4m3fn-fused", "slices-open", "indices", "pools", "long_sums-open",
-    "ties-fused", "products_of_codes-int8-fused",
+    "narrow_types-int4-fused", "codes-float32-fused", "products_of_codes-int8-fused",
+    "long_sums-open",
 }  # fmt: skip
 """For every run. Fusion is what upsets arithmetic, and open sizes the rest."""
 PROBES = []
@@ -123,7 +122,8 @@ def casts(b, dtype):
 @probe(*NARROW)
 def narrow_types(b, dtype):
     halves = np.arange(0, 2**16, 32, dtype=np.uint16).view(np.float16).astype(f32)
-    ties = np.concatenate([halves, np.nextafter(halves, np.inf), np.nextafter(halves, -np.inf)])
+    with np.errstate(invalid="ignore"):
+        ties = np.concatenate([halves, *(np.nextafter(halves, end) for end in (np.inf, -np.inf))])
     x, one, zero = b.feed(ties), b.constant(1, f32), b.constant(0, dtype)
     yield from (b.dequantize(b.quantize(x, one, zero, saturate=s), one, zero) for s in (0, 1))
     yield b.cast(b.cast(b.feed(np.arange(-0.5, 1.5, 0.25), f32), dtype), x.dtype)

@@ -58,6 +58,7 @@ def near(actual, expected):
     assert_close(actual, expected, rtol=2e-3 if half else 1e-4, atol=1e-5)
 
 
+@long
 def test_the_demos_model(check):
     check(Given(digits.MODEL, digits.samples(20)))
 
@@ -100,7 +101,7 @@ def test_onnxs_node_tests_are_right_or_refused(check):
     check(*written, compare=near)
 
 
-@pytest.mark.parametrize("rounding", ["single", "double"])
+@pytest.mark.parametrize("rounding", ["single", pytest.param("double", marks=long)])
 def test_quantizing_gives_the_codes_of_a_true_division(check, rounding, rng):
     scales = f32(np.exp(rng.uniform(-25, 25, 64)))
     ties = f32((np.arange(-140, 140) + 0.5)[:, None, None] * scales)
@@ -135,7 +136,7 @@ def rescaling(x, x_zero_point, multiplier, shift, y_zero_point, rounding, left_s
     return Given(b.finish({"y": y}), {"x": x})
 
 
-@pytest.mark.parametrize("rounding", ["single", "double"])
+@pytest.mark.parametrize("rounding", [pytest.param("single", marks=long), "double"])
 def test_rescales_that_tosa_lacks(check, rounding, rng):
     shifts = np.arange(2, 63)
     multipliers = rng.integers(2**30, 2**31, len(shifts))
@@ -177,6 +178,7 @@ def test_a_softmax_whose_sum_passes_31_bits(check):
     check(*layers)
 
 
+@long
 def test_moves_and_integers(check):
     x, ids = codes(2, 3, 4), i64([[-1, 0], [2, -3]])
     check(
@@ -195,6 +197,7 @@ def test_moves_and_integers(check):
     )
 
 
+@long
 def test_floats_and_recurrent_layers(check):
     x, window = normal(1, 4, 7), {"kernel_shape": [3], "strides": [2], "pads": [1, 0]}
     check(
