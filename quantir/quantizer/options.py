@@ -36,11 +36,13 @@ _CONFLICTS = {
     ("full_range", "reduce_range"): "weights have either their full range or a reduced one",
     ("integer_only", "per_channel_activations"): "integer_only needs one scale for each tensor",
     ("integer_only", "format"): "integer_only writes the QDQ format",
-    ("integer_only", "wide"): "integer_only needs activations of 8 bits",
-    ("wide", "sixteen_bit"): "sixteen_bit is for some nodes, but all activations have 16 bits",
-    ("wide", "format"): "16-bit activations have only the QDQ format",
-    ("wide", "full_range"): "with 16-bit activations, weights have their full range anyway",
     ("integer_only", "sixteen_bit"): "integer_only needs activations of 8 bits",
+}
+_NOT_WITH_16_BITS = {
+    "integer_only": "16-bit activations have no integer form, which integer_only needs",
+    "sixteen_bit": "sixteen_bit is for some nodes, but all activations have 16 bits",
+    "format": "16-bit activations have only the QDQ format",
+    "full_range": "with 16-bit activations, weights have their full range anyway",
 }
 
 
@@ -89,10 +91,11 @@ class Options:
             if self.scheme not in _SCHEMES_OF[name]:
                 schemes = " or ".join(map(repr, _SCHEMES_OF[name]))
                 raise InputError(f"{name} belongs to the scheme {schemes}, not {self.scheme!r}")
-        if self.activations.endswith("16"):
-            given.add("wide")
         for names, reason in _CONFLICTS.items():
             if given.issuperset(names):
+                raise InputError(reason)
+        for name, reason in _NOT_WITH_16_BITS.items():
+            if name in given and self.activations.endswith("16"):
                 raise InputError(reason)
         target = self.target_db
         if target is not None and not (isinstance(target, int | float) and isfinite(target)):

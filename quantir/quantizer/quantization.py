@@ -90,6 +90,14 @@ class Outcome:
     summary: Summary | None
 
 
+@dataclass(frozen=True)
+class _Trial:
+    """Of a model that had not yet been calibrated on the batches that it was scored on."""
+
+    layer_count: int
+    scores: Scores
+
+
 def prepare(
     source: Source,
     batches: Data | None,
@@ -106,7 +114,7 @@ def prepare(
         float_bytes = source_bytes(root) if summarized else 0
         scheme = _SCHEMES[options.scheme](respelled(root, options), options)
         tests = [] if evaluation is None else list(Batches(evaluation, root.graph, "evaluation"))
-        samples, scored_on, unseen = _calibrate(scheme, batches, bool(tests), summarized)
+        samples, scored_on, trial = _calibrate(scheme, batches, bool(tests), summarized)
         scorer = Scorer(scheme, tests or samples, ScoredOn.EVALUATION if tests else scored_on)
         built, scores = scorer.measure()
         if options.integer_only:
@@ -116,18 +124,15 @@ def prepare(
         ranks = scorer.on is not ScoredOn.MADE_UP if options.rank is None else options.rank
         if ranks and scores.batches and scores.ranking is None:
             scores = replace(scores, ranking=scorer.rank(built, always=bool(options.rank)))
-        if unseen and unseen[0] == built.layer_count and unseen[1].worst >= FLOOR:
-            scores = replace(unseen[1], ranking=scores.ranking)
+        if trial and trial.layer_count == built.layer_count and trial.scores.worst >= FLOOR:
+            scores = replace(trial.scores, ranking=scores.ranking)
         return Outcome(built.serializer, summarize(scheme, built, scores, float_bytes))
 
 
 def _calibrate(
     scheme: Scheme[Plan], batches: Data | None, has_tests: bool, summarized: bool
-) -> tuple[list[Batch], ScoredOn, tuple[int, Scores] | None]:
-    """Give the scheme the data that it needs. Returns batches to score on, and what they are.
-
-    A summary gets the number of layers and the scores of a model that has not seen those yet.
-    """
+) -> tuple[list[Batch], ScoredOn, _Trial | None]:
+    """Give the scheme the data that it needs. Returns batches to score on, and what they are."""
     options, graph = scheme.options, scheme.root.graph
     compensates = options.compensates(batches is not None)
     observes = isinstance(scheme, Static) and options.ranges is None
@@ -145,13 +150,13 @@ def _calibrate(
     share = 0 if has_tests else _SHARE_KEPT if for_good else _SHARE_LENT
     data = Split(batches, graph, share, holds_back=for_good or summarized)
     scheme.batches = list(data) if compensates else []
-    unseen = None
+    trial = None
     if observes and isinstance(scheme, Static):
         scheme.calibrate(scheme.batches or data, data.count)
         if summarized and data.kept and not for_good:
-            built = scheme.build({})
-            unseen = built.layer_count, Scorer(scheme, data.kept, ScoredOn.HELD_BACK).score(built)
+            built, scorer = scheme.build({}), Scorer(scheme, data.kept, ScoredOn.HELD_BACK)
+            trial = _Trial(built.layer_count, scorer.score(built))
             scheme.calibrate(data.kept, None)  # so that asking for a summary changes nothing
     if for_good and data.kept and options.ranges is None:
         return data.kept, ScoredOn.HELD_BACK, None
-    return [*data.first, *data.kept], ScoredOn.CALIBRATION, unseen
+    return [*data.first, *data.kept], ScoredOn.CALIBRATION, trial

@@ -3,8 +3,13 @@
 from collections.abc import Mapping
 from functools import partial
 
-from quantir.exporter import blockwise
-from quantir.exporter.blockwise import Blockwise
+from quantir.exporter.blockwise import (
+    Blockwise,
+    write_dequantized_product,
+    write_dequantized_rows,
+    write_nbits_product,
+    write_nbits_rows,
+)
 from quantir.exporter.editing import Editor
 from quantir.quantizer.options import Options
 from quantir.quantizer.planning.layers import Layer, StaysFloatError
@@ -54,20 +59,14 @@ class WeightsOnly(Scheme[Plan]):
     def _write(
         self, w: Editor, plan: Plan, bits: Mapping[SourceNode, int], node: SourceNode
     ) -> bool:
-        write_product, write_rows = (
-            blockwise.write_dequantized_product,
-            blockwise.write_dequantized_rows,
-        )
-        if self.options.is_qoperator:
-            write_product = blockwise.write_nbits_product
-        if self.options.format == "qoperator":  # not by default, since OpenVINO refuses these rows
-            write_rows = blockwise.write_nbits_rows
         if table := plan.tables.get(node):
-            w.define(
-                node.key, write_rows(w, self._matrices[node, bits[node]], w.tensor(table.indices))
-            )
+            asked = self.options.format == "qoperator"  # not by default: OpenVINO refuses its rows
+            write_rows = write_nbits_rows if asked else write_dequantized_rows
+            rows = write_rows(w, self._matrices[node, bits[node]], w.tensor(table.indices))
+            w.define(node.key, rows)
         elif layer := plan.layers.get(node):
-            y = write_product(w, w.tensor(layer.input), self._matrices[node, bits[node]])
+            write = write_nbits_product if self.options.is_qoperator else write_dequantized_product
+            y = write(w, w.tensor(layer.input), self._matrices[node, bits[node]])
             if layer.bias.any():
                 y = w.add(y, w.weight(f"{node.key}_bias", layer.bias.astype(y.dtype)))
             w.define(layer.output, y)
