@@ -9,8 +9,9 @@ from quantir.data.random_inputs import random_inputs
 from quantir.quantizer.calibration.data import MOST_SCORED, Batch
 from quantir.quantizer.calibration.ranges import Range
 from quantir.quantizer.calibration.taps import Tapped
+from quantir.runtime import primitives as p
 from quantir.runtime.errors import NUMERIC_ERRORS, InputError, QuantirError
-from quantir.runtime.ir.dtypes import Array, is_float
+from quantir.runtime.ir.dtypes import Array, is_float, is_integer
 from quantir.runtime.ir.graph import Graph
 
 _ENOUGH = 32  # values of each output
@@ -37,9 +38,17 @@ def made_up(graph: Graph, model: Tapped, ranges: Mapping[str, Range]) -> list[Ba
     return [batch(seed) for seed in range(min(-(-_ENOUGH // fewest), MOST_SCORED))]
 
 
+def takes_tokens(graph: Graph) -> bool:
+    """Whether it is fed integers, and has an embedding to look them up in."""
+    tables = (op["x"] for op in graph.walk() if op.primitive is p.GATHER)
+    embeds = any(x.constant is not None and x.rank == 2 and is_float(x.dtype) for x in tables)
+    return embeds and any(is_integer(value.dtype) for value in graph.inputs)
+
+
 def _within(x: Array, seen: Range) -> Array:
     """Normal values, moved to each channel's mean and narrowed to fit the nearer end."""
     mean = (seen.low + seen.high) / 2 if seen.mean is None else seen.mean
     spread = np.minimum(mean - seen.low, seen.high - mean) / 3
-    axis = seen.axis or -1
-    return np.asarray(np.moveaxis(mean + spread * np.moveaxis(x, axis, -1), -1, axis), x.dtype)
+    after = (1,) * (-1 - seen.axis) if seen.axis else ()
+    mean, spread = (np.reshape(each, (*np.shape(each), *after)) for each in (mean, spread))
+    return np.asarray(mean + spread * x, x.dtype)

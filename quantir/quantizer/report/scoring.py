@@ -9,7 +9,7 @@ from enum import StrEnum
 
 from quantir.model import Model, import_whole
 from quantir.quantizer.calibration.data import Batch
-from quantir.quantizer.calibration.made_up import made_up
+from quantir.quantizer.calibration.made_up import made_up, takes_tokens
 from quantir.quantizer.calibration.progress import progress_bar
 from quantir.quantizer.calibration.taps import Listener, Tapped
 from quantir.quantizer.planning.layers import Layer
@@ -75,7 +75,7 @@ class Scorer:
         scores = self.score(built)
         if target is None:
             noisy = self.on is ScoredOn.MADE_UP and self.scheme.options.weight_bits == 4
-            target = _FLOOR_ON_NOISE if noisy else FLOOR
+            target = _FLOOR_ON_NOISE if noisy and takes_tokens(self.scheme.root.graph) else FLOOR
         return (built, scores) if scores.worst >= target else self._reach(target, built, scores)
 
     def score(self, built: Built) -> Scores:
