@@ -6,6 +6,7 @@ import ml_dtypes
 import numpy as np
 
 from quantir.exporter.editing import Editor
+from quantir.exporter.products import with_zeros
 from quantir.runtime import primitives as p
 from quantir.runtime.ir.dtypes import INT8, UINT4, UINT8, Array
 from quantir.runtime.ir.graph import Value
@@ -34,6 +35,10 @@ class Blockwise:
         operands = self.codes, self.scale, np.asarray(offset, UINT8)
         return np.asarray(p.DEQUANTIZE.compute(*operands, blocks=((0, 1), (1, self.block_size))))
 
+    def whole(self) -> Array:
+        """The codes, filled up to whole blocks."""
+        return np.pad(self.codes, [(0, 0), (0, -self.codes.shape[1] % self.block_size)])
+
     def packed(self, codes: Array) -> Array:
         """Each row in whole bytes, low bits first."""
         if self.bits == 8:
@@ -44,7 +49,7 @@ class Blockwise:
 
 def write_dequantized_product(w: Editor, x: Value, matrix: Blockwise) -> Value:
     """`x` times the transposed matrix, as DequantizeLinear and MatMul."""
-    name, codes, zero_point = matrix.name, matrix.codes.T, None
+    name, codes, zero_point = matrix.name, matrix.whole().T, None
     if matrix.zero_point is None:  # signed codes need none
         codes = (codes ^ 2 ** (matrix.bits - 1)).view(_INT4 if matrix.bits == 4 else INT8)
     else:
@@ -53,7 +58,7 @@ def write_dequantized_product(w: Editor, x: Value, matrix: Blockwise) -> Value:
     inputs = w.weight(name, codes), w.weight(f"{name}_scale", matrix.scale.T), zero_point
     types, size = [TensorType(matrix.scale.dtype, codes.shape)], matrix.block_size
     (real,) = w.nodes("DequantizeLinear", *inputs, types=types, axis=0, block_size=size)
-    return w.matmul(x, real)
+    return w.matmul(with_zeros(w, x, len(codes) - matrix.codes.shape[1]), real)
 
 
 def write_nbits_product(w: Editor, x: Value, matrix: Blockwise) -> Value:
@@ -101,9 +106,8 @@ def write_nbits_rows(w: Editor, table: Blockwise, indices: Value) -> Value:
 
 def _contrib_operands(w: Editor, matrix: Blockwise) -> tuple[Value, Value, Value | None]:
     name, offsets = matrix.name, matrix.zero_point
-    whole = np.pad(matrix.codes, [(0, 0), (0, -matrix.codes.shape[1] % matrix.block_size)])
     return (
-        w.weight(name, matrix.packed(whole).reshape(*matrix.scale.shape, -1)),
+        w.weight(name, matrix.packed(matrix.whole()).reshape(*matrix.scale.shape, -1)),
         w.weight(f"{name}_scale", matrix.scale),
         None if offsets is None else w.weight(f"{name}_zero_point", matrix.packed(offsets)),
     )

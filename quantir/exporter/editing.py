@@ -23,7 +23,7 @@ from quantir.importer.ordering import names_read, subgraphs
 from quantir.op_converters.registry import MICROSOFT
 from quantir.runtime.errors import UnsupportedError
 from quantir.runtime.ir.dtypes import BOOL, UINT8, Array
-from quantir.runtime.ir.graph import Graph, Value
+from quantir.runtime.ir.graph import Graph, Origin, Value
 from quantir.runtime.ir.patterns import Rule
 from quantir.runtime.ir.types import TensorType
 
@@ -201,6 +201,15 @@ class _EditSerializer(Serializer):
             for text in filter(node.source.HasField, ("name", "doc_string")):
                 setattr(proto, text, getattr(node.source, text))
         return proto
+
+
+def origins_of(serializer: Serializer) -> Iterator[tuple[str, Origin | None]]:
+    """Each tensor of an edited model, in subgraphs too, with the node that it was written for."""
+    for node in serializer.body.walk():
+        yield from ((serializer.names[value], node.origin) for value in node.outputs)
+        for graph in subgraphs(node.source) if node.source and not node.bodies() else ():
+            for inner in graphs_within(graph):
+                yield from ((name, node.origin) for name in names_defined(inner))
 
 
 def graphs_within(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:

@@ -3,7 +3,13 @@
 import numpy as np
 
 from quantir.exporter.node_writer import NodeWriter
-from quantir.exporter.products import parameters_of, qdq_product, qlinear_product, scaled_product
+from quantir.exporter.products import (
+    parameters_of,
+    qdq_product,
+    qlinear_product,
+    scaled_product,
+    with_zeros,
+)
 from quantir.exporter.saturation import signed_convolution
 from quantir.runtime import primitives as p
 from quantir.runtime.ir.dtypes import EIGHT_BIT, FLOAT32, INT32, is_integer
@@ -18,8 +24,11 @@ from quantir.runtime.ir.patterns import (
 )
 from quantir.runtime.ir.types import normalize_axes, static_shape
 from quantir.runtime.passes.qdq.quantized import Quantized
+from quantir.runtime.passes.qdq.stored import stored_array
 from quantir.runtime.passes.tables import all_codes
 from quantir.runtime.primitives.casting import write_elements
+
+_LARGEST_SCALE = 1e28  # 65,535 steps of it, times 65,535, are still a float32
 
 
 def _in_float32(pattern: Pattern) -> Pattern:
@@ -77,6 +86,22 @@ def _transposed_weight(w: NodeWriter, match: Match) -> Value:
     return w.dequantize(w.transpose(weight.codes, perm), weight.scale, weight.zero_point, blocks)
 
 
+_WEIGHT = p.DEQUANTIZE(constant("codes"), constant(), constant()).named("weight")
+
+
+@rule(p.MATMUL("x", _WEIGHT | p.TRANSPOSE(_WEIGHT, perm=(1, 0)).named("turned")))
+def _whole_blocks(w: NodeWriter, match: Match) -> Value | None:
+    """OpenVINO refuses a short last block."""
+    codes, weight, depth = match["codes"], match.op("weight"), int("turned" in match.values)
+    sizes = {axis % codes.rank: size for axis, size in weight.attributes["blocks"]}
+    if codes.rank != 2 or not (missing := -codes.size(depth) % sizes.get(depth, 1)):
+        return None
+    pads = [(0, missing if axis == depth else 0) for axis in (0, 1)]
+    longer = Value.of(np.pad(np.asarray(codes.constant), pads), codes.name)
+    real = w.emit(p.DEQUANTIZE, longer, *weight.inputs[1:], **weight.attributes)
+    return w.matmul(with_zeros(w, match["x"], missing), w.move_axis(real, depth, 0))
+
+
 @rule(p.DEQUANTIZE(p.UNPACK().named("codes").shared(), "scale", "zero point"))
 def _unpacked_codes(w: NodeWriter, match: Match) -> Value | None:
     """Codes that are unpacked at run time stay in 8 bits: few runtimes cast to narrower types."""
@@ -92,6 +117,26 @@ def _unpacked_codes(w: NodeWriter, match: Match) -> Value | None:
     return w.dequantize(wide, match["scale"], offset, match.root.attributes["blocks"])
 
 
+@rule(p.QUANTIZE("x", scalar("scale"), scalar("zero point")))
+def _divided_first(w: NodeWriter, match: Match) -> Value | None:
+    """OpenVINO overflows on the scale of a mask that holds the lowest float."""
+    x, scale = match["x"], match["scale"]
+    if x.dtype != scale.dtype or not float(scale.scalar() or 0) > _LARGEST_SCALE:
+        return None
+    operands = w.div(x, scale), w.like(1, scale), match["zero point"]
+    return w.emit(p.QUANTIZE, *operands, **match.root.attributes)
+
+
+@rule(p.QUANTIZE("x", constant(), constant()))
+def _stored_codes(w: NodeWriter, match: Match) -> Value | None:
+    """OpenVINO refuses a constant that is dequantized and quantized again."""
+    real = stored_array(match["x"], w.uses)
+    if real is None or match.root.output.dtype not in EIGHT_BIT:
+        return None
+    with np.errstate(all="ignore"):
+        return Value.of(run_ops(match.ops, {match["x"]: real}))
+
+
 @rule(p.MAX_POOL("codes"))
 def _pooled_codes(w: NodeWriter, match: Match) -> Value | None:
     """In a QDQ model MaxPool is a float operator too. The codes come out the same."""
@@ -102,7 +147,10 @@ def _pooled_codes(w: NodeWriter, match: Match) -> Value | None:
     return w.quantize(pooled, *parameters)
 
 
-@rule(p.QUANTIZE(p.RATIONAL_SIGMOID(p.DEQUANTIZE("codes", scalar(), scalar())), scalar(), scalar()))
+_SIGMOID = p.RATIONAL_SIGMOID(p.DEQUANTIZE("codes", scalar(), scalar()).shared())
+
+
+@rule(p.QUANTIZE(_SIGMOID, scalar(), scalar()))
 def _sigmoid_table(w: NodeWriter, match: Match) -> Value | None:
     """QLinearSigmoid, as a Gather from its 256 results. A negative code counts from the end."""
     codes = match["codes"]
@@ -130,7 +178,8 @@ def resize_along_all_axes(w: NodeWriter, match: Match) -> Value | None:
 
 COMMON = (
     *(_relu, _clip, _leaky_relu, _gemm, _layer_normalization),
-    *(_transposed_weight, _unpacked_codes, resize_along_all_axes),
+    *(_transposed_weight, _unpacked_codes, _stored_codes, _divided_first, _whole_blocks),
+    resize_along_all_axes,
 )
 PATTERNS = {
     "qdq": (*COMMON, signed_convolution, _pooled_codes, scaled_product, qdq_product),

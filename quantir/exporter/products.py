@@ -3,7 +3,6 @@
 The exporter finds such products in the IR, and the quantizer makes them from float layers.
 """
 
-import math
 from collections.abc import Iterable
 
 import numpy as np
@@ -48,9 +47,14 @@ def _fits(product: Op, x_scale: Value, w_scale: Value) -> bool:
     return not axes or (axes == {channel} and sums.dim(channel) != 1)
 
 
-def fenced(w: NodeWriter, x: Value) -> Value:
-    """Keeps ONNX Runtime from putting per-axis scales into QLinear operators, which refuse them."""
-    return w.clamp(x, -math.inf)
+def with_zeros(w: NodeWriter, x: Value, count: int) -> Value:
+    """`x` with longer rows, for a weight that is filled up to whole blocks."""
+    if not count:
+        return x
+    if x.shape is None:
+        return w.nodes("Pad", x, w.sizes([0, count]), None, w.sizes([-1]), types=[x.type])[0]
+    amounts = w.sizes([0] * (2 * x.rank - 1) + [count])
+    return w.emit(p.PAD, x, amounts, w.like(0, x), mode=p.PadMode.CONSTANT)
 
 
 def write_in_floats(w: NodeWriter, product: Op, x_scale: Value, w_scale: Value) -> Value:

@@ -39,7 +39,7 @@ _CONFLICTS = {
     ("integer_only", "sixteen_bit"): "integer_only needs activations of 8 bits",
 }
 _NOT_WITH_16_BITS = {
-    "integer_only": "16-bit activations have no integer form, which integer_only needs",
+    "integer_only": "integer_only takes activations of 8 bits, not of 16",
     "sixteen_bit": "sixteen_bit is for some nodes, but all activations have 16 bits",
     "format": "16-bit activations have only the QDQ format",
     "full_range": "with 16-bit activations, weights have their full range anyway",

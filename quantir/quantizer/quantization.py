@@ -118,7 +118,7 @@ def prepare(
         scorer = Scorer(scheme, tests or samples, ScoredOn.EVALUATION if tests else scored_on)
         built, scores = scorer.measure()
         if options.integer_only:
-            check_integer_only(built.serializer.file(), scheme.excluded, samples or tests)
+            check_integer_only(built.serializer, scheme, samples or tests)
         if not summarized:
             return Outcome(built.serializer, None)
         ranks = scorer.on is not ScoredOn.MADE_UP if options.rank is None else options.rank

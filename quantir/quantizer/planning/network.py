@@ -32,6 +32,8 @@ class SourceNode:
     network: Network
     proto: onnx.NodeProto
     ops: list[Op]
+    whole: Origin | None = None
+    """The node of the user's model that it is a part of, if that was written as several."""
 
     @cached_property
     def key(self) -> str:
@@ -40,7 +42,9 @@ class SourceNode:
 
     @property
     def label(self) -> str:
-        return self.proto.name or self.key
+        """A name that `exclude` takes."""
+        origin = self.whole or self.origin
+        return origin.name or origin.output
 
     @cached_property
     def origin(self) -> Origin:

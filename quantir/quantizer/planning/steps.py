@@ -2,8 +2,10 @@
 
 import math
 from collections.abc import Mapping
+from copy import copy
 from dataclasses import dataclass, field
 from enum import StrEnum
+from typing import Self
 
 from quantir.quantizer.planning.layers import Layer, StaysFloatError
 from quantir.quantizer.planning.network import Network, SourceNode
@@ -110,7 +112,18 @@ class StaticPlan(Plan):
                     self._place(node)
                 except StaysFloatError as reason:
                     self._reasons.setdefault(node, str(reason))
-        self.quantized = sorted(self.coded.union(*(step.inputs for step in self.steps.values())))
+
+    @property
+    def quantized(self) -> list[str]:
+        """The tensors that get a scale."""
+        return sorted(self.coded.union(*(step.inputs for step in self.steps.values())))
+
+    def without(self, moves: Mapping[SourceNode, str], codes: set[str]) -> Self:
+        """With some nodes that only move values, each for a reason, and some results in floats."""
+        plan = copy(self)
+        plan.steps = {node: step for node, step in self.steps.items() if node not in moves}
+        plan.coded, plan._reasons = self.coded - codes, {**moves, **self._reasons}
+        return plan
 
     def result_of(self, layer: Layer) -> str:
         return self.steps[layer.node].output

@@ -10,6 +10,7 @@ import numpy as np
 from quantir.data.array_files import flattened
 from quantir.importer.ordering import names_read
 from quantir.quantizer.planning.network import Network, SourceNode
+from quantir.quantizer.report.channel_errors import ChannelErrors
 from quantir.runtime.ir.dtypes import FLOAT64, Array, is_float, is_integer
 
 FLOOR = 10
@@ -87,6 +88,7 @@ class _Error:
         self._samples: list[Array] = []  # the signal and the noise of each
         self._count, self._total, self._is_probability = 0, 0.0, True
         self._labels, self._wrong = Counter[object](), 0
+        self._channels: dict[tuple[int, int], ChannelErrors] = defaultdict(ChannelErrors)
 
     @np.errstate(all="ignore")
     def add(self, actual: Array, exact: Array, ordered: bool) -> None:
@@ -102,13 +104,21 @@ class _Error:
             ours = ours[np.arange(wide.size) * ours.size // wide.size]
         if not (finite := np.isfinite(wide)).all():  # as in a mask
             ours, wide = (np.where(finite, x, 0) for x in (ours, wide))
+        if ordered and is_float(exact.dtype):
+            self._add_channels(*(x if x.ndim > 1 else x.reshape(-1, 1) for x in (ours, wide)))
         rows = (x.reshape(len(x) if x.ndim > 1 else 1, -1) for x in (wide, ours - wide))
         self._samples.append(np.stack([np.einsum("ij,ij->i", x, x) for x in rows]))
         self._count, self._total = self._count + wide.size, self._total + wide.sum()
         self._is_probability &= bool(0 <= wide.min() <= wide.max() <= 1)
 
+    def _add_channels(self, ours: Array, exact: Array) -> None:
+        for axis in {1, exact.ndim - 1}:
+            size = exact.shape[axis]
+            rows = (np.moveaxis(x, axis, 0).reshape(size, -1) for x in (ours, exact))
+            self._channels[axis, size].add(*rows)
+
     def figures(self) -> list[float]:
-        """The ratio, and then stricter ones, which an offset or a loud sample cannot raise."""
+        """The ratio, and then stricter ones, which an offset or a loud part cannot raise."""
         signals, noises = np.concatenate([np.zeros((2, 0)), *self._samples], 1)
         signal, noise = signals.sum(), noises.sum()
         spread = signal - self._total**2 / max(self._count, 1)
@@ -122,6 +132,8 @@ class _Error:
         if varies and not self._is_probability:  # most of those may rightly round to zero
             shares = np.sort(noises[signals > 0] / signals[signals > 0])
             found.append(_decibels(1, shares[len(shares) // 2]))
+        if min(found) >= FLOOR:  # or else every channel is poor, and that is no secret
+            found += [_decibels(*x) for each in self._channels.values() for x in each.doubts()]
         return found
 
 

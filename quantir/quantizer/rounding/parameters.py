@@ -76,6 +76,17 @@ class Activations:
             scales = scales * _HEADROOM
         return _tempered(scales).astype(FLOAT32), np.array(least + offset, self.dtype)
 
+    def apart(self, low: Array, high: Array, axis: int) -> Parameters:
+        """For channels that no layer reads, which may so be any number of times narrower."""
+        sizes = np.maximum(-low, high)
+        widest, zero_point = replace(self, symmetric=True).solve(
+            -sizes.max()[None], sizes.max()[None]
+        )
+        shares = np.where(sizes > 0, np.minimum(_HEADROOM * sizes / sizes.max(), 1), 1)
+        return Parameters(
+            np.maximum(widest * shares, SMALLEST_SCALE, dtype=FLOAT32), zero_point, axis
+        )
+
 
 def _scales(below: Array, above: Array, offset: Array, steps: int) -> Array:
     """The smallest scales that hold the ranges, with `offset` codes below zero.

@@ -1,17 +1,22 @@
 """Leaves nothing in floats, so that `lower` can turn the whole model into integer arithmetic."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 
-from quantir.importer.files.loading import ModelFile
+from quantir.exporter.editing import origins_of
+from quantir.exporter.serializing import Serializer
 from quantir.importer.pipeline import import_as_written
 from quantir.lowering.lower import lower
 from quantir.quantizer.calibration.data import Batch
 from quantir.quantizer.planning.layers import StaysFloatError
 from quantir.quantizer.planning.network import Network, SourceNode
+from quantir.quantizer.planning.plan import Plan
 from quantir.quantizer.planning.steps import Role, StaticPlan, Step, read_step
+from quantir.quantizer.schemes.scheme import Scheme
 from quantir.runtime import primitives as p
 from quantir.runtime.errors import InputError, UnsupportedError
 from quantir.runtime.ir.dtypes import FLOAT32, is_float
+from quantir.runtime.ir.graph import Origin
 from quantir.runtime.ir.primitive import Trait
 from quantir.runtime.ir.types import element_count, static_shape
 
@@ -33,12 +38,13 @@ class IntegerPlan(StaticPlan):
                 needed.update(step.inputs)
             else:
                 self.absorbed.add(step.node)
-        self.quantized = sorted(self.coded.union(*(step.inputs for step in self.steps.values())))
 
     def _place(self, node: SourceNode) -> None:
         network = self.network
         inputs = list(dict.fromkeys(filter(network.is_activation, node.proto.input)))
         if layer := self.layers.get(node):
+            if network.tensors[layer.input].dtype != FLOAT32:  # its casts would stay in floats
+                raise UnsupportedError("integer_only needs a float32 model, not a float16 one")
             self._add(self._clamped(Step(node, Role.LAYER, [layer.input], layer=layer)))
         elif not network.is_activation(node.key) or node in network.branches:
             return
@@ -84,22 +90,24 @@ def stored_operands(node: SourceNode) -> list[str]:
     return list(filter(None, map(node.name_of, stored)))
 
 
-def check_integer_only(
-    model: ModelFile, excluded: Collection[SourceNode], batches: Sequence[Batch]
-) -> None:
+def check_integer_only(model: Serializer, scheme: Scheme[Plan], batches: Sequence[Batch]) -> None:
     """Lower the model, at the sizes of a batch, and refuse it if anything computes in floats."""
     shapes = {name: x.shape for batch in batches[:1] for name, x in batch.inputs.items()}
-    graph = import_as_written(model, shapes or None)
+    graph = import_as_written(model.file(), shapes or None)
     if not batches and any(
         static_shape(value.shape and value.shape[1:]) is None for value in graph.inputs
     ):
         raise InputError("integer_only needs a batch of data, to learn the sizes of the inputs")
-    allowed = {name for node in excluded for name in (node.proto.name, node.key) if name}
-    floats = [
-        f"{origin}: {reason}"
-        for origin, reason in lower(graph).floats.items()
-        if allowed.isdisjoint((origin.name, origin.output))
-    ]
+    nodes = {node.origin: node for network in scheme.root.walk() for node in network.nodes}
+    makers: dict[str, list[SourceNode]] = defaultdict(list)  # two subgraphs may use one name
+    for tensor, origin in origins_of(model):
+        makers[tensor] += [nodes[origin]] if origin else []
+    reasons: dict[Origin, str] = {}
+    for part, reason in lower(graph).floats.items():
+        named = (x.whole or x.origin for x in makers[part.output] if x not in scheme.excluded)
+        for origin in named if makers[part.output] else [part]:
+            reasons.setdefault(origin, reason)
+    floats = [f"{origin}: {reason}" for origin, reason in reasons.items()]
     if floats:
         more = [f"and {len(floats) - _LISTED} more"] * (len(floats) > _LISTED)
         title = "these nodes have no integer form. Exclude them to leave them in floats:"

@@ -8,7 +8,6 @@ from typing import Generic, TypeVar
 
 from quantir.exporter.editing import Editor
 from quantir.exporter.patterns import COMMON
-from quantir.exporter.products import fenced
 from quantir.exporter.serializing import Serializer
 from quantir.quantizer.calibration.data import Batch
 from quantir.quantizer.options import Options
@@ -136,4 +135,4 @@ def write_lookup(w: Editor, table: Table) -> None:
     rows = w.gather(w.weight(f"{node.key}_table", codes), w.tensor(table.indices), 0)
     scale = w.weight(f"{node.key}_table_scale", parameters.scale)
     real = w.dequantize(rows, scale, w.constant(parameters.zero_point), ((-1, 1),))
-    w.define(node.key, w.cast(fenced(w, real), table.weight.dtype))
+    w.define(node.key, w.cast(real, table.weight.dtype))

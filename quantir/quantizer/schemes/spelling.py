@@ -1,6 +1,6 @@
 """Writes some of a float model's nodes anew, where they cannot be quantized as they are."""
 
-from quantir.exporter.editing import Editor
+from quantir.exporter.editing import Editor, origins_of
 from quantir.exporter.patterns import resize_along_all_axes
 from quantir.quantizer.options import Options
 from quantir.quantizer.planning.network import Network, SourceNode
@@ -33,12 +33,17 @@ def respelled(network: Network, options: Options) -> Network:
         return network
     w = Editor.of(network.file, network.graph, [resize_along_all_axes])
     for node in network.nodes:
+        w.origin = node.origin
         if graph := graphs.get(node):
             operands = [w.tensor(str(node.name_of(value))) for value in graph.inputs]
             w.define(node.key, *w.inline(graph, operands))
         else:
             w.keep(node.proto)
-    return Network.read(w.serializer(network.graph).file())
+    serializer = w.serializer(network.graph)
+    network, origins = Network.read(serializer.file()), dict(origins_of(serializer))
+    for node in network.nodes:
+        node.whole = origins[node.key]
+    return network
 
 
 def _lists_axes(node: SourceNode) -> bool:
@@ -94,8 +99,9 @@ def _padded_first(b: Builder, match: Match) -> Value | None:
     if sizes := static_shape(x.shape and x.shape[2:]):
         before, after, overhangs, _ = zip(*window.extents(sizes), strict=True)
         pads = (*before, *after)
-    elif window.ceil_mode:
-        return None
+    elif window.ceil_mode:  # the last window may hang over, but must start within the image
+        ends = zip(window.strides, pads[window.rank :], strict=True)
+        overhangs = tuple(min(s, window.span(axis) - pad) - 1 for axis, (s, pad) in enumerate(ends))
     if not any(pads):
         return None
     amounts = b.sizes([0, 0, *pads[: window.rank], 0, 0, *pads[window.rank :]])

@@ -14,6 +14,7 @@ from quantir.quantizer.calibration.statistics import Method, Probe
 from quantir.quantizer.options import Options
 from quantir.quantizer.planning.alignment import Groups, read_policies
 from quantir.quantizer.planning.channels import find_channels
+from quantir.quantizer.planning.ends import uneven_layers, with_parts_apart
 from quantir.quantizer.planning.layers import Layer
 from quantir.quantizer.planning.network import Network, SourceNode
 from quantir.quantizer.planning.steps import StaticPlan
@@ -87,10 +88,11 @@ class Static(Scheme[StaticPlan]):
             # A layer that goes back to floats breaks groups up, so any member may have to decide.
             owners = {name: name for name in plan.quantized}
             owners |= {observed: name for name, observed in groups.deciders.items()}
+            by_channels = groups.per_channel.union(uneven_layers(plan))
             for name in filter(owners.__contains__, network.tensors):
                 owner, gain = owners[name], self._gains[network].get(name)
                 axis = channels[owner].axis if owner in channels else None
-                probes[network.prefix + name] = Probe(axis, owner in groups.per_channel, gain)
+                probes[network.prefix + name] = Probe(axis, owner in by_channels, gain)
         return Observer(self.root, probes, self._method)
 
     def _seen(self, network: Network, needed: Iterable[str]) -> dict[str, Range]:
@@ -103,16 +105,16 @@ class Static(Scheme[StaticPlan]):
                 )
         return {name: entry for name, entry in found.items() if isinstance(entry, Range)}
 
-    def _was_taken(self, plan: StaticPlan) -> bool:
-        names = (plan.network.prefix + name for name in self._groups(plan).deciders.values())
-        return plan.network is self.root or all(name in self.ranges for name in names)
+    def _fitted(self, plan: StaticPlan) -> StaticPlan:
+        """The plan, changed by what calibration has shown."""
+        network, seen = plan.network, self._seen(plan.network, ())
+        if network is not self.root and not seen.keys() >= {*self._groups(plan).deciders.values()}:
+            return self.plan(network, dict.fromkeys(network.nodes, NOT_TAKEN))
+        return with_parts_apart(plan, seen, coded=self.options.integer_only)
 
     def build(self, raised: Mapping[SourceNode, int]) -> Built:
         plans = {
-            network: plan
-            if self._was_taken(plan)
-            else self.plan(network, dict.fromkeys(network.nodes, NOT_TAKEN))
-            for network, plan in self.plans_without(raised).items()
+            network: self._fitted(plan) for network, plan in self.plans_without(raised).items()
         }
         solutions = {network: self._solve(plan) for network, plan in plans.items()}
         layers = list(layers_of(plans.values()))
@@ -146,7 +148,14 @@ class Static(Scheme[StaticPlan]):
         wide = {name for step in steps for name in (*step.inputs, step.output)}
         activations = Activations(np.dtype(options.activations), options.symmetric)
         seen = self._seen(plan.network, groups.deciders.values())
-        return Solution(plan, groups.solve(seen, activations, wide), groups.aligned, {})
+        parameters = groups.solve(seen, activations, wide)
+        read = {name for step in plan.steps.values() for name in step.inputs}
+        for name, layer in uneven_layers(plan).items():
+            if name not in read and (seen[name].axis, seen[name].low.size) == layer.writes:
+                parameters[name] = activations.apart(
+                    seen[name].low, seen[name].high, layer.writes.axis
+                )
+        return Solution(plan, parameters, groups.aligned, {})
 
     def _round(self, layer: Layer, source: Parameters, moments: Array | None) -> IntegerWeight:
         allowed = self.options.weight_range

@@ -12,7 +12,7 @@ import numpy as np
 
 from quantir.exporter.editing import Editor
 from quantir.exporter.operators import on_codes, write_qgemm, write_qlinear_operator
-from quantir.exporter.products import fenced, misread_by_openvino, write_in_floats, write_qlinear
+from quantir.exporter.products import misread_by_openvino, write_in_floats, write_qlinear
 from quantir.quantizer.planning.layers import Layer, swap_channels
 from quantir.quantizer.planning.network import SourceNode
 from quantir.quantizer.planning.steps import Role, StaticPlan, Step
@@ -48,7 +48,6 @@ class StaticWriter:
         self.plan, self.parameters = solution.plan, solution.parameters
         self._codes: dict[str, Value] = {}
         self._operands: dict[tuple[str, bool], tuple[Value, Value, Blocks]] = {}
-        self._has_per_tensor_codes = any(self.parameters[n].axis is None for n in self.plan.coded)
         layers = (step.layer for step in self.plan.steps.values() if not self._is_wide(step))
         filters = (layer.weight.shape for layer in layers if layer and not layer.is_matrix)
         self._qlinear_conv = not misread_by_openvino(filters)
@@ -141,10 +140,15 @@ class StaticWriter:
                 operands |= {name: self._constant(name, dtype) for name in stored_operands(node)}
             for each in (*step.before, node):
                 operands[each.key] = y = self._copy(each, operands, FLOAT32)
-            self._quantize_result(step, y if widest else fenced(self.w, y), widest)
+            self._quantize_result(step, y, widest)
 
     def _has_qlinear_form(self, step: Step) -> bool:
-        """OpenVINO miscomputes QLinearAveragePool, and ONNX Runtime makes that by itself."""
+        """OpenVINO miscomputes QLinearAveragePool, and ONNX Runtime makes that by itself.
+
+        So it is with QLinearAdd and QLinearMul, unless OpenVINO refuses the convolutions anyway.
+        """
+        if step.kind in (Role.ADD, Role.MUL) and not self._qlinear_conv:
+            return False
         lacking = (Role.AVERAGE_POOL, Role.MAX_POOL, Role.SELECTION, Role.FUNCTION, Role.OTHER)
         return step.kind not in lacking and not self._is_wide(step) and self._has_one_ratio(step)
 
@@ -189,10 +193,9 @@ class StaticWriter:
             scale, zero_point, blocks = self._stored(name, widest=False)
             if self.parameters[name].axis == -1 and len(x.shape or ()) != 2:
                 # OpenVINO takes a QuantizeLinear's scales for those of axis 1, or refuses them.
-                steps = fenced(self.w, self.w.div(x, scale))
+                steps = self.w.div(x, scale)
                 codes = self.w.quantize(steps, self.w.like(1, x), self._stored(name)[1])
             else:
-                x = fenced(self.w, x) if blocks and self._has_per_tensor_codes else x
                 codes = self.w.quantize(x, scale, zero_point, blocks)
             self._keep(name, codes)
         return self._codes[name]
@@ -240,8 +243,6 @@ class StaticWriter:
     def _restore(self, name: str) -> None:
         """Give a tensor that was made as codes its floats back. They go if nothing reads them."""
         real = self._dequantized(name, widest=False)
-        if self.parameters[name].axis is not None:
-            real = fenced(self.w, real)
         self.w.define(name, self.w.cast(real, self._type(name).dtype))
 
 

@@ -1,8 +1,10 @@
 """What is written gives quantir's result in runtimes that have their default options."""
 
 import sys
+from functools import partial
 
 import numpy as np
+import onnx.parser
 import pytest
 
 import quantir
@@ -46,6 +48,14 @@ def signs(net, name):
     return net("Tanh", f"{name}_sign", net("Mul", f"{name}_large", name, 9.0))
 
 
+def largest_channel(net):
+    return net.conv("gate", net("ReduceMax", "top", net("Tanh", "bent", "a"), [1]), 1, 8)
+
+
+def both_signs(net):
+    return net("Concat", "both", "a", net("Neg", "negated", "a"), axis=1)
+
+
 MIDDLES = {
     "padded pool": pool(pads=[1] * 4, count_include_pad=1),
     "pool without its padding": pool(pads=[1, 2, 2, 1]),
@@ -62,6 +72,18 @@ MIDDLES = {
     "clip": lambda net: net("Clip", "t", "a", 0.21, 0.4),
     "hard swish": lambda net: net("HardSwish", "t", "a"),
     "attention": lambda net: net("MatMul", "t", signs(net, "a"), signs(net, "x")),
+    "largest channel": lambda net: net("Mul", "t", "a", largest_channel(net)),
+    "both signs": lambda net: net(
+        "Slice", "t", net("Relu", "r", both_signs(net)), [0], [16], [1], [2]
+    ),
+    "turned and resized": lambda net: net(
+        "Resize",
+        "t",
+        net("Transpose", "p", "a", perm=[0, 3, 1, 2]),
+        "",
+        [1.0, 1, 2, 2],
+        mode="linear",
+    ),
     "biased product": lambda net: net(
         "Add", "t", net("MatMul", "p", "a", net.random(8, 8)), net.random(8)
     ),
@@ -160,6 +182,151 @@ def test_sixteen_bits_beside_a_transpose_and_a_relu(runtime, per_channel):
     (inputs,) = net.batches(1)
     options = {"activations": "uint16", "per_channel_activations": per_channel}
     check(runtime, quantir.quantize(net.model(), [inputs], **options), net.model(), inputs)
+
+
+def quantized_and_checked(runtime, net, **options):
+    (inputs,) = net.batches(1)
+    model = quantir.quantize(net.model(), [inputs], **options)
+    check(runtime, model, net.model(), inputs)
+    return model, inputs
+
+
+@pytest.mark.parametrize("activations", ["uint8", "uint16", "int16"])
+@pytest.mark.parametrize("op_type", ["GlobalMaxPool", "MatMul"])
+def test_a_scale_for_each_channel_after_a_float_node(runtime, op_type, activations):
+    net = Net(8, 8, 8)
+    net(op_type, "t", *[net("Sin", "a", "x")] * (1 + (op_type == "MatMul")))
+    net.conv("y", "t", 8, 8, size=1)
+    quantized_and_checked(runtime, net, activations=activations, per_channel_activations=True)
+
+
+@pytest.mark.parametrize("per_channel", [False, True])
+def test_sixteen_bits_beside_signed_bytes(runtime, per_channel):
+    net = Net(8, 8, 8)
+    net.conv("b", net("Neg", "t", net.conv("a", "x", 8, 8)), 8, 8)
+    options = {"activations": "int8", "sixteen_bit": "b", "per_channel_activations": per_channel}
+    quantized_and_checked(runtime, net, **options)
+
+
+@pytest.mark.parametrize("op_type", ["Add", "Mul"])
+def test_arithmetic_on_codes_in_a_qoperator_file_that_openvino_loads(runtime, op_type):
+    net = Net(8, 8, 8)
+    net(op_type, "y", net.conv("a", "x", 8, 8, size=1), "x")
+    model, _ = quantized_and_checked(runtime, net, format="qoperator", activations="int8")
+    assert f"QLinear{op_type}" not in operators(model)
+
+
+def test_a_layer_keeps_its_bias_if_its_open_sizes_are_read(runtime):
+    net = Net(8, 6, 6)
+    net("Relu", "b", net.conv("sums", net("Relu", "r", net.conv("a", "x", 8, 8)), 8, 8))
+    net("Shape", "shape", "b")
+    sizes = [
+        net("Unsqueeze", f"size{axis}", net("Gather", f"dim{axis}", "shape", axis), [0])
+        for axis in (2, 3)
+    ]
+    net.conv("context", net("GlobalAveragePool", "mean", "b"), 8, 8, size=1)
+    net("Resize", "wide", "context", "", "", net("Concat", "target", [8, 8], *sizes, axis=0))
+    net.conv("y", net("Add", "sum", "wide", "b"), 8, 8)
+    (inputs,), net.shape = net.batches(1), (8, "height", "width")
+    check(runtime, quantir.quantize(net.model(), [inputs]), net.model(), inputs)
+
+
+@pytest.mark.parametrize("form", [None, "qdq"])
+@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize("depth", [5, 40])
+def test_a_depth_that_fills_no_whole_block(runtime, depth, bits, form):
+    net = Net(3, depth)
+    net("MatMul", "y", "x", net.random(depth, 16))
+    model = quantir.quantize(net.model(), scheme="weights", weight_bits=bits)
+    model = quantir.export(model, form=form) if form else model
+    assert all(t.dims[0] != depth for t in model.graph.initializer if len(t.dims) == 2)
+    check(runtime, model, net.model(), net.batches(1)[0])
+
+
+@pytest.mark.parametrize("options", [{}, {"scheme": "weights", "weight_bits": 4}])
+def test_a_layer_after_a_sequence(runtime, options):
+    net = Net(32)
+    net("SequenceEmpty", "none")
+    body = onnx.parser.parse_graph(
+        "body(int64 i, bool go, seq(float[N, 32]) before) => (bool on, seq(float[N, 32]) after)"
+        " {on = Identity(go) row = Sin(x) after = SequenceInsert(before, row)}"
+    )
+    net("Loop", "rows", net("Size", "count", net("Shape", "shape", "x")), True, "none", body=body)
+    net("ConcatFromSequence", "all", "rows", axis=0, new_axis=1)
+    net("MatMul", "y", "all", net.random(32, 8))
+    (inputs,), original = net.batches(1), net.model()
+    model = quantir.quantize(original, [inputs], **options)
+    exact = quantir.load(original).run(inputs)["y"]
+    assert relative_error(runtime(model, inputs)["y"], exact) < 0.1  # 4 bits give 22 dB
+
+
+def test_a_float16_tensor_times_itself():
+    net = Net(8, 8, 8)
+    net("Div", "y", net("MatMul", "square", net.conv("a", "x", 8, 8), "a"), 4.0)
+    stored = {name: array.astype(np.float16) for name, array in net.stored.items()}
+    inputs = {"x": net.random(2, 8, 8, 8).astype(np.float16)}
+    original = make_model(net.nodes, inputs, ["y"], stored)
+    check(in_onnxruntime, quantir.quantize(original, [inputs]), original, inputs)
+
+
+def rounded(net, name, x, scale=0.05, zero_point=0):
+    parameters = np.float32(scale), np.int8(zero_point)
+    codes = net("QuantizeLinear", f"{name}_codes", x, *parameters)
+    return net("DequantizeLinear", name, codes, *parameters)
+
+
+def lowest_mask(net):
+    lowest = np.finfo(np.float32).min
+    net("Mul", "mask", net("Cast", "is", net("Less", "below", "x", 0.0), to=1), lowest)
+    net("Sigmoid", "y", rounded(net, "coded", "mask", lowest / -255, 127))
+
+
+def constant_quantized_twice(net):
+    net("DequantizeLinear", "stored", np.int8([[9, -30, 0, 7]]), 0.02, np.int8(0))
+    net("Add", "sum", rounded(net, "a", "x"), rounded(net, "b", "stored"))
+    rounded(net, "y", "sum", 0.07)
+
+
+def cast_to_integers(op_type, *operands):
+    return lambda net: net(op_type, "y", net("Cast", "n", rounded(net, "a", "x"), to=7), *operands)
+
+
+def scalar_given_an_axis(net):
+    net("Unsqueeze", "b", rounded(net, "a", net("ReduceMax", "top", "x", keepdims=0)), [0])
+    net("QuantizeLinear", "wide", "x", 0.001, np.int16(0))  # which needs opset 21
+    net("Mul", "y", "b", net("DequantizeLinear", "c", "wide", 0.001, np.int16(0)))
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        *(lowest_mask, constant_quantized_twice, scalar_given_an_axis),
+        *(cast_to_integers("Pad", [0, 1, 0, 1], -1), cast_to_integers("ReduceSum")),
+        cast_to_integers("Clip", 1),
+    ],
+)
+def test_the_export_of_an_unusual_graph(runtime, make):
+    make(net := Net(4))
+    source, (inputs,) = net.model(opset=21), net.batches(1)
+    model = quantir.export(source)
+    check_standard(model)
+    expected = quantir.load(source).run(inputs)["y"]
+    np.testing.assert_allclose(runtime(model, inputs)["y"], expected, atol=0.005)  # under a step
+
+
+def test_the_integer_form_of_a_gate(runtime):
+    net, codes = Net(4, 8, 8), (0.03, np.uint8(120))
+    net("QuantizeLinear", "a", "x", *codes)
+    contrib = partial(net, domain="com.microsoft")
+    contrib("QLinearGlobalAveragePool", "mean", "a", *codes, *codes)
+    contrib("QLinearSigmoid", "gate", "mean", *codes, 1 / 255, np.uint8(0))
+    contrib("QLinearMul", "gated", "a", *codes, "gate", 1 / 255, np.uint8(0), *codes)
+    contrib("QLinearMul", "scaled", "gated", *codes, "mean", *codes, 0.005, np.uint8(120))
+    net("DequantizeLinear", "y", "scaled", 0.005, np.uint8(120))
+    model, (inputs,) = quantir.export(net.model(), form="integer"), net.batches(1)
+    assert "Gather" in operators(model)  # the sigmoid's table
+    expected = quantir.load(net.model()).run(inputs)["y"]
+    np.testing.assert_allclose(runtime(model, inputs)["y"], expected, atol=0.0051)  # a step
 
 
 def test_a_scale_for_each_channel_of_the_last_axis(runtime):

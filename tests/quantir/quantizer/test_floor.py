@@ -2,11 +2,12 @@
 
 import numpy as np
 import pytest
+from onnx import helper
 
 import quantir
 from quantir import InputError
 from tests.support.float_networks import Net, decibels, in_onnxruntime, joined, summarized
-from tests.support.models import relative_error
+from tests.support.models import make_model, relative_error
 
 
 def loud_net(weight=0.0):
@@ -78,6 +79,92 @@ def test_one_loud_sample_does_not_hide_the_others(count, size):
     batches[0]["x"][0] *= 2000
     with pytest.raises(InputError, match="would be ruined"):
         quantir.quantize(net.model(), batches)
+
+
+@pytest.mark.parametrize(
+    ("offsets", "count", "size"), [([300, 20], 4, 16), ([100], 12, 1), (range(0, 4000, 100), 12, 1)]
+)
+def test_offsets_do_not_hide_that_an_output_is_constant(offsets, count, size):
+    net = Net(8)
+    first = net.random(8, 16)
+    first[0] = 0
+    net("Relu", "hidden", net("MatMul", "bad", "x", first))
+    net("Gemm", "y", "hidden", net.random(16, len(offsets)) / 2, np.array(offsets, float))
+    batches = net.batches(count, size)
+    for batch in batches:
+        batch["x"][:, 0] = 3000
+    model, inputs = quantir.quantize(net.model(), batches), joined(batches)
+    ours, exact = (quantir.load(each).run(inputs)["y"] for each in (model, net.model()))
+    assert np.all((ours - exact).std(0) < 0.1 * exact.std(0))
+
+
+def detector(kind):
+    """Four channels of boxes in pixels, and then scores."""
+    net = Net(8, 8, 8)
+    net("Relu", "features", net.conv("stem", "x", 8, 8))
+    if kind == "one layer":
+        net.conv("joined", "features", 8, 6, gain=[300] * 4 + [0.3] * 2)
+    elif kind == "added":
+        net.conv("raw", "features", 8, 6)
+        net("Mul", "joined", "raw", np.reshape([300] * 4 + [0.3] * 2, (6, 1, 1)))
+        net("Add", "sum", "joined", "joined")
+    else:
+        net.conv("boxes", "features", 8, 4, gain=300)
+        net.conv("scores", "features", 8, 2, gain=0.3)
+        scores = net("Sigmoid", "shares", "scores") if kind == "probabilities" else "scores"
+        net("Concat", "joined", "boxes", scores, axis=1)
+    net("Reshape", "flat", net.nodes[-1].output[0], [-1, 6, 64])
+    net("Transpose", "y", "flat", perm=[0, 2, 1])
+    return net
+
+
+@pytest.mark.parametrize("integer_only", [False, True])
+@pytest.mark.parametrize("kind", ["one layer", "logits", "probabilities"])
+def test_scores_beside_boxes_keep_their_own_scale(kind, integer_only):
+    net = detector(kind)
+    batches = net.batches()
+    model, summary = summarized(net.model(), batches, integer_only=integer_only)
+    assert not any("floor" in node.reason for node in summary.floats)
+    inputs = joined(batches)
+    exact = quantir.load(net.model()).run(inputs)["y"]
+    for ours in (quantir.load(quantir.lower(model)).run(inputs), in_onnxruntime(model, inputs)):
+        for part in (slice(4), slice(4, 6)):  # a few roundings of 1% to 2% each
+            assert relative_error(ours["y"][..., part], exact[..., part]) < 0.05
+
+
+def test_quiet_channels_that_share_a_scale_are_a_ruin():
+    net = detector("added")
+    with pytest.raises(InputError, match="would be ruined"):
+        quantir.quantize(net.model(), net.batches(), integer_only=True)
+
+
+@pytest.mark.parametrize("ending", ["Relu", "HardSwish", "Softmax"])
+def test_channels_may_rightly_carry_little(ending):
+    net = Net(8, 4, 4)
+    bias = np.where(np.arange(32) < 6, -4.5, 0)
+    net("Conv", "a", "x", net.random(32, 8, 1, 1) / 2, bias)
+    net(ending, "y", "a", **{"axis": 1} if ending == "Softmax" else {})
+    assert summarized(net.model(), net.batches(), integer_only=True)[1].decibels["y"] > 25
+
+
+def test_only_a_model_that_reads_tokens_has_the_low_floor():
+    net, gain = Net(64), np.where(np.arange(64) % 32, 1, 0.01)
+    weight = net.random(64, 64) * np.where(gain < 1, 25, 1)[:, None]  # one large row in each block
+    net("MatMul", "y", net("MatMul", "bad", net("Mul", "a", "x", gain), weight), net.random(64, 64))
+    options = {"scheme": "weights", "weight_bits": 4}
+    assert summarized(net.model(), **options)[1].widened == ["bad"]
+    net.nodes.insert(0, helper.make_node("Gather", [net.store(net.random(50, 64)), "ids"], ["x"]))
+    reader = make_model(net.nodes, {"ids": np.zeros(16, np.int64)}, ["y"], net.stored)
+    assert not summarized(reader, **options)[1].widened
+
+
+def test_ranges_serve_a_model_with_a_scalar_input():
+    net = Net()
+    net("MatMul", "y", net("Mul", "a", "x", "gain"), net.random(16, 16))
+    batches = [{"x": np.float32(net.random(4, 16)), "gain": np.array(g, "f")} for g in (1, 2)]
+    original = make_model(net.nodes, batches[0], ["y"], net.stored)
+    model = quantir.quantize(original, ranges=quantir.calibrate(original, batches))
+    assert decibels(model, original, batches[0]) > 30
 
 
 def test_a_range_of_sizes_does_not_loosen_the_comparison():

@@ -1,6 +1,9 @@
 """With nothing left in floats, a model lowers to integers and becomes a .tflite file of them."""
 
+import re
+
 import numpy as np
+import onnx.parser
 import pytest
 from ai_edge_litert.interpreter import Interpreter
 
@@ -14,7 +17,7 @@ from tests.support.float_networks import (
     joined,
     summarized,
 )
-from tests.support.models import relative_error
+from tests.support.models import make_model, relative_error
 
 
 def statistics(net, count):
@@ -103,3 +106,55 @@ def test_what_has_no_integer_form_is_refused_unless_it_is_excluded():
     model, summary = summarized(net.model(), net.batches(), integer_only=True, exclude="CumSum")
     assert [node.name for node in summary.floats] == ["running"]
     assert [origin.name for origin in quantir.lower(model).floats] == ["running"]
+
+
+def in_a_loop(net):
+    body = onnx.parser.parse_graph(
+        "body(int64 i, bool go, float[N, 8] before) => (bool on, float[N, 8] after)"
+        " {on = Identity(go) [inner] after = Tanh(before)}"
+    )
+    net("Loop", "t", 2, True, "a", body=body)
+
+
+def in_parts(net):
+    net("CumSum", "t", "a", 1, exclusive=1, reverse=1)
+
+
+def in_several_nodes(net):
+    net("LpNormalization", "t", net("LogSoftmax", "logarithms", "a"))
+
+
+@pytest.mark.parametrize("middle", [in_a_loop, in_parts, in_several_nodes])
+def test_a_refusal_names_nodes_that_can_be_excluded(middle):
+    net = Net(8)
+    net("MatMul", "a", "x", net.random(8, 8) / 3)
+    middle(net)
+    net("MatMul", "y", "t", net.random(8, 8))
+    batches = net.batches()
+    with pytest.raises(UnsupportedError, match="Exclude them") as refusal:
+        quantir.quantize(net.model(), batches, integer_only=True)
+    names = re.findall(r"node '(.+?)'", str(refusal.value))
+    summary = summarized(net.model(), batches, integer_only=True, exclude=names)[1]
+    assert [node.name for node in summary.floats] == names
+
+
+def test_float16_is_refused_as_a_whole():
+    net, inputs = Net(), {"x": np.ones((2, 8), np.float16)}
+    net("MatMul", "y", "x", net.random(8, 8).astype(np.float16))
+    with pytest.raises(UnsupportedError, match="needs a float32 model"):
+        quantir.quantize(
+            make_model(net.nodes, inputs, ["y"], net.stored), [inputs], integer_only=True
+        )
+
+
+@pytest.mark.parametrize(("kernel", "stride"), [(3, 2), (2, 2), (3, 3)])
+def test_a_padded_pool_that_rounds_open_sizes_up(kernel, stride):
+    net = Net(2, "height", "width")
+    window = {"kernel_shape": [kernel] * 2, "strides": [stride] * 2, "pads": [1] * 4}
+    net("AveragePool", "t", net.conv("a", "x", 2, 4), ceil_mode=1, count_include_pad=1, **window)
+    net.conv("y", "t", 4, 4, size=1)
+    batches = [{"x": np.float32(net.random(4, 2, size, size + 1))} for size in (6, 7, 8)]
+    model = quantir.quantize(net.model(), batches, integer_only=True)
+    for inputs in batches:
+        exact = quantir.load(net.model()).run(inputs)["y"]
+        assert relative_error(in_onnxruntime(model, inputs)["y"], exact) < 0.05  # four roundings

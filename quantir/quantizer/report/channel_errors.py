@@ -1,0 +1,48 @@
+"""Finds the ruin of some channels, which one ratio hides behind louder ones or behind offsets."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from quantir.runtime.ir.dtypes import Array
+
+_FEW_CHANNELS = 8  # so few are separate quantities, and more are classes or features
+_FEWEST = 4  # values of a channel, to judge channels together. One alone takes twice as many
+_QUIET = 64**-2  # of the loudest channel's energy
+_LEAST_CHANGE = 0.02**2  # the variance of a probability that is worth keeping
+
+
+class ChannelErrors:
+    """Of a tensor's channels along one axis."""
+
+    def __init__(self) -> None:
+        self._count = 0
+        self._sums: Array = np.zeros((7, 1))
+
+    def add(self, ours: Array, exact: Array) -> None:
+        """Each has a row for each channel."""
+        errors, is_share = ours - exact, (exact >= 0) & (exact <= 1)
+        sums = [x.sum(1) for x in (exact, errors, exact == 0, is_share)]
+        sums += [np.einsum("ij,ij->i", x, x) for x in (exact, errors, ours)]
+        self._count, self._sums = self._count + exact.shape[1], self._sums + sums
+
+    def doubts(self) -> Iterator[tuple[float, float]]:
+        """The signal and the noise of whatever may be ruined."""
+        if self._count < _FEWEST:
+            return
+        mean, bias, zeros, shares, signal, noise, ours = self._sums / self._count
+        is_probability, is_dense = shares == 1, zeros < 1 / 2  # a feature may hardly ever fire
+        quiet = is_dense & (signal < _QUIET * signal.max())
+        notable = 1 if len(mean) <= 2 * _FEW_CHANNELS else len(mean) / 4  # features may be idle
+        if quiet.sum() >= notable and not is_probability.all():
+            # Most probabilities may rightly round to zero, so they count only all together.
+            for group in (quiet & ~is_probability, is_probability & is_dense):
+                if group.sum() >= notable:
+                    yield signal[group].sum(), noise[group].sum()
+        spread, scatter, kept = signal - mean**2, noise - bias**2, ours - (mean + bias) ** 2
+        varies = is_dense & (spread > np.where(is_probability, _LEAST_CHANGE, 1e-12 * signal))
+        if kept[varies].sum() < spread[varies].sum() / 4:  # it hardly depends on the input now
+            yield spread[varies].sum(), scatter[varies].sum()
+        if len(mean) <= _FEW_CHANNELS and self._count >= 2 * _FEWEST:
+            drowned = varies & (scatter > spread / 2)
+            yield from zip(spread[drowned], scatter[drowned], strict=True)
