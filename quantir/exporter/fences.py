@@ -40,7 +40,7 @@ class _Fence(Enum):
     CAST = auto()
     """To the same type."""
     RESHAPE = auto()
-    """To the same shape. ONNX Runtime moves a Transpose past all the others."""
+    """Flat and back. ONNX Runtime moves a Transpose past all the others."""
 
 
 class Fences:
@@ -206,7 +206,8 @@ def _write(fence: _Fence, x: Value, reader: OnnxNode) -> list[OnnxNode]:
     if fence is _Fence.CAST:
         return [node("Cast", x.type, to=to_onnx(x.dtype))]
     shape = node("Shape", TensorType(INT64, (None,)))
-    return [shape, node("Reshape", x.type, *shape.outputs)]
+    flat = node("Flatten", TensorType(x.dtype, (1, None)), axis=0)
+    return [shape, flat, replace(node("Reshape", x.type), inputs=(*flat.outputs, *shape.outputs))]
 
 
 def _has_channels(node: OnnxNode | None) -> bool:
