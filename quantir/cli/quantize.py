@@ -31,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
     add = parser.add_argument_group("calibration").add_argument
     add("--data", metavar="FOLDER", help=".npz, .npy or image files, each one batch")
-    add("--method", choices=METHODS, default="minmax", help="how ranges are chosen (minmax)")
+    add("--method", choices=METHODS, help="how ranges are chosen (by their effect on the outputs)")
     add("--percentile", metavar="P", type=float, help="the share kept (99.999)")
     add("--ranges", metavar="FILE", help="use saved ranges instead of calibrating")
     add("--save-ranges", metavar="FILE", help="save the ranges as JSON")
@@ -39,6 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("scoring").add_argument
     add("--evaluate", metavar="FOLDER", help="data to score on (a held-back share of --data)")
     add("--target-db", metavar="DB", type=float, help="what each output must reach (10)")
+    add("--max-drop", metavar="POINTS", type=float, help="of top-1 accuracy on folders of classes")
     add("--rank", action=argparse.BooleanOptionalAction, help="rank layers by error (if quick)")
 
     add = parser.add_argument_group("images").add_argument
@@ -47,7 +48,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--image-deviation", metavar="R,G,B", type=_floats, help="then divided by (required)")
 
     add = parser.add_argument_group("quantization").add_argument
-    add("--per-channel-activations", action="store_true", help="give each channel its own scale")
+    add(
+        "--per-channel-activations",
+        action=argparse.BooleanOptionalAction,
+        help="give each channel its own scale (where that helps)",
+    )
     add("--activations", choices=CHOICES["activations"], default="uint8", help="their type (uint8)")
     add(
         "--sixteen-bit",
@@ -66,7 +71,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=[],
         help=f"share scales around {', '.join(DEFAULT_POLICIES)}: {', '.join(POLICIES)}",
     )
-    add("--equalize", action="store_true", help="even out the channels between adjacent layers")
+    add("--equalize", action="store_true", help="even out all channels that weights can")
     add(
         "--no-bias-correction",
         dest="bias_correction",
@@ -112,8 +117,6 @@ def _check(arguments: argparse.Namespace) -> None:
         raise InputError("there is no calibration data: give --data FOLDER, or --ranges FILE")
     if arguments.save_ranges and not static:
         raise InputError("only the static scheme has ranges to save")
-    if arguments.equalize and arguments.save_ranges:
-        raise InputError("equalizing changes the ranges, so they cannot be saved for the original")
 
 
 def _folders(arguments: argparse.Namespace) -> list[DataFolder | None]:

@@ -26,6 +26,8 @@ _QUANTIZE_RIGHTLY = (
     *("Mul", "Resize", "Sigmoid", "Softmax"),
 )
 """Runtimes fuse a QuantizeLinear into the node before it. With these that pays, and is tested."""
+_ELEMENTWISE = ("Add", "HardSwish", "LayerNormalization", "LeakyRelu", "Mul", "Sigmoid")
+"""And with these also if each channel has a scale of its own."""
 
 
 class _Fence(Enum):
@@ -100,6 +102,9 @@ class Fences:
         copied = self._made(x, "DequantizeLinear", _SELECTIONS)
         if any(map(_has_channels, [node, copied, *reals])):  # QLinear operators refuse such scales
             return _Fence.MAX
+        if _scales_channels(self._maker(x, ())):  # OpenVINO makes that a part of the quantizer
+            is_direct = source is self._maker(x, ("Clip", "Relu"))
+            return None if is_direct and source.op_type in _ELEMENTWISE else _Fence.MAX
         if copied or source.op_type in _QUANTIZE_RIGHTLY:
             return None
         # OpenVINO quantizes each part of a Concat by itself, as unsigned, unless it has codes.
@@ -113,6 +118,10 @@ class Fences:
             return _Fence.MAX  # OpenVINO would give these codes 8 bits, as the others have
         if _has_channels(real) and not is_coded and op_type not in ("Add", "Max", "Mul"):
             return _Fence.CONCAT  # ONNX Runtime's fusions take one scale
+        if _scales_channels(mul := self._maker(x, ())) and mul and self._codes(_first(mul)):
+            vectors = any(v and v.constant is not None and v.constant.size > 1 for v in node.inputs)
+            if vectors or op_type not in _ELEMENTWISE:
+                return _Fence.MAX  # OpenVINO would move the scales past it, along any axis
         if op_type in _KEEP_CODES and not is_coded and _cannot_be_copied(real):
             return _Fence.CONCAT
         if op_type == "Add" and self._is_no_gemm(x):
@@ -178,7 +187,7 @@ class Fences:
 
     def _maker(self, x: Value | None, through: tuple[str, ...]) -> OnnxNode | None:
         node = self._makers.get(x) if x else None
-        while node and node.op_type in through:
+        while node and (node.op_type in through or (through and _scales_channels(node))):
             node = self._makers.get(_first(node))
         return node
 
@@ -215,6 +224,12 @@ def _has_channels(node: OnnxNode | None) -> bool:
     if node is None or _first(node).constant is not None:
         return False
     return any(scale and element_count(scale.shape) != 1 for scale in node.inputs[1:2])
+
+
+def _scales_channels(node: OnnxNode | None) -> bool:
+    """Whether it is a Mul that runtimes take for a part of a scale."""
+    factor = node.inputs[1] if node and node.op_type == "Mul" else None
+    return factor is not None and factor.constant is not None and factor.constant.size > 1
 
 
 def _has_open_sizes(image: Value) -> bool:

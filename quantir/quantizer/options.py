@@ -1,12 +1,17 @@
 """The options of `quantize`, and which of them go together."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Executor
 from dataclasses import dataclass, fields
 from math import isfinite
+from numbers import Real
+
+import numpy as np
 
 from quantir.data.array_files import FilePath
+from quantir.model import Model
 from quantir.quantizer.calibration.ranges import Range
+from quantir.quantizer.rounding.parameters import Activations
 from quantir.quantizer.rounding.weights import WeightRange
 from quantir.runtime.errors import InputError
 
@@ -19,7 +24,7 @@ CHOICES = {
 }
 _STATIC = (
     *("method", "percentile", "per_channel_activations", "activations", "sixteen_bit", "align"),
-    *("equalize", "ranges", "executor", "integer_only", "bias_correction"),
+    *("equalize", "ranges", "integer_only", "bias_correction"),
 )
 _SCHEMES_OF = {
     **dict.fromkeys(_STATIC, ("static",)),
@@ -27,21 +32,9 @@ _SCHEMES_OF = {
     **dict.fromkeys(("symmetric", "format"), ("static", "weights")),
     **dict.fromkeys(("reduce_range", "full_range"), ("static", "dynamic")),
 }
-_CONFLICTS = {
-    ("equalize", "ranges"): "equalizing changes the ranges, so it cannot start from given ones",
-    **{
-        (name, "ranges"): f"{name} is for calibration, which given ranges replace"
-        for name in ("method", "percentile", "executor")
-    },
-    ("full_range", "reduce_range"): "weights have either their full range or a reduced one",
-    ("integer_only", "per_channel_activations"): "integer_only needs one scale for each tensor",
-    ("integer_only", "format"): "integer_only writes the QDQ format",
-    ("integer_only", "sixteen_bit"): "integer_only needs activations of 8 bits",
-}
+_NOT_WITH_RANGES = "method", "percentile"
 _NOT_WITH_16_BITS = {
-    "integer_only": "integer_only takes activations of 8 bits, not of 16",
     "sixteen_bit": "sixteen_bit is for some nodes, but all activations have 16 bits",
-    "format": "16-bit activations have only the QDQ format",
     "full_range": "with 16-bit activations, weights have their full range anyway",
 }
 
@@ -51,8 +44,8 @@ class Options:
     scheme: str = "static"
     weight_bits: int = 8
     block_size: int = 32
-    method: str = "minmax"
-    per_channel_activations: bool = False
+    method: str | None = None
+    per_channel_activations: bool | None = None
     activations: str = "uint8"
     sixteen_bit: Iterable[str] = ()
     symmetric: bool = False
@@ -67,6 +60,8 @@ class Options:
     integer_only: bool = False
     exclude: Iterable[str] = ()
     target_db: float | None = None
+    metric: Callable[[Model], float] | None = None
+    max_drop: float | None = None
     rank: bool | None = None
     ranges: Mapping[str, Range] | FilePath | None = None
     executor: Executor | None = None
@@ -91,15 +86,56 @@ class Options:
             if self.scheme not in _SCHEMES_OF[name]:
                 schemes = " or ".join(map(repr, _SCHEMES_OF[name]))
                 raise InputError(f"{name} belongs to the scheme {schemes}, not {self.scheme!r}")
-        for names, reason in _CONFLICTS.items():
-            if given.issuperset(names):
-                raise InputError(reason)
+        for name in given.intersection(_NOT_WITH_RANGES) if "ranges" in given else ():
+            raise InputError(f"{name} is for calibration, which given ranges replace")
         for name, reason in _NOT_WITH_16_BITS.items():
-            if name in given and self.activations.endswith("16"):
+            if name in given and self.is_wide:
                 raise InputError(reason)
-        target = self.target_db
-        if target is not None and not (isinstance(target, int | float) and isfinite(target)):
+        target, drop = self.target_db, self.max_drop
+        if target is not None and not (isinstance(target, Real) and isfinite(target)):
             raise InputError(f"target_db must be a number of decibels, not {target!r}")
+        if drop is not None and not (isinstance(drop, Real) and 0 <= drop < np.inf):
+            raise InputError(f"max_drop must be a number of 0 or more, not {drop!r}")
+        if not (self.metric is None or callable(self.metric)):
+            raise InputError(f"metric must be a function of a model, not {self.metric!r}")
+
+    @property
+    def is_wide(self) -> bool:
+        return self.activations.endswith("16")
+
+    @property
+    def codes(self) -> Activations:
+        return (
+            self.wide_codes
+            if self.is_wide
+            else Activations(np.dtype(self.activations), self.symmetric)
+        )
+
+    @property
+    def wide_codes(self) -> Activations:
+        """Integer hardware has no zero point at 16 bits."""
+        dtype = np.dtype(f"{np.dtype(self.activations).kind}2")
+        return Activations(dtype, self.symmetric or self.integer_only)
+
+    @property
+    def clips(self) -> bool:
+        """Whether it is left to measurement where ranges end. Entropy only gives a start."""
+        return self.method in (None, "entropy") and self.ranges is None and not self.is_wide
+
+    @property
+    def may_choose(self) -> bool:
+        return self.clips or self.allows_ratios(folded=True)
+
+    def needs_ratios(self, *, folded: bool) -> bool:
+        """Whether channels must get scales of their own. `folded` ones are in weights alone."""
+        if self.per_channel_activations:
+            return folded or not self.integer_only
+        return self.equalize and folded
+
+    def allows_ratios(self, *, folded: bool) -> bool:
+        if self.per_channel_activations is None and (folded or not self.integer_only):
+            return not self.is_wide or self.needs_ratios(folded=folded)
+        return self.needs_ratios(folded=folded)
 
     @property
     def is_qoperator(self) -> bool:
@@ -109,7 +145,7 @@ class Options:
     @property
     def weight_range(self) -> WeightRange:
         if self.reduce_range:
-            return WeightRange.SEVEN_BITS
+            return WeightRange.FULL_SEVEN_BITS if self.full_range else WeightRange.SEVEN_BITS
         return WeightRange.FULL if self.full_range else WeightRange.SAFE
 
     def compensates(self, has_data: bool) -> bool:
@@ -121,4 +157,4 @@ class Options:
     def opset(self) -> int:
         """13 brought a scale for each channel, and 21 blocks and 16 bits."""
         blocks = self.scheme == "weights" and not self.is_qoperator
-        return 21 if blocks or self.sixteen_bit or self.activations.endswith("16") else 13
+        return 21 if blocks or self.sixteen_bit or self.is_wide else 13

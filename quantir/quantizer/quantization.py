@@ -1,23 +1,27 @@
 """From a float model, and sample data where it is needed, to a quantized one."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Executor
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, fields, replace
-from itertools import islice
+from tempfile import TemporaryFile
 
 import onnx
 
 from quantir.data.array_files import FilePath
 from quantir.exporter.serializing import Serializer
 from quantir.importer.files.loading import Source
-from quantir.quantizer.calibration.data import MOST_SCORED, Batch, Batches, Data, Split
+from quantir.model import Model
+from quantir.quantizer.calibration.data import Batches, Data, Spooled
 from quantir.quantizer.calibration.ranges import Range
+from quantir.quantizer.feeding import feed
 from quantir.quantizer.options import Options
 from quantir.quantizer.planning.network import Network
 from quantir.quantizer.planning.plan import Plan
-from quantir.quantizer.report.ratios import FLOOR
-from quantir.quantizer.report.scoring import ScoredOn, Scorer, Scores
+from quantir.quantizer.report.ratios import POOR
+from quantir.quantizer.report.scoring import ScoredOn, Scorer
 from quantir.quantizer.report.summary import Summary, source_bytes, summarize
+from quantir.quantizer.report.widening import Search
 from quantir.quantizer.schemes.dynamic import Dynamic
 from quantir.quantizer.schemes.integer_only import check_integer_only
 from quantir.quantizer.schemes.scheme import Scheme
@@ -32,16 +36,14 @@ _SCHEMES: dict[str, Callable[[Network, Options], Scheme[Plan]]] = {
     "dynamic": Dynamic,
     "weights": WeightsOnly,
 }
-_SHARE_LENT = 1 / 3  # held back from calibration only for a summary's figures
-_SHARE_KEPT = 1 / 5  # held back for good
 
 
 def quantize(
     source: Source,
     batches: Data | None = None,
     *,
-    method: str = "minmax",
-    per_channel_activations: bool = False,
+    method: str | None = None,
+    per_channel_activations: bool | None = None,
     activations: str = "uint8",
     symmetric: bool = False,
     percentile: float | None = None,
@@ -66,6 +68,8 @@ def quantize(
     full_range: bool = False,
     sixteen_bit: Iterable[str] = (),
     integer_only: bool = False,
+    metric: Callable[[Model], float] | None = None,
+    max_drop: float | None = None,
 ) -> onnx.ModelProto:
     """A quantized model. The source is not changed. docs/quantizing.md explains every option.
 
@@ -74,7 +78,8 @@ def quantize(
     or "qoperator". `exclude` and `sixteen_bit` have names, operators or wildcard patterns of nodes.
     The result is scored on `evaluation`, on a share of `batches`, or on made-up inputs. If an
     output is below `target_db`, or 10 dB without one, the worst layers keep more precision, or else
-    it is an error. `report=print` prints a summary.
+    it is an error. So it is if `metric`, or the accuracy on folders of classes, falls by more than
+    `max_drop`. `report=print` prints a summary.
     """
     given = locals()
     options = Options(**{each.name: given[each.name] for each in fields(Options)})
@@ -90,14 +95,6 @@ class Outcome:
     summary: Summary | None
 
 
-@dataclass(frozen=True)
-class _Trial:
-    """Of a model that had not yet been calibrated on the batches that it was scored on."""
-
-    layer_count: int
-    scores: Scores
-
-
 def prepare(
     source: Source,
     batches: Data | None,
@@ -109,54 +106,41 @@ def prepare(
 ) -> Outcome:
     if options.rank and not summarized:
         raise InputError("rank needs a report to go to")
-    with enforcing(limits):
+    if options.metric and options.max_drop is None and not summarized:
+        raise InputError("metric needs a max_drop to hold, or a report to go to")
+    with enforcing(limits), ExitStack() as stack:
         root = Network.read(source, options.opset)
         float_bytes = source_bytes(root) if summarized else 0
         scheme = _SCHEMES[options.scheme](respelled(root, options), options)
-        tests = [] if evaluation is None else list(Batches(evaluation, root.graph, "evaluation"))
-        samples, scored_on, trial = _calibrate(scheme, batches, bool(tests), summarized)
-        scorer = Scorer(scheme, tests or samples, ScoredOn.EVALUATION if tests else scored_on)
-        built, scores = scorer.measure()
+        scorer = None if evaluation is None else stack.enter_context(_evaluator(scheme, evaluation))
+        if options.max_drop is not None and not (options.metric or (scorer and scorer.folders[1:])):
+            raise InputError(
+                "max_drop needs a metric, or an evaluation folder with a sub-folder for each class"
+            )
+        fed = feed(scheme, batches, evaluated=bool(scorer), summarized=summarized)
+        scorer = scorer or Scorer(scheme, fed.samples, fed.scored_on)
+        search = Search(scorer)
+        built, scores = search.result()
         if options.integer_only:
-            check_integer_only(built.serializer, scheme, samples or tests)
+            check_integer_only(built, scorer.samples)
         if not summarized:
             return Outcome(built.serializer, None)
-        ranks = scorer.on is not ScoredOn.MADE_UP if options.rank is None else options.rank
-        if ranks and scores.batches and scores.ranking is None:
-            scores = replace(scores, ranking=scorer.rank(built, always=bool(options.rank)))
-        if trial and trial.layer_count == built.layer_count and trial.scores.worst >= FLOOR:
-            scores = replace(trial.scores, ranking=scores.ranking)
-        return Outcome(built.serializer, summarize(scheme, built, scores, float_bytes))
+        if evaluation is None and (unseen := fed.scores_of(built)):
+            scores = replace(unseen, metric=scores.metric)
+        has_data = scorer.on is not ScoredOn.MADE_UP
+        if has_data and scores.worst < POOR and options.scheme != "weights":
+            scores = replace(scores, within_reach=search.within_reach(scores.worst))
+        if scores.batches and (has_data if options.rank is None else options.rank):
+            scores = replace(scores, ranking=search.ranking(always=bool(options.rank)))
+        summary = summarize(scheme, built, scores, scorer.samples, float_bytes)
+        return Outcome(built.serializer, summary)
 
 
-def _calibrate(
-    scheme: Scheme[Plan], batches: Data | None, has_tests: bool, summarized: bool
-) -> tuple[list[Batch], ScoredOn, _Trial | None]:
-    """Give the scheme the data that it needs. Returns batches to score on, and what they are."""
-    options, graph = scheme.options, scheme.root.graph
-    compensates = options.compensates(batches is not None)
-    observes = isinstance(scheme, Static) and options.ranges is None
-    if batches is None and (compensates or observes):
-        raise InputError("there is no calibration data: give batches")
-    if isinstance(scheme, Static) and options.ranges is not None:
-        scheme.use(options.ranges)
-    if not (compensates or observes):
-        if batches is not None and has_tests:
-            raise InputError("nothing is calibrated, so give either data or evaluation data")
-        samples = [] if batches is None else list(islice(Batches(batches, graph), MOST_SCORED))
-        return samples, ScoredOn.CALIBRATION if options.ranges else ScoredOn.EVALUATION, None
-    # Ranges take in more data at little cost. Compensation or a search would start again.
-    for_good = (options.target_db or 0) > FLOOR or (compensates and summarized)
-    share = 0 if has_tests else _SHARE_KEPT if for_good else _SHARE_LENT
-    data = Split(batches, graph, share, holds_back=for_good or summarized)
-    scheme.batches = list(data) if compensates else []
-    trial = None
-    if observes and isinstance(scheme, Static):
-        scheme.calibrate(scheme.batches or data, data.count)
-        if summarized and data.kept and not for_good:
-            built, scorer = scheme.build({}), Scorer(scheme, data.kept, ScoredOn.HELD_BACK)
-            trial = _Trial(built.layer_count, scorer.score(built))
-            scheme.calibrate(data.kept, None)  # so that asking for a summary changes nothing
-    if for_good and data.kept and options.ranges is None:
-        return data.kept, ScoredOn.HELD_BACK, None
-    return [*data.first, *data.kept], ScoredOn.CALIBRATION, trial
+@contextmanager
+def _evaluator(scheme: Scheme[Plan], evaluation: Data) -> Iterator[Scorer]:
+    data = Batches(evaluation, scheme.root.graph, "evaluation")
+    if data.serves_once:
+        with TemporaryFile() as file:
+            yield Scorer(scheme, Spooled(data, file), ScoredOn.EVALUATION)
+    else:
+        yield Scorer(scheme, data, ScoredOn.EVALUATION, data.folders)

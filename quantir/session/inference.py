@@ -9,6 +9,7 @@ from typing import Any
 
 from numpy.typing import ArrayLike
 
+from quantir.data.array_files import FilePath
 from quantir.importer.files.loading import Source, read_model
 from quantir.oracles.exact_runtime import import_onnxruntime
 from quantir.runtime.errors import InputError, UnsupportedError, explain
@@ -30,6 +31,7 @@ from quantir.session.descriptions import (
 )
 from quantir.session.options import PROVIDER
 from quantir.session.profiling import Profile
+from quantir.session.recording import Recorder
 from quantir.session.values import as_returned, packed, unpacked
 
 _BRIEF_SECONDS = 0.1
@@ -57,6 +59,7 @@ class InferenceSession:
         fuse_qdq: bool = True,
         round_halves: bool = True,
         limits: Limits | None = None,
+        record: FilePath | None = None,
         **_: object,
     ) -> None:
         options.warn_of_providers(providers, sess_options)
@@ -81,6 +84,7 @@ class InferenceSession:
 
         # onnxruntime's private attributes, which its clients read.
         self._model_path = os.fspath(source) if isinstance(source, str | os.PathLike) else None
+        self.__recorder = None if record is None else Recorder(record, model, self._model_path)
         self._model_bytes = source if isinstance(source, bytes) else None
         self._sess_options = sess_options
         self._providers = [PROVIDER]
@@ -94,8 +98,9 @@ class InferenceSession:
         self._model_meta = model_metadata(model.graph, file)
 
     def __getstate__(self) -> dict[str, Any]:
-        # onnxruntime's options cannot be pickled, and the profile's file is this session's.
-        return {**vars(self), "_sess_options": None, "_InferenceSession__profile": None}
+        # onnxruntime's options cannot be pickled, and the files that it writes are its own.
+        own = "_sess_options", "_InferenceSession__profile", "_InferenceSession__recorder"
+        return vars(self) | dict.fromkeys(own)
 
     # Running.
 
@@ -206,6 +211,8 @@ class InferenceSession:
                 name: unpacked(x, f"input '{name}'") if buffers.is_ort_value(x) else x
                 for name, x in feed.items()
             }
+        if self.__recorder and isinstance(feed, Mapping):  # first, as a run may write into a cache
+            self.__recorder.save(feed)
         # Any other selection prepares the weights a second time.
         selection = None if set(names) <= set(self.__output_names) else names
         if run_options is None and self.__profile is None:

@@ -11,6 +11,7 @@ from contextlib import ExitStack
 from functools import cache, wraps
 from typing import Any, Self
 
+from quantir.data.array_files import FilePath
 from quantir.oracles.exact_runtime import import_onnxruntime
 from quantir.runtime.errors import UnsupportedError
 from quantir.runtime.limits import Limits
@@ -18,6 +19,7 @@ from quantir.runtime.primitives.randomness import set_seed
 from quantir.session.binding import IOBinding
 from quantir.session.inference import InferenceSession
 from quantir.session.options import PROVIDER
+from quantir.session.recording import make_folder
 
 _lock = threading.Lock()
 _patches: list["Patch"] = []  # those in force; the last one's options count
@@ -54,12 +56,17 @@ def patch_onnxruntime(
     fuse_qdq: bool = True,
     limits: Limits | None = None,
     round_halves: bool = True,
+    record: FilePath | None = None,
 ) -> Patch:
     """From here on, each new `onnxruntime.InferenceSession` in this process runs on quantir.
 
     The options are those of `quantir.load`. A session made with `unpatched=True` is left alone.
+    With `record`, the inputs of the runs are saved in that folder, as data for `quantize`.
     """
-    return Patch(kernels=kernels, fuse_qdq=fuse_qdq, limits=limits, round_halves=round_halves)
+    folder = None if record is None else make_folder(record)
+    return Patch(
+        kernels=kernels, fuse_qdq=fuse_qdq, limits=limits, round_halves=round_halves, record=folder
+    )
 
 
 def _install() -> None:

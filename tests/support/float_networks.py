@@ -8,6 +8,9 @@ from onnx import helper, numpy_helper
 import quantir
 from tests.support.models import make_model, relative_error
 
+PLAIN = {"method": "minmax", "per_channel_activations": False}
+"""With these, `quantize` chooses nothing."""
+
 
 class Net:
     """Builds a model with one input, `x`. Each call adds a node named after its output."""
@@ -61,6 +64,38 @@ def branching_net():
     net("MatMul", "middle", net("Relu", "hidden", "hidden_sums"), net.random(16, 16))
     net("Add", "biased", net.random(9), net("MatMul", "product", "middle", net.random(16, 9)))
     net("Gemm", "y", "biased", net.random(9, 5), net.random(1, 5), beta=2.0)
+    return net
+
+
+def random_net(seed):
+    """Every tensor is [batch, 4, 4, 4], so that any operator can read any of them."""
+    net = Net(4, 4, 4, seed=seed)
+    rng, window = net.rng, {"kernel_shape": [3, 3], "pads": [1] * 4}
+
+    def conv(y, a, b):
+        return net.conv(y, a, 4, 4, rng.uniform(0.5, 2, 4), group=int(rng.choice([1, 2, 4])))
+
+    def concat(y, a, b):
+        return net.conv(y, net("Concat", f"{y}_wide", a, b, axis=1), 8, 4, size=1)
+
+    makers = [
+        *[conv] * 4,
+        concat,
+        lambda y, a, b: net("MatMul", y, a, net.random(4, 4) / 2),
+        lambda y, a, b: net("Add", y, a, b),
+        lambda y, a, b: net("Add", y, a, net.random(4)),
+        lambda y, a, b: net("Add", y, net("GlobalAveragePool", f"{y}_mean", a), b),
+        lambda y, a, b: net("Mul", y, a, net("Sigmoid", f"{y}_gate", b)),
+        lambda y, a, b: net("Clip", y, a, -1.0, 3.0),
+        lambda y, a, b: net(rng.choice(["Relu", "LeakyRelu", "Sigmoid", "Identity"]), y, a),
+        lambda y, a, b: net(rng.choice(["MaxPool", "AveragePool"]), y, a, **window),
+        lambda y, a, b: net("Transpose", y, a, perm=[0, *rng.permutation([1, 2, 3]).tolist()]),
+        lambda y, a, b: net("Reshape", y, net("Flatten", f"{y}_flat", a), [-1, 4, 4, 4]),
+    ]
+    names = ["x", conv("first", "x", None)]
+    for index in range(8):
+        names.append(rng.choice(makers)(f"t{index}", names[-1], str(rng.choice(names))))
+    conv("y", names[-1], None)
     return net
 
 

@@ -46,7 +46,7 @@ def calibrate(
             raise InputError(f"no tensor has an axis {channel_axis}")
         probes = {name: Probe(axes.get(name), per_channel and name in axes) for name in observed}
         data = Batches(batches, root.graph)
-        ranges = Observer(root, probes, chosen).observe({}, data, data.count, executor, progress)
+        ranges = Observer(root, probes, chosen).observe({}, data, data.total, executor, progress)
     if not ranges:
         raise InputError("there is nothing to calibrate: no batch takes a branch with such tensors")
     return ranges

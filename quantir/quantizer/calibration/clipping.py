@@ -13,6 +13,7 @@ from quantir.runtime.ir.dtypes import FLOAT64, INT64, Array
 
 Edges: TypeAlias = tuple[Array, Array]
 _CANDIDATES = np.geomspace(1, 1 / 32, 64)  # fractions of the observed extreme, 5.5% apart
+_MOST_ERROR = 3  # times that of the whole range
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,10 @@ def by_percentile(bins: Bins, below: float, above: float) -> Edges:
 
 def by_squared_error(bins: Bins) -> Edges:
     """The least sum of squared errors: step² / 12 inside the range, and the distance outside."""
+    return _search(bins, _squared_error(bins), rounds=2)
+
+
+def _squared_error(bins: Bins) -> Callable[[Array, Array], Array]:
     centers = np.arange(bins.counts.shape[1]) + 0.5
     moments = [_running(bins.counts * centers**power) for power in range(3)]
 
@@ -55,7 +60,7 @@ def by_squared_error(bins: Bins) -> Edges:
             total += squares - 2 * edge * sums + edge**2 * count
         return total
 
-    return _search(bins, error, rounds=2)
+    return error
 
 
 def by_entropy(bins: Bins) -> Edges:
@@ -63,11 +68,16 @@ def by_entropy(bins: Bins) -> Edges:
 
     The clipped one has the outliers in its end bins. The quantized one lacks them, and spreads
     each step's count evenly over the bins in that step that are not empty.
+
+    The divergence counts clipped values but not how far they move, and so would cut off the few
+    large ones that a transformer depends on. So no range may add much to the squared error.
     """
     counts = bins.counts.astype(FLOAT64)
     mass, filled, information = map(_running, (counts, counts > 0, _x_log(counts, counts)))
     fractions = np.linspace(0, 1, bins.steps + 1)
     first, last = bins.occupied()
+    error = _squared_error(bins)
+    allowed = _MOST_ERROR * error(first, last)
 
     def divergence(low: Array, high: Array) -> Array:
         edges = low[:, None] + np.rint((high - low)[:, None] * fractions).astype(INT64)
@@ -81,7 +91,8 @@ def by_entropy(bins: Bins) -> Edges:
             total += _x_log(end + outliers, end + outliers) - _x_log(end, end)
             total -= _x_log(outliers, density[:, step])
         # With less than a bin to a step, the histogram cannot show what quantizing loses.
-        return np.where(high - low >= np.minimum(bins.steps, last - first), total, np.inf)
+        resolved = high - low >= np.minimum(bins.steps, last - first)
+        return np.where(resolved & (error(low, high) <= allowed), total, np.inf)
 
     return _search(bins, divergence, rounds=1)
 

@@ -1,11 +1,13 @@
 """Calibration data in its several forms, as one stream of checked batches."""
 
 import os
+import pickle
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
+from itertools import chain, islice
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol, TypeAlias, runtime_checkable
+from typing import IO, Any, NamedTuple, Protocol, TypeAlias, runtime_checkable
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -53,41 +55,62 @@ class Batch:
     label: str
     """The file or the position, for messages."""
     inputs: dict[str, Array]
+    folder: str = ""
+    """The sub-folder of the data that it lies in, which may be its class."""
 
 
 class Batches:
-    """Iterates over `data` once, holding one batch at a time."""
+    """Iterates over `data`, holding one batch at a time. An iterator or a reader serves once."""
 
     def __init__(self, data: Data, graph: Graph, purpose: str = "calibration") -> None:
         self._graph, self._purpose = graph, purpose
-        self.count: int | None = None
-        if isinstance(data, str | os.PathLike):
-            data = DataFolder(data)
-        if isinstance(data, DataFolder):
-            files = _files(Path(data.path), purpose)
-            self.count = len(files)
-            for_images = (data.size, data.mean, data.deviation)
-            if any(each is not None for each in for_images) and not any(map(is_image, files)):
-                raise InputError(f"'{data.path}' has no images for a size, a mean or a deviation")
-            self._labelled = ((f"'{file}'", _read(file, data, graph)) for file in files)
-            return
-        batches = _iterable(data)
-        self.count = len(batches) if isinstance(batches, Sequence) else None
-        self._labelled = ((f"batch {index}", batch) for index, batch in enumerate(batches))
+        self._data = DataFolder(data) if isinstance(data, str | os.PathLike) else data
+        self._files: dict[Path, str] = {}
+        """Each with its sub-folder."""
+        if isinstance(folder := self._data, DataFolder):
+            for file in _files(top := Path(folder.path), purpose):
+                self._files[file] = "".join(file.relative_to(top).parts[:-1][:1])
+            for_images = (folder.size, folder.mean, folder.deviation)
+            if any(x is not None for x in for_images) and not any(map(is_image, self._files)):
+                raise InputError(f"'{top}' has no images for a size, a mean or a deviation")
+        batches = self._files or _iterable(data)
+        self.total = len(batches) if isinstance(batches, Sequence | dict) else None
+        self.serves_once = isinstance(batches, Iterator)
+        self.folders = sorted({*self._files.values()})
 
     def __iter__(self) -> Iterator[Batch]:
         label = None
-        for label, inputs in self._labelled:
+        for label, inputs, folder in self._labelled():
             try:
                 arrays = checked_inputs(self._graph, inputs)
             except InputError as error:
                 raise InputError(f"{label}: {error}") from error
             # Copied, because a batch may wait for its turn while a reader refills its buffer.
             pairs = zip(self._graph.inputs, arrays, strict=True)
-            copies = {value.name: np.array(array) for value, array in pairs}
-            yield Batch(label, copies)
+            yield Batch(label, {value.name: np.array(array) for value, array in pairs}, folder)
         if label is None:
             raise InputError(f"there is no {self._purpose} data: the batches are empty, or used up")
+
+    def _labelled(self) -> Iterator[tuple[str, Mapping[str, ArrayLike], str]]:
+        if isinstance(data := self._data, DataFolder):
+            return ((f"'{x}'", _read(x, data, self._graph), top) for x, top in self._files.items())
+        return ((f"batch {index}", batch, "") for index, batch in enumerate(_iterable(data)))
+
+
+class Spooled:
+    """Batches that come only once, kept in a temporary file to be read many times."""
+
+    def __init__(self, batches: Iterable[Batch], file: IO[bytes]) -> None:
+        self._file, self._starts = file, []
+        for batch in batches:
+            self._starts.append(file.tell())
+            pickle.dump(batch, file)
+        self.total = len(self._starts)
+
+    def __iter__(self) -> Iterator[Batch]:
+        for start in self._starts:
+            self._file.seek(start)
+            yield pickle.load(self._file)
 
 
 def _iterable(data: object) -> Iterable[Any]:
@@ -170,19 +193,20 @@ def _read(file: Path, folder: DataFolder, graph: Graph) -> Mapping[str, Array]:
 
 
 class Split:
-    """Reads the data once, and keeps a `share` of it, up to 16 batches, for scoring."""
+    """Reads the data once, and keeps a `share` of it, up to 16 batches, for measuring."""
 
     def __init__(self, data: Data | None, graph: Graph, share: float, *, holds_back: bool) -> None:
         """With `holds_back`, iteration leaves those out."""
         self.all = None if data is None else Batches(data, graph)
-        self.count = self.all.count if self.all else None
-        self._share, self._holds_back = min(share, MOST_SCORED / (self.count or 1)), holds_back
-        self.first: list[Batch] = []
+        self.total = self.all.total if self.all else None
+        self._share, self._holds_back = min(share, MOST_SCORED / (self.total or 1)), holds_back
+        rest = iter(self.all or ())
+        self.first = list(islice(rest, 2))
+        self._batches = chain(self.first, rest)
         self.kept: list[Batch] = []
 
     def __iter__(self) -> Iterator[Batch]:
-        for index, batch in enumerate(self.all or ()):
-            self.first = self.first or [batch]
+        for index, batch in enumerate(self._batches):
             # From the second on, evenly, and in step with no period that the data may have.
             chosen = (index - 1) * _GOLDEN_RATIO % 1 < self._share
             if index and chosen and len(self.kept) < MOST_SCORED:
@@ -190,3 +214,13 @@ class Split:
                 if self._holds_back:
                     continue
             yield batch
+
+
+def pieces_of(batch: Batch, graph: Graph) -> list[Mapping[str, Array]]:
+    """A batch cut along its inputs' first axis, if that is open. The model may refuse them."""
+    counts = {x.shape[:1] for x in batch.inputs.values()}
+    if len(counts) != 1 or counts <= {()} or any(isinstance(x.dim(0), int) for x in graph.inputs):
+        return []
+    count = min(counts.pop()[0], 2 * MOST_SCORED) or 1
+    parts = zip(*(np.array_split(x, count) for x in batch.inputs.values()), strict=True)
+    return [dict(zip(batch.inputs, each, strict=True)) for each in parts]

@@ -1,9 +1,7 @@
 """Runs a float model over the data and gathers statistics, here or through an executor."""
 
-from collections.abc import Iterable, Iterator, Mapping
-from concurrent.futures import FIRST_COMPLETED, Executor, Future, wait
-from functools import partial
-from itertools import islice
+from collections.abc import Iterable, Mapping
+from concurrent.futures import Executor
 from typing import TypeAlias
 
 import numpy as np
@@ -13,14 +11,12 @@ from quantir.quantizer.calibration.progress import progress_bar
 from quantir.quantizer.calibration.ranges import Range, Ranges
 from quantir.quantizer.calibration.statistics import Method, Probe, Statistics
 from quantir.quantizer.calibration.taps import Tapped
+from quantir.quantizer.calibration.workers import each_task
 from quantir.quantizer.planning.network import Network
 from quantir.runtime.errors import InputError
 from quantir.runtime.ir.dtypes import Array, is_float
 
 Gathered: TypeAlias = dict[str, Statistics]
-
-_BATCHES_PER_TASK = 8  # each task carries the model, so it should be worth sending
-_PENDING_TASKS = 32
 
 
 class Observer:
@@ -39,17 +35,13 @@ class Observer:
         progress: bool,
     ) -> Ranges:
         """Add to `gathered`. A branch that no batch has taken gets no ranges."""
-        if not isinstance(executor, Executor | None):
-            raise InputError(
-                f"executor must be a concurrent.futures.Executor, not {type(executor).__name__}"
-            )
         with progress_bar("Calibrating", count, progress) as advance:
             if executor is None:
                 for batch in batches:
                     self._add(gathered, batch)
                     advance(1)
             else:
-                for size, part in self._spread(iter(batches), executor):
+                for size, part in each_task(self._gather, batches, executor):
                     self._merge(gathered, part)
                     advance(size)
         if self.always_made and not gathered:
@@ -93,22 +85,6 @@ class Observer:
         if name not in gathered:
             gathered[name] = Statistics(self.probes[name], self.method, channels)
         return gathered[name]
-
-    def _spread(
-        self, batches: Iterator[Batch], executor: Executor
-    ) -> Iterator[tuple[int, Gathered]]:
-        """Results as they come. Only so many tasks wait at once, so the data still streams."""
-        pending: set[Future[tuple[int, Gathered]]] = set()
-        try:
-            while (task := list(islice(batches, _BATCHES_PER_TASK))) or pending:
-                if task:
-                    pending.add(executor.submit(partial(self._gather, task)))
-                patience = 0 if task and len(pending) < _PENDING_TASKS else None
-                done, pending = wait(pending, patience, FIRST_COMPLETED)
-                yield from (future.result() for future in done)
-        finally:
-            for future in pending:
-                future.cancel()
 
 
 _NOTHING = Range(np.zeros(()), np.zeros(()))

@@ -13,8 +13,9 @@ from quantir.data.files import atomic_write
 from quantir.runtime.errors import DATA_ERRORS, InputError, explain
 from quantir.runtime.ir.dtypes import FLOAT32, Array
 
+_ARRAYS = "low", "high", "mean", "extremes", "ratios"
 _FORMAT = "quantir-ranges"
-_VERSION = 1
+_VERSIONS = 1, 2  # the second added extremes and ratios
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,14 +28,22 @@ class Range:
     """The channel axis, counted from the end: -1 is the last. None if the tensor has none."""
     mean: Array | None = None
     """The mean of each channel, which bias correction needs."""
+    extremes: Array | None = None
+    """Beside one range for all, a row of each channel's least value and a row of its greatest."""
+    ratios: Array | None = None
+    """Chosen by `quantize`, one for each channel. The range is that of the values over these."""
 
     def __post_init__(self) -> None:
-        for field in ("low", "high", "mean") if self.mean is not None else ("low", "high"):
-            with np.errstate(over="ignore"):
-                array = np.array(getattr(self, field), FLOAT32)
-            if array.ndim > 1 or not array.size or not np.isfinite(array).all():
-                raise InputError(f"'{field}' must be a finite number, or a list of them")
-            object.__setattr__(self, field, array)
+        for field in _ARRAYS:
+            if field in ("low", "high") or getattr(self, field) is not None:
+                with np.errstate(over="ignore"):
+                    array = np.array(getattr(self, field), FLOAT32)
+                fits = array.shape[:-1] == ((2,) if field == "extremes" else ())
+                if not (fits and array.size and np.isfinite(array).all()):
+                    raise InputError(f"'{field}' must be a finite number, or a list of them")
+                object.__setattr__(self, field, array)
+        if self.ratios is not None and not np.all((self.ratios > 0) & (self.ratios <= 1)):
+            raise InputError("'ratios' must be above 0, and at most 1")
         if self.low.shape != self.high.shape or np.any(self.low > self.high):
             raise InputError("'low' must have the shape of 'high', and must not exceed it")
         if isinstance(self.axis, float) and self.axis.is_integer():  # JSON has one kind of number
@@ -45,6 +54,12 @@ class Range:
             raise InputError(
                 f"'axis' must be a negative integer (-1 is the last), not {self.axis!r}"
             )
+
+    def channels(self) -> Array:
+        """A row of lows and a row of highs, which have one entry if no channels are known."""
+        if self.extremes is None:
+            return np.stack([self.low, self.high]).reshape(2, -1)
+        return self.extremes.clip(self.low.min(), self.high.max())
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Range) and _plain(self) == _plain(other)
@@ -70,7 +85,7 @@ class Ranges(Mapping[str, Range]):
 
     def save(self, path: FilePath) -> None:
         tensors = {name: _plain(entry) for name, entry in self.items()}
-        document = {"format": _FORMAT, "version": _VERSION, "tensors": tensors}
+        document = {"format": _FORMAT, "version": _VERSIONS[-1], "tensors": tensors}
         with atomic_write(path) as file:
             file.write(json.dumps(document, indent=1).encode() + b"\n")
 
@@ -84,20 +99,15 @@ class Ranges(Mapping[str, Range]):
 
 
 def _plain(entry: Range) -> dict[str, Any]:
-    mean = None if entry.mean is None else entry.mean.tolist()
-    return {
-        "low": entry.low.tolist(),
-        "high": entry.high.tolist(),
-        "axis": entry.axis,
-        "mean": mean,
-    }
+    arrays = {name: getattr(entry, name) for name in _ARRAYS}
+    return {"axis": entry.axis} | {k: x.tolist() for k, x in arrays.items() if x is not None}
 
 
 def _from_document(document: Any) -> Ranges:
     match document:
         case {"format": kind, "version": version, "tensors": dict(tensors)} if kind == _FORMAT:
-            if version != _VERSION:
-                raise InputError(f"it has version {version!r}, and this quantir reads {_VERSION}")
+            if version not in _VERSIONS:
+                raise InputError(f"it has version {version!r}, and this quantir reads 1 and 2")
         case _:
             raise InputError("it is not a file of ranges that quantir wrote")
     ranges = {}

@@ -49,8 +49,6 @@ class Probe:
     axis: int | None
     """The channel axis, counted from the end."""
     per_channel: bool
-    gain: Array | None = None
-    """What equalization multiplies each channel by."""
 
     def rows(self, tensor: Array) -> Array:
         """A row of values for each channel."""
@@ -58,8 +56,7 @@ class Probe:
             return tensor.reshape(1, -1)
         if -self.axis > tensor.ndim:
             raise InputError(f"has rank {tensor.ndim}, and so no axis {self.axis}")
-        rows = np.moveaxis(tensor, self.axis, 0).reshape(tensor.shape[self.axis], -1)
-        return rows if self.gain is None else rows * self.gain[:, None]
+        return np.moveaxis(tensor, self.axis, 0).reshape(tensor.shape[self.axis], -1)
 
 
 class Statistics:
@@ -105,10 +102,12 @@ class Statistics:
             low, high = (np.clip(end, low, high) for end in self._clipped(self.histogram))
         if self.method.symmetric:
             low = -high
-        shape = -1 if self.probe.per_channel else ()
+        if (axis := self.probe.axis) is None:
+            return Range(low[0], high[0])
         mean = np.ldexp(self.sums.astype(FLOAT64), -_FRACTION_BITS) / self.count
-        axis = self.probe.axis
-        return Range(low.reshape(shape), high.reshape(shape), axis, None if axis is None else mean)
+        if self.probe.per_channel:
+            return Range(low, high, axis, mean)
+        return Range(low[0], high[0], axis, mean, np.stack([self.low, self.high]))
 
     def _clipped(self, histogram: Histogram) -> list[Array]:
         steps = 127 if self.method.symmetric else 255  # magnitudes have half of the codes

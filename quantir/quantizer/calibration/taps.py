@@ -37,7 +37,7 @@ def _tap(x: Array, *, name: str) -> Array:
     return x if changed is None else changed.astype(x.dtype, copy=False)
 
 
-_TAP = Primitive(
+TAP = Primitive(
     "tap",
     lambda x, *, name: x.type,
     _tap,
@@ -57,9 +57,9 @@ class Tapped:
     ) -> None:  # fmt: skip
         values = tuple(network.tensors[name] for name in outputs)
         graph = replace(network.graph, outputs=values, output_names=tuple(outputs))
-        graph = _with_taps(network, graph, set(names))
+        graph = with_taps(network, graph, set(names))
         if not outputs:
-            ends = [op for op in graph.ops if any(each.primitive is _TAP for each in _within(op))]
+            ends = [op for op in graph.ops if any(each.primitive is TAP for each in _within(op))]
             ops = needed_ops(graph.ops, (op.output for op in ends))
             read = {value for op in ops for value in op.inputs}
             last = tuple(op.output for op in ends if op.output not in read)
@@ -80,7 +80,7 @@ def _within(op: Op) -> list[Op]:
     return [op, *(inner for graph in op.subgraphs().values() for inner in graph.walk())]
 
 
-def _with_taps(network: Network, graph: Graph, wanted: set[str]) -> Graph:
+def with_taps(network: Network, graph: Graph, wanted: set[str]) -> Graph:
     names = defaultdict(list)
     for name, value in network.tensors.items():
         if network.prefix + name in wanted:
@@ -92,16 +92,14 @@ def _with_taps(network: Network, graph: Graph, wanted: set[str]) -> Graph:
         for value in values:
             for name in names.get(value, ()):
                 ops.append(
-                    Op(_TAP, (current.get(value, value),), {"name": name}, (Value(value.type),))
+                    Op(TAP, (current.get(value, value),), {"name": name}, (Value(value.type),))
                 )
                 current[value] = ops[-1].output
 
     tap(graph.inputs)
     for op in graph.ops:
         nested = {
-            k: _with_taps(branches[g], g, wanted)
-            for k, g in op.subgraphs().items()
-            if g in branches
+            k: with_taps(branches[g], g, wanted) for k, g in op.subgraphs().items() if g in branches
         }
         inputs = tuple(current.get(value, value) for value in op.inputs)
         ops.append(replace(op, inputs=inputs, attributes={**op.attributes, **nested}))

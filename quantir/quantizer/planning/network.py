@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from functools import cached_property
+from typing import TypeVar
 
 import onnx
 
@@ -24,6 +25,8 @@ from quantir.runtime.ir.patterns import Match, Pattern
 from quantir.runtime.ir.uses import Uses
 from quantir.runtime.passes.folding import fold_constants
 
+_T = TypeVar("_T")
+
 
 @dataclass(eq=False)
 class SourceNode:
@@ -39,6 +42,11 @@ class SourceNode:
     def key(self) -> str:
         """The first output. Unlike a node's name, it is always there and unique."""
         return next(filter(None, self.proto.output), "")
+
+    @property
+    def path(self) -> str:
+        """Unique in the model, and the same if that is read again."""
+        return self.network.prefix + self.key
 
     @property
     def label(self) -> str:
@@ -60,6 +68,13 @@ class SourceNode:
         """Its output, if it has just one."""
         single = list(self.proto.output)[:1] == list(filter(None, self.proto.output))
         return self.network.tensors.get(self.key) if single else None
+
+    @property
+    def reads_only_sizes(self) -> bool:
+        """As Shape does. If the sizes are known, it has no operations at all."""
+        operands = (x for op in self.ops if op.primitive is not p.SHAPE for x in op.inputs)
+        floats = any(is_float(x.dtype) and x.constant is None for x in operands)
+        return not (floats or self.network.is_activation(self.key) or self in self.network.branches)
 
     def match(self, pattern: Pattern) -> Match | None:
         """The match that ends in its result."""
@@ -131,11 +146,30 @@ class Network:
             graph = import_as_written(file)
         return Network(file, file.proto.graph, fold_constants(graph))
 
+    def upgraded(self, opset: int) -> Network:
+        """Its nodes keep their paths."""
+        if read_opsets(self.file.proto.opset_import).get("", 0) >= opset:
+            return self
+        network, wholes = Network.read(self.file, opset), {x.key: x.whole for x in self.nodes}
+        for node in network.nodes:
+            node.whole = wholes.get(node.key)
+        return network
+
     def walk(self) -> Iterator[Network]:
         yield self
         for branches in self.branches.values():
             for branch in branches.values():
                 yield from branch.walk()
+
+    @cached_property
+    def uses(self) -> Uses:
+        return Uses(self.graph)
+
+    def own(self, table: Mapping[str, _T]) -> Mapping[str, _T]:
+        """The entries for its tensors, without its prefix."""
+        if not self.prefix:
+            return table
+        return {x: table[self.prefix + x] for x in self.tensors if self.prefix + x in table}
 
     def is_activation(self, name: str) -> bool:
         """Whether a tensor holds floats that are not stored in the model."""
@@ -155,7 +189,8 @@ class Network:
                 node
                 for network in self.walk()
                 for node in network.nodes
-                for name in filter(None, (node.proto.name, node.proto.op_type, node.key))
+                for origin in filter(None, (node.origin, node.whole))
+                for name in filter(None, (origin.name, origin.op_type, origin.output))
                 if name == pattern or fnmatchcase(name, pattern)
             }
             if not matches:

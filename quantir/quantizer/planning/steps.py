@@ -12,8 +12,9 @@ from quantir.quantizer.planning.network import Network, SourceNode
 from quantir.quantizer.planning.plan import Plan
 from quantir.runtime import primitives as p
 from quantir.runtime.ir.graph import Op
-from quantir.runtime.ir.patterns import Match, operation
+from quantir.runtime.ir.patterns import Match, operation, scalar
 from quantir.runtime.ir.primitive import Trait
+from quantir.runtime.ir.types import normalize_axes
 from quantir.runtime.passes.qdq.quantized import CLAMP
 
 
@@ -28,11 +29,14 @@ class Role(StrEnum):
     MUL = "Mul"
     LAYER = "layer"
     SELECTION = "selection"
+    RECTIFIER = "rectifier"
     FUNCTION = "function of one tensor"
     OTHER = "other"
 
 
 POOLS = (Role.AVERAGE_POOL, Role.GLOBAL_AVERAGE_POOL, Role.MAX_POOL)
+COPIES = (Role.SELECTION, Role.CONCAT, Role.MAX_POOL)
+"""With one scale on both sides, these only select codes."""
 _JOINS = (Role.ADD, Role.CONCAT, Role.MUL)
 _SELECTION = operation(Trait.SELECTS, "x")
 
@@ -43,17 +47,22 @@ def _has_qlinear_form(match: Match) -> bool:
     return not (window.ceil_mode and count_pads) and set(window.dilations) == {1}
 
 
+def _is_spatial_mean(match: Match) -> bool:
+    x, axes = match["x"], match.root.operands.get("axes")
+    listed = axes.ints() if axes and x.shape else None
+    is_mean = match.root.attributes["kind"] is p.Reduction.MEAN
+    return bool(is_mean and listed and {*normalize_axes(listed, x.rank)} == {*range(2, x.rank)})
+
+
 _PATTERNS = {
     Role.ADD: p.ADD(),
     Role.AVERAGE_POOL: p.AVERAGE_POOL().where(_has_qlinear_form, "its windows are unusual"),
     Role.CONCAT: p.CONCAT(),
-    Role.GLOBAL_AVERAGE_POOL: p.REDUCE().where(
-        lambda match: match.root.origin and match.root.origin.op_type == Role.GLOBAL_AVERAGE_POOL,
-        "it may be a normalization's",
-    ),
+    Role.GLOBAL_AVERAGE_POOL: p.REDUCE("x").where(_is_spatial_mean, "it is another reduction"),
     Role.MAX_POOL: p.MAX_POOL(),
     Role.MUL: p.MUL(),
 }
+_RECTIFIER = p.MAX("x", 0) | p.WHERE(p.LESS("x", 0), p.MUL("x", scalar()), "x")
 
 
 @dataclass(eq=False)
@@ -79,17 +88,25 @@ class Step:
     def output(self) -> str:
         return self.clamps[-1].key if self.clamps else self.unclamped
 
+    @property
+    def keeps_ratios(self) -> bool:
+        """Whether multiplying a channel before it is the same as multiplying it after."""
+        return self.kind in (*COPIES, *POOLS, Role.ADD, Role.RECTIFIER)
+
 
 def read_step(node: SourceNode) -> Step | None:
     """What the node would be on codes, if it is one of the kinds that runtimes compute so."""
     source, moves = node.trace(_SELECTION)
     if (name := node.name_of(source)) and node.network.is_activation(name):
         return Step(node, Role.SELECTION, [name], [move.root for move in moves])
+    if (match := node.match(_RECTIFIER)) and (name := node.name_of(match["x"])):
+        return Step(node, Role.RECTIFIER, [name], [match.root])
     for kind, pattern in _PATTERNS.items():
         if match := node.match(pattern):
             operands = match.root.inputs if kind in _JOINS else match.root.inputs[:1]
             names = [name for name in map(node.name_of, operands) if name]
-            if names == list(node.proto.input):  # HardSwish, say, only ends in a multiplication
+            read = node.proto.input if kind in _JOINS else node.proto.input[:1]
+            if names == list(read):  # HardSwish, say, only ends in a multiplication
                 whole = len(names) == len(operands)
                 return Step(node, kind if whole else Role.OTHER, names, [match.root])
     return None
@@ -125,6 +142,10 @@ class StaticPlan(Plan):
         plan.coded, plan._reasons = self.coded - codes, {**moves, **self._reasons}
         return plan
 
+    def value_readers(self, name: str) -> list[SourceNode]:
+        """Those that read more of a tensor than its shape."""
+        return [node for node in self.network.readers[name] if not node.reads_only_sizes]
+
     def result_of(self, layer: Layer) -> str:
         return self.steps[layer.node].output
 
@@ -140,13 +161,23 @@ class StaticPlan(Plan):
             else:
                 self._add(step)
         elif node not in self.tables and self.network.is_activation(node.key):
-            if (found := read_step(node)) is None:
+            if (found := read_step(node)) is None or not self._is_worth(found):
                 raise StaysFloatError("it has no 8-bit form")
             if self.coded.isdisjoint(found.inputs):
                 raise StaysFloatError("its inputs are floats")
             if not all(name in self.coded or name in self._layer_inputs for name in found.inputs):
                 raise StaysFloatError("one of its inputs stays a float")
             self._add(self._clamped(found) if found.kind is Role.ADD else found)
+
+    def _is_worth(self, step: Step) -> bool:
+        """A rectifier must lead to layers alone, and a normalization keeps its mean precise."""
+        readers = self.value_readers(step.output)
+        if step.kind is Role.OTHER:
+            return False
+        if step.kind is Role.RECTIFIER:
+            return step.output in self._layer_inputs and all(x in self.layers for x in readers)
+        is_mean = step.kind is Role.GLOBAL_AVERAGE_POOL
+        return not (is_mean and any(x.match(p.SUB()) for x in readers))
 
     def _add(self, step: Step) -> None:
         self.steps[step.node] = step

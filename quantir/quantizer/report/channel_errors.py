@@ -26,6 +26,9 @@ class ChannelErrors:
         sums += [np.einsum("ij,ij->i", x, x) for x in (exact, errors, ours)]
         self._count, self._sums = self._count + exact.shape[1], self._sums + sums
 
+    def merge(self, other: "ChannelErrors") -> None:
+        self._count, self._sums = self._count + other._count, self._sums + other._sums
+
     def doubts(self) -> Iterator[tuple[float, float]]:
         """The signal and the noise of whatever may be ruined."""
         if self._count < _FEWEST:

@@ -3,7 +3,8 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -15,6 +16,8 @@ from quantir.runtime.ir.dtypes import FLOAT64, Array, is_float, is_integer
 
 FLOOR = 10
 """In decibels. The error is then a third of the signal, and classifiers lose several points."""
+POOR = 15
+"""The error is then over a sixth of the signal."""
 _FEWEST = 32  # values, for their spread to mean something
 _REORDER = ("NonMaxSuppression", "NonZero", "TopK", "Unique")
 
@@ -57,7 +60,7 @@ class Ratios:
 
     def __init__(self, outputs: Mapping[str, Output]) -> None:
         self._outputs = outputs
-        self._errors: dict[str, dict[str, _Error]] = defaultdict(lambda: defaultdict(_Error))
+        self._errors: dict[str, dict[str, _Error]] = defaultdict(partial(defaultdict, _Error))
 
     def add(self, actual: Mapping[str, Any], expected: Mapping[str, Any]) -> None:
         """Both have the outputs, and `actual` those of their sources that its model has."""
@@ -67,6 +70,11 @@ class Ratios:
                 if is_float(exact.dtype) or not (output and output.is_random):
                     ordered = output is None or output.is_ordered
                     self._errors[name][key].add(ours.get(key, np.empty(0)), exact, ordered)
+
+    def merge(self, other: Self) -> None:
+        for name, errors in other._errors.items():
+            for key, error in errors.items():
+                self._errors[name][key].merge(error)
 
     def decibels(self) -> dict[str, float]:
         """That of the sources, if there are any. A stricter figure counts only below the floor."""
@@ -110,6 +118,15 @@ class _Error:
         self._samples.append(np.stack([np.einsum("ij,ij->i", x, x) for x in rows]))
         self._count, self._total = self._count + wide.size, self._total + wide.sum()
         self._is_probability &= bool(0 <= wide.min() <= wide.max() <= 1)
+
+    def merge(self, other: Self) -> None:
+        self._samples += other._samples
+        self._count, self._total = self._count + other._count, self._total + other._total
+        self._is_probability &= other._is_probability
+        self._labels.update(other._labels)
+        self._wrong += other._wrong
+        for key, channels in other._channels.items():
+            self._channels[key].merge(channels)
 
     def _add_channels(self, ours: Array, exact: Array) -> None:
         for axis in {1, exact.ndim - 1}:

@@ -1,31 +1,37 @@
-"""Measures a quantized model's error, each layer's part in it, and which need more precision."""
+"""Measures a quantized model's error, and each layer's part in it."""
 
-from bisect import bisect_left
-from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
+from functools import cached_property
+from itertools import islice
+from numbers import Real
+
+import numpy as np
 
 from quantir.model import Model, import_whole
 from quantir.quantizer.calibration.data import Batch
-from quantir.quantizer.calibration.made_up import made_up, takes_tokens
+from quantir.quantizer.calibration.made_up import made_up
 from quantir.quantizer.calibration.progress import progress_bar
 from quantir.quantizer.calibration.taps import Listener, Tapped
+from quantir.quantizer.calibration.workers import each_batch
 from quantir.quantizer.planning.layers import Layer
 from quantir.quantizer.planning.network import SourceNode
 from quantir.quantizer.planning.plan import Plan
-from quantir.quantizer.report.ratios import FLOOR, Ratios, read_outputs, worst
+from quantir.quantizer.report.classes import Classes, Tally
+from quantir.quantizer.report.ratios import Output, Ratios, read_outputs, worst
+from quantir.quantizer.rounding.parameters import Parameters
 from quantir.quantizer.schemes.scheme import Built, Scheme, layers_of
 from quantir.quantizer.schemes.static import Static
 from quantir.runtime.engine import Engine
 from quantir.runtime.errors import InputError
 from quantir.runtime.ir.dtypes import Array
+from quantir.runtime.ir.graph import Graph
 from quantir.runtime.limits import active_limits
 
 _RANKING_WORK = 3e11  # multiply-adds: ranking runs the float model once for each layer
-_RANKING_BATCHES = 4
-_FLOOR_ON_NOISE = 1  # dB: a sound language model of 4 bits keeps little more on random tokens
+_SAMPLES = 4
 
 
 class ScoredOn(StrEnum):
@@ -38,8 +44,15 @@ class ScoredOn(StrEnum):
 @dataclass(frozen=True)
 class Scores:
     scored_on: ScoredOn
-    batches: Sequence[Batch]
+    batches: int
     decibels: Mapping[str, float]
+    agreement: Mapping[str, float] = field(default_factory=dict)
+    metric: tuple[float, float] | None = None
+    """The user's measure, or else the top-1 accuracy: of the float model, and of this one."""
+    unlabelled: str = ""
+    """Why the folders of the data give no accuracy."""
+    within_reach: int | None = None
+    """For a poor model, a higher target that has been seen to be met."""
     ranking: Mapping[SourceNode, float] | None = None
 
     @property
@@ -47,58 +60,99 @@ class Scores:
         return worst(self.decibels.values())
 
 
+@dataclass
+class _Pair:
+    """The two models, as they go to an executor."""
+
+    original: Tapped
+    changed: Model
+    outputs: Mapping[str, Output]
+    clipped: Mapping[str, Parameters]
+
+    def compare(self, batch: Batch) -> tuple[Ratios, Tally]:
+        expected, actual = self.original.run(batch, self._clip), self.changed.run(batch.inputs)
+        ratios = Ratios(self.outputs)
+        ratios.add(actual, expected)
+        return ratios, Tally.of(self.outputs, actual, expected, batch.folder)
+
+    def _clip(self, name: str, x: Array) -> Array | None:
+        """Made-up inputs leave the ranges of real data, so then only rounding counts."""
+        return self.clipped[name].clipped(x) if name in self.clipped else None
+
+
 class Scorer:
-    def __init__(self, scheme: Scheme[Plan], batches: Sequence[Batch], on: ScoredOn) -> None:
-        """Without `batches`, it makes some up."""
-        self.scheme, self.batches, self.on = scheme, batches, on if batches else ScoredOn.MADE_UP
-        root = scheme.root
+    def __init__(
+        self,
+        scheme: Scheme[Plan],
+        batches: Iterable[Batch],
+        on: ScoredOn,
+        folders: Sequence[str] = (),
+    ) -> None:
+        """`batches` are read once for each model. Without any, it makes some up.
+
+        `folders` are those that they lie in, if each may stand for a class.
+        """
+        self.scheme, self._batches, self.folders = scheme, batches, folders
+        self.samples = list(islice(batches, _SAMPLES))
+        self.on, root = on if self.samples else ScoredOn.MADE_UP, scheme.root
         self._outputs = read_outputs(root, set(scheme.plans[root].quantized_nodes()))
         sources = {name for output in self._outputs.values() for name in output.sources}
         self._watched = [*self._outputs, *sorted(sources - self._outputs.keys())]
-        if batches:
+        judged = (x for name, each in self._outputs.items() for x in each.sources or [name])
+        self.judged = sorted(filter(root.is_activation, set(judged)))
+        """The float tensors whose noise decides the figures."""
+        if self.samples:
             self._original = Tapped(root, (), self._watched)
         else:  # native kernels would copy the weights, which does not pay for a run or two
             ranges = scheme.ranges if isinstance(scheme, Static) else {}
             self._original = Tapped(root, ranges, self._watched, "numpy")
             has_floor = scheme.options.target_db is None or scheme.options.target_db > 0
             with suppress(*[] if has_floor else [InputError]):
-                self.batches = made_up(root.graph, self._original, ranges)
+                self._batches = made_up(root.graph, self._original, ranges)
+                self.samples = self._batches[:_SAMPLES]
 
-    def measure(self) -> tuple[Built, Scores]:
-        """The model that reaches the target, or else the floor, and its scores."""
-        target = self.scheme.options.target_db
-        if self.on is ScoredOn.MADE_UP and (target or 0) > FLOOR:
-            raise InputError("a target needs data to measure on: give batches or evaluation")
-        built = self.scheme.build({})
-        if not built.layer_count:
-            raise InputError("there is nothing to quantize: no batch takes a branch with a layer")
-        scores = self.score(built)
-        if target is None:
-            noisy = self.on is ScoredOn.MADE_UP and self.scheme.options.weight_bits == 4
-            target = _FLOOR_ON_NOISE if noisy and takes_tokens(self.scheme.root.graph) else FLOOR
-        return (built, scores) if scores.worst >= target else self._reach(target, built, scores)
-
-    def score(self, built: Built) -> Scores:
+    def score(self, built: Built, *, by_metric: bool = True) -> Scores:
         """The model is imported even if there is nothing to run it on."""
-
-        def clip(name: str, x: Array) -> Array | None:
-            """Made-up inputs leave the ranges of real data, so then only rounding counts."""
-            return built.activations[name].clipped(x) if name in built.activations else None
-
-        ratios, limits = Ratios(self._outputs), active_limits()
+        options, limits = self.scheme.options, active_limits()
         graph = import_whole(built.serializer.file(), True, limits)
-        if self.batches:
+        ratios, tally, count = Ratios(self._outputs), Tally(), 0
+        if self.samples:
             names = tuple(filter(graph.tensors.__contains__, self._watched))
-            graph = replace(graph, outputs=tuple(map(graph.tensors.__getitem__, names)))
-            options = self.scheme.options
+            values = tuple(map(graph.tensors.__getitem__, names))
             unpacked = self.on is ScoredOn.MADE_UP and options.scheme == "weights"
             engine = Engine("numpy" if unpacked else "auto", None, limits)
-            changed = Model(replace(graph, output_names=names), engine)
-            with progress_bar("Scoring", len(self.batches), options.progress) as advance:
-                for batch in self.batches:
-                    ratios.add(changed.run(batch.inputs), self._original.run(batch, clip))
+            changed = Model(replace(graph, outputs=values, output_names=names), engine)
+            clipped = built.activations if self.on is ScoredOn.MADE_UP else {}
+            pair = _Pair(self._original, changed, self._outputs, clipped)
+            with progress_bar(
+                "Scoring", getattr(self._batches, "total", None), options.progress
+            ) as advance:
+                for errors, counts in each_batch(pair.compare, self._batches, options.executor):
+                    ratios.merge(errors)
+                    tally.merge(counts)
+                    count += 1
                     advance(1)
-        return Scores(self.on, self.batches, ratios.decibels() if self.batches else {})
+        scores = Scores(self.on, count, ratios.decibels() if count else {}, tally.agreement())
+        if options.metric:
+            return replace(
+                scores, metric=(self._baseline, self._metric(graph)) if by_metric else None
+            )
+        try:
+            return replace(scores, metric=Classes(self.folders).accuracies(tally))
+        except InputError as reason:
+            return replace(scores, unlabelled=str(reason))
+
+    @cached_property
+    def _baseline(self) -> float:
+        return self._metric(import_whole(self.scheme.root.file, True, active_limits()))
+
+    def _metric(self, graph: Graph) -> float:
+        metric = self.scheme.options.metric
+        figure: object = metric and metric(Model(graph, Engine(limits=active_limits())))
+        figure = figure[()] if isinstance(figure, np.ndarray) else figure
+        if not isinstance(figure, Real):
+            raise InputError(f"metric must return a number, not {type(figure).__name__}")
+        return float(figure)
 
     def rank(self, built: Built, *, always: bool) -> dict[SourceNode, float] | None:
         """The worst output's ratio with each layer quantized alone, from the lowest up.
@@ -110,12 +164,9 @@ class Scorer:
         model = Tapped(
             self.scheme.root, {n for each in names.values() for n in each}, self._watched
         )
-        ratios, work, sizes = (
-            {layer: Ratios(self._outputs) for layer in layers},
-            0,
-            dict[str, int](),
-        )
-        for index, batch in enumerate(self.batches[:_RANKING_BATCHES]):
+        ratios = {layer: Ratios(self._outputs) for layer in layers}
+        work, sizes = 0, dict[str, int]()
+        for index, batch in enumerate(self.samples):
             sizes.clear()
             expected = model.run(batch, lambda name, x: sizes.update({name: x.size}))
             reached = [layer for layer in layers if names[layer][1] in sizes]
@@ -145,37 +196,3 @@ class Scorer:
             return self.scheme.simulate(layer, inputs.pop()) if name == result else None
 
         return listener
-
-    def _reach(self, target: float, built: Built, scores: Scores) -> tuple[Built, Scores]:
-        """Raise the precision of the worst layers: by bisection, as few as meet the target."""
-        ranking = self.rank(built, always=True) if self.scheme.levels else None
-        nodes = [*(ranking or ()), *(node for plan in built.plans for node in plan.tables)]
-        raises, enough = nodes * self.scheme.levels, list[tuple[Built, Scores]]()
-
-        def suffices(count: int) -> bool:
-            candidate = self.scheme.build(Counter(raises[:count]))
-            if met := (found := self.score(candidate)).worst >= target:
-                enough[:] = [(candidate, replace(found, ranking=ranking))]
-            return met
-
-        # Few layers usually do, and the last count leaves nothing quantized.
-        low, high = 1, 1
-        while high < len(raises) and not suffices(high):
-            low, high = high + 1, 2 * high
-        bisect_left(range(low, min(high, len(raises))), True, key=suffices)
-        if not enough:
-            raise InputError(self._refusal(target, scores))
-        return enough[0]
-
-    def _refusal(self, target: float, scores: Scores) -> str:
-        options, least = self.scheme.options, scores.worst
-        name = min(scores.decibels, key=lambda name: worst([scores.decibels[name]]))
-        how = "with any layer quantized"
-        if not self.scheme.levels:
-            how = f"with {'integer_only' if options.integer_only else 'equalize'}"
-        text = f"{target:g} dB is out of reach {how}: output {name!r} has {least:.1f} dB"
-        if self.on is ScoredOn.MADE_UP:
-            text += " on made-up inputs, so try it with data"
-        if options.target_db is not None:
-            return text
-        return f"the model would be ruined. The floor of {text}. --target-db sets a lower floor"

@@ -3,16 +3,17 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import onnx
 
 from quantir.exporter.editing import graphs_within
+from quantir.quantizer.calibration.data import Batch
 from quantir.quantizer.calibration.ranges import Ranges
 from quantir.quantizer.planning.network import Network
 from quantir.quantizer.planning.plan import Plan
 from quantir.quantizer.report.normalization import normalization_warning
-from quantir.quantizer.report.ratios import worst
+from quantir.quantizer.report.ratios import POOR, worst
 from quantir.quantizer.report.scoring import ScoredOn, Scores
 from quantir.quantizer.schemes.scheme import Built, Scheme, layers_of
 from quantir.quantizer.schemes.static import NOT_TAKEN, Static
@@ -21,7 +22,6 @@ from quantir.runtime.ir.printer import printable
 from quantir.runtime.primitives.casting import packed_bytes
 
 _LISTED = 5
-_POOR = 15  # dB: the error is then over a sixth of the signal
 _PHRASES = {
     ScoredOn.EVALUATION: "that calibration did not see",
     ScoredOn.HELD_BACK: "held back from calibration",
@@ -64,6 +64,12 @@ class Summary:
     widened: Sequence[str] = ()
     """The layers with more bits than the others."""
     warnings: Sequence[str] = ()
+    agreement: Mapping[str, float] = field(default_factory=dict)
+    """By output, how often the two models have the same top choice, or the same integer."""
+    metric: tuple[float, float] | None = None
+    """The user's, of the float model and of the quantized one."""
+    accuracy: tuple[float, float] | None = None
+    """Or else their top-1 accuracy in percent, on data with a folder for each class."""
 
     def __str__(self) -> str:
         sizes = f"{_size(self.float_bytes)} -> {_size(self.quantized_bytes)}"
@@ -91,6 +97,13 @@ class Summary:
         yield from (f"  {name}: {ratio:.1f} dB" for name, ratio in shown)
         if rest := dict(outputs[len(shown) :]):
             yield f"  the worst of {len(rest)} more outputs: {worst(rest.values()):.1f} dB"
+        if self.accuracy:
+            yield "Top-1 accuracy: {:.1f}% -> {:.1f}%".format(*self.accuracy)
+        elif self.metric:
+            yield "Metric: {:.4g} -> {:.4g}".format(*self.metric)
+        elif self.agreement and self.scored_on != ScoredOn.MADE_UP:
+            name, share = next(iter(self.agreement.items()))
+            yield f"The two models agree on the top choice of {name} in {share:.1%} of the cases."
         if self.layers:
             yield "The layers that add the most error, each quantized alone:"
             for layer in self.layers[:_LISTED]:
@@ -99,13 +112,15 @@ class Summary:
             yield "The layers are not ranked by their error: --rank, or rank=True, does that."
 
 
-def summarize(scheme: Scheme[Plan], built: Built, scores: Scores, float_bytes: int) -> Summary:
+def summarize(
+    scheme: Scheme[Plan], built: Built, scores: Scores, samples: Sequence[Batch], float_bytes: int
+) -> Summary:
     quantized = Counter(x.origin.operator for plan in built.plans for x in plan.quantized_nodes())
     floats = [
         FloatNode(node.label, node.origin.operator, reason)
         for plan in built.plans
         for node, reason in plan.float_nodes().items()
-        if not scheme.options.integer_only or node in scheme.excluded  # the others only move codes
+        if not scheme.options.integer_only or node in plan.excluded  # the others only move codes
     ]
     ranking = (scores.ranking or {}).items()
     return Summary(
@@ -114,33 +129,49 @@ def summarize(scheme: Scheme[Plan], built: Built, scores: Scores, float_bytes: i
         dict(quantized),
         floats,
         scores.decibels,
-        len(scores.batches),
+        scores.batches,
         scheme.ranges if isinstance(scheme, Static) else Ranges({}),
         scores.scored_on.value,
         [RankedLayer(node.label, node.origin.operator, ratio) for node, ratio in ranking],
         [node.label for node in built.widened],
-        list(_warnings(scheme, built, scores, floats)),
+        list(_warnings(scheme, built, scores, samples, floats)),
+        scores.agreement,
+        metric=scores.metric if scheme.options.metric else None,
+        accuracy=None if scheme.options.metric else scores.metric,
     )
 
 
 def _warnings(
-    scheme: Scheme[Plan], built: Built, scores: Scores, floats: Sequence[FloatNode]
+    scheme: Scheme[Plan],
+    built: Built,
+    scores: Scores,
+    samples: Sequence[Batch],
+    floats: Sequence[FloatNode],
 ) -> Iterator[str]:
     if built.saturating:
         yield (
             f"with full-range weights, {built.saturating} of the layers can saturate in ONNX"
             " Runtime and OpenVINO on x86 processors without VNNI, which these figures leave out"
         )
-    real = () if scores.scored_on is ScoredOn.MADE_UP else scores.batches
+    real = () if scores.scored_on is ScoredOn.MADE_UP else samples
     if text := normalization_warning(layers_of(scheme.plans.values()), real):
         yield text
     if any(node.reason == NOT_TAKEN for node in floats):
         yield "a branch of an If stayed in floats: calibrate on data that takes each branch"
     if scores.decibels and scores.scored_on is ScoredOn.CALIBRATION:
         yield "new data may score lower: give data that calibration did not see (--evaluate)"
-    if scores.worst < _POOR and scheme.options.scheme != "weights":
-        remedy = "a higher --target-db" if scheme.levels else "--exclude for the worst layers"
-        yield f"the error is large. Try {remedy}"
+    if scores.unlabelled:
+        yield f"there is no accuracy, since {scores.unlabelled}"
+    if scores.worst < POOR and scheme.options.scheme != "weights":
+        yield "the error is large" + _remedy(scores)
+
+
+def _remedy(scores: Scores) -> str:
+    if scores.scored_on is ScoredOn.MADE_UP:
+        return " on made-up inputs. Score it on data, with --evaluate"
+    if scores.within_reach is None:
+        return ""
+    return f". With --target-db {scores.within_reach} the worst layers get more precision"
 
 
 def source_bytes(network: Network) -> int:

@@ -25,12 +25,13 @@ class WeightRange(Enum):
     SAFE = auto()
     FULL = auto()
     SEVEN_BITS = auto()
+    FULL_SEVEN_BITS = auto()
 
 
 class IntegerWeight(NamedTuple):
     codes: Array
     scale: Array
-    """For each output channel. The bias's is this times the input's widest scale."""
+    """For each output channel. The bias's is this times the input's scale."""
 
     def real(self, layer: Layer) -> Array:
         return np.asarray(self.codes * layer.along_outputs(self.scale))
@@ -39,19 +40,19 @@ class IntegerWeight(NamedTuple):
 def quantize_weight(
     layer: Layer, source: Parameters | None, allowed: WeightRange, moments: Array | None
 ) -> IntegerWeight:
-    """For an input that is read with its widest scale in every channel, or quantized as it comes.
+    """For an input that has those parameters, or is quantized as it comes.
 
     With the `moments` of that input, rounding compensates.
     """
-    rows = layer.as_rows(_for_widest(layer, source))
-    largest = 63 if allowed is WeightRange.SEVEN_BITS else 127
+    rows = layer.as_rows(_with_ratios(layer, source))
+    largest = {WeightRange.SEVEN_BITS: 63, WeightRange.FULL_SEVEN_BITS: 64}.get(allowed, 127)
     pairings = pairings_of(layer.weight, layer.groups) if allowed is WeightRange.SAFE else []
     scale = np.maximum(np.abs(rows).max(1) / largest, SMALLEST_SCALE)
     for partners in pairings:
         sums = np.abs(rows + rows[:, partners])[:, partners != np.arange(len(partners))]
         scale = np.maximum(scale, sums.max(1, initial=0) / (LARGEST_PAIR - _TIES))
     if source:  # where the weights are tiny beside the bias, a finer scale would overflow its int32
-        scale = np.maximum(scale, np.abs(layer.bias) / (float(source.widest) * _LARGEST_BIAS / 2))
+        scale = np.maximum(scale, np.abs(layer.bias) / (float(source.scale) * _LARGEST_BIAS / 2))
     if layer.product is None:  # ConvTranspose's groups share the axis that has the scales
         scale = np.tile(scale.reshape(layer.groups, -1).max(0), layer.groups)
     scale = scale.astype(FLOAT32)
@@ -65,10 +66,10 @@ def quantize_weight(
     return IntegerWeight(layer.from_rows(codes.astype(INT8)), scale)
 
 
-def _for_widest(layer: Layer, source: Parameters | None) -> Array:
-    if source is None or source.axis is None:
+def _with_ratios(layer: Layer, source: Parameters | None) -> Array:
+    if source is None or source.ratios is None:
         return layer.weight.astype(FLOAT32, copy=False)
-    return np.asarray(layer.weight * layer.along_inputs(source.relative.astype(FLOAT32)))
+    return np.asarray(layer.weight * layer.along_inputs(source.relative))
 
 
 def _compensated(steps: Array, moments: Array, largest: int, pairings: list[Array]) -> Array:
@@ -109,15 +110,15 @@ def quantize_bias(
     """With the `mean` of each input channel, it cancels the mean error of rounding the weight."""
     bias = layer.bias
     if mean is not None:
-        error = weight.real(layer) - _for_widest(layer, source)
+        error = weight.real(layer) - _with_ratios(layer, source)
         shifts = error * layer.along_inputs((mean / source.relative).astype(FLOAT32))
         bias = bias - shifts.reshape(len(shifts), -1).sum(1, FLOAT64)
-    codes = np.rint(bias / (weight.scale.astype(FLOAT64) * float(source.widest)))
+    codes = np.rint(bias / (weight.scale.astype(FLOAT64) * float(source.scale)))
     return np.asarray(codes.clip(-_LARGEST_BIAS, _LARGEST_BIAS), INT32)
 
 
-def quantize_table(table: Array) -> tuple[Array, Parameters]:
+def quantize_table(table: Array) -> tuple[Array, Array]:
     """An embedding table with a scale for each column, which any choice of rows keeps."""
     largest = np.abs(table).max(0).astype(FLOAT64)
     scale = np.maximum(largest / 127, SMALLEST_SCALE).astype(FLOAT32)
-    return np.rint(table / scale).astype(INT8), Parameters(scale, np.zeros((), INT8), -1)
+    return np.rint(table / scale).astype(INT8), scale

@@ -13,6 +13,7 @@ from quantir.quantizer.rounding.compensation import with_moments
 from quantir.quantizer.rounding.weights import IntegerWeight, quantize_weight
 from quantir.quantizer.schemes.scheme import (
     Built,
+    Precision,
     Scheme,
     by_channel,
     integer_product,
@@ -33,8 +34,8 @@ class Dynamic(Scheme[Plan]):
     def plan(self, network: Network, excluded: Mapping[SourceNode, str]) -> Plan:
         return Plan(network, excluded)
 
-    def build(self, raised: Mapping[SourceNode, int]) -> Built:
-        options, plans = self.options, self.plans_without(raised)
+    def build(self, precision: Precision) -> Built:
+        options, plans = self.options, self.plans_without(precision.floats)
         layers = list(layers_of(plans.values()))
         new = (layer for layer in layers if layer.node not in self._weights)
         for layer, moments in with_moments(self.root, new, self.batches, options.progress):
@@ -42,7 +43,7 @@ class Dynamic(Scheme[Plan]):
         serializer = self.write(lambda w, network: partial(self._write, w, plans[network], {}))
         at_risk = (layer for layer in layers if options.full_range and layer.is_matrix)
         saturating = sum(can_saturate(self._weights[layer.node].codes, 1) for layer in at_risk)
-        return Built(serializer, list(plans.values()), saturating)
+        return Built(serializer, list(plans.values()), precision, saturating)
 
     def _write(
         self, w: Editor, plan: Plan, inputs: dict[str, tuple[Value, ...]], node: SourceNode

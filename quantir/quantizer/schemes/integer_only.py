@@ -4,15 +4,13 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 from quantir.exporter.editing import origins_of
-from quantir.exporter.serializing import Serializer
 from quantir.importer.pipeline import import_as_written
 from quantir.lowering.lower import lower
 from quantir.quantizer.calibration.data import Batch
 from quantir.quantizer.planning.layers import StaysFloatError
 from quantir.quantizer.planning.network import Network, SourceNode
-from quantir.quantizer.planning.plan import Plan
 from quantir.quantizer.planning.steps import Role, StaticPlan, Step, read_step
-from quantir.quantizer.schemes.scheme import Scheme
+from quantir.quantizer.schemes.scheme import Built
 from quantir.runtime import primitives as p
 from quantir.runtime.errors import InputError, UnsupportedError
 from quantir.runtime.ir.dtypes import FLOAT32, is_float
@@ -50,10 +48,11 @@ class IntegerPlan(StaticPlan):
             return
         elif node.result is None or node.result.dtype != FLOAT32:
             raise StaysFloatError("its result is not one tensor of float32")
+        elif (step := read_step(node)) and step.kind is Role.RECTIFIER and self._is_worth(step):
+            self._add(step)
         elif function := self._as_function(node, inputs):
             self._functions[node.key] = function
         else:
-            step = read_step(node)
             if step is None or not all(map(network.is_activation, step.inputs)):
                 step = Step(node, Role.OTHER, inputs)
             self._add(self._clamped(step) if step.kind in (Role.ADD, Role.OTHER) else step)
@@ -90,21 +89,23 @@ def stored_operands(node: SourceNode) -> list[str]:
     return list(filter(None, map(node.name_of, stored)))
 
 
-def check_integer_only(model: Serializer, scheme: Scheme[Plan], batches: Sequence[Batch]) -> None:
+def check_integer_only(built: Built, batches: Sequence[Batch]) -> None:
     """Lower the model, at the sizes of a batch, and refuse it if anything computes in floats."""
+    model = built.serializer
     shapes = {name: x.shape for batch in batches[:1] for name, x in batch.inputs.items()}
     graph = import_as_written(model.file(), shapes or None)
     if not batches and any(
         static_shape(value.shape and value.shape[1:]) is None for value in graph.inputs
     ):
         raise InputError("integer_only needs a batch of data, to learn the sizes of the inputs")
-    nodes = {node.origin: node for network in scheme.root.walk() for node in network.nodes}
+    nodes = {node.origin: node for plan in built.plans for node in plan.network.nodes}
+    excluded = {node for plan in built.plans for node in plan.excluded}
     makers: dict[str, list[SourceNode]] = defaultdict(list)  # two subgraphs may use one name
     for tensor, origin in origins_of(model):
         makers[tensor] += [nodes[origin]] if origin else []
     reasons: dict[Origin, str] = {}
     for part, reason in lower(graph).floats.items():
-        named = (x.whole or x.origin for x in makers[part.output] if x not in scheme.excluded)
+        named = (x.whole or x.origin for x in makers[part.output] if x not in excluded)
         for origin in named if makers[part.output] else [part]:
             reasons.setdefault(origin, reason)
     floats = [f"{origin}: {reason}" for origin, reason in reasons.items()]

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Generic, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 from quantir.exporter.editing import Editor
 from quantir.exporter.patterns import COMMON
@@ -25,12 +25,33 @@ from quantir.runtime.ir.types import TensorType
 _Plan = TypeVar("_Plan", bound=Plan, covariant=True)
 
 
+class Widening(NamedTuple):
+    """A tensor or a layer that could have twice the bits."""
+
+    name: str
+    noise: float = 0
+    """The share of the outputs' noise that it is estimated to give."""
+    work: float = 0
+    """The share of the multiply-adds that would no longer be in 8 bits."""
+
+
+@dataclass(frozen=True)
+class Precision:
+    """Where a model gets more than the options give it."""
+
+    wide: frozenset[str] = frozenset()
+    """The names of some of the scheme's `widenings`."""
+    floats: frozenset[str] = frozenset()
+    """The paths of layers."""
+
+
 @dataclass(frozen=True)
 class Built:
     """A quantized model, not yet protobuf."""
 
     serializer: Serializer
     plans: Sequence[Plan]
+    precision: Precision
     saturating: int = 0
     """How many layers have weights that can saturate."""
     widened: Sequence[SourceNode] = field(default_factory=list)
@@ -44,9 +65,6 @@ class Built:
 
 
 class Scheme(ABC, Generic[_Plan]):
-    levels = 1
-    """How many times a layer's precision can be raised. The last time leaves it in floats."""
-
     def __init__(self, root: Network, options: Options) -> None:
         self.root, self.options = root, options
         self.excluded = dict.fromkeys(root.select(options.exclude, "exclude"), "it is excluded")
@@ -57,8 +75,16 @@ class Scheme(ABC, Generic[_Plan]):
     def plan(self, network: Network, excluded: Mapping[SourceNode, str]) -> _Plan: ...
 
     @abstractmethod
-    def build(self, raised: Mapping[SourceNode, int]) -> Built:
-        """The model with some layers' precision raised so many times."""
+    def build(self, precision: Precision) -> Built: ...
+
+    def widenings(
+        self, outputs: Collection[str], samples: Sequence[Batch], ranked: Callable[[], list[str]]
+    ) -> list[Widening]:
+        """What could get twice the bits, from what the `outputs` need most.
+
+        `ranked` gives the layers' paths in that order, at a price.
+        """
+        return []
 
     @abstractmethod
     def simulate(self, layer: Layer, x: Array) -> Array:
@@ -75,9 +101,10 @@ class Scheme(ABC, Generic[_Plan]):
             )
         return plans
 
-    def plans_without(self, raised: Mapping[SourceNode, int]) -> dict[Network, _Plan]:
-        reason = f"the {'floor' if self.options.target_db is None else 'target'} needs it"
-        floats = {node: reason for node, level in raised.items() if level == self.levels}
+    def plans_without(self, paths: Collection[str]) -> dict[Network, _Plan]:
+        asked = self.options.target_db is not None or self.options.max_drop is not None
+        reason = f"the {'target' if asked else 'floor'} needs it"
+        floats = {node: reason for x in self.plans for node in x.nodes if node.path in paths}
         if not floats:
             return self.plans
         return {network: self.plan(network, self.excluded | floats) for network in self.plans}
@@ -131,8 +158,8 @@ def by_channel(layer: Layer, values: Array) -> Array:
 
 def write_lookup(w: Editor, table: Table) -> None:
     """Gathers 8-bit rows, and dequantizes only those."""
-    node, (codes, parameters) = table.node, quantize_table(table.weight)
+    node, (codes, scales) = table.node, quantize_table(table.weight)
     rows = w.gather(w.weight(f"{node.key}_table", codes), w.tensor(table.indices), 0)
-    scale = w.weight(f"{node.key}_table_scale", parameters.scale)
-    real = w.dequantize(rows, scale, w.constant(parameters.zero_point), ((-1, 1),))
+    scale = w.weight(f"{node.key}_table_scale", scales)
+    real = w.dequantize(rows, scale, w.constant(0, INT8), ((-1, 1),))
     w.define(node.key, w.cast(real, table.weight.dtype))

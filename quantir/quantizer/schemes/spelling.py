@@ -4,6 +4,7 @@ from quantir.exporter.editing import Editor, origins_of
 from quantir.exporter.patterns import resize_along_all_axes
 from quantir.quantizer.options import Options
 from quantir.quantizer.planning.network import Network, SourceNode
+from quantir.quantizer.planning.plan import Plan
 from quantir.quantizer.planning.steps import Role
 from quantir.quantizer.schemes.integer_only import IntegerPlan
 from quantir.runtime import primitives as p
@@ -13,22 +14,30 @@ from quantir.runtime.ir.graph import Graph, Op, Value
 from quantir.runtime.ir.patterns import Match, constant, operation, rule
 from quantir.runtime.ir.primitive import Trait
 from quantir.runtime.ir.types import static_shape
-from quantir.runtime.passes.driver import applying, until_stable
+from quantir.runtime.ir.uses import Uses
+from quantir.runtime.passes.dead_code import remove_dead_code
+from quantir.runtime.passes.driver import applying, run_passes, until_stable
+from quantir.runtime.passes.folding import fold_constants
+
+_LAYER = operation([p.CONV, p.MATMUL], "x", constant("w"))
 
 
 def respelled(network: Network, options: Options) -> Network:
-    """With `integer_only`, each piece of arithmetic becomes a node, since it needs its own scale.
+    """A layer inside a larger node, such as an Einsum or a FusedConv, becomes a node of its own.
 
-    A normalization or an attention is several.
+    With `integer_only` each piece of arithmetic does, since it needs its own scale.
     """
+    excluded = dict.fromkeys(network.select(options.exclude, "exclude"), "")
     graphs = {}
+    for node in Plan(network, excluded).float_nodes().keys() - excluded.keys():
+        if parts := _with_layer(node):
+            graphs[node] = parts
     if options.scheme == "static":
-        graphs = {node: _graph(node) for node in network.nodes if _lists_axes(node)}
+        graphs |= {node: _graph(node) for node in network.nodes if _lists_axes(node)}
     if options.integer_only:
-        excluded = dict.fromkeys(network.select(options.exclude, "exclude"), "")
         for node, step in IntegerPlan(network, excluded).steps.items():
             if step.kind in (Role.OTHER, Role.AVERAGE_POOL) and (parts := _parts(node)):
-                graphs[node] = parts
+                graphs.setdefault(node, parts)
     if not graphs:
         return network
     w = Editor.of(network.file, network.graph, [resize_along_all_axes])
@@ -57,6 +66,27 @@ def _graph(node: SourceNode) -> Graph:
     operands = (value for op in node.ops for value in op.inputs if value.constant is None)
     inputs = tuple(dict.fromkeys(value for value in operands if value not in node.uses.producers))
     return Graph(inputs, tuple(node.ops), (node.network.tensors[node.key],))
+
+
+def _with_layer(node: SourceNode) -> Graph | None:
+    """Its operations, if one is a layer. Attention and recurrence run faster as they are."""
+    products = [op for op in node.ops if Trait.PRODUCT in op.primitive.traits]
+    is_plain = all(op.primitive is not p.COL2IM and not op.subgraphs() for op in node.ops)
+    if node.result is None or len(products) != 1 or not is_plain:
+        return None
+    graph = run_passes(_graph(node), [applying(_einsum_in_parts), fold_constants, remove_dead_code])
+    uses = Uses(graph)
+    layers = (_LAYER.match(op, uses) for op in graph.ops if graph.ops[1:] or op not in node.ops)
+    return (
+        graph
+        if any(x and (x.root.primitive is p.CONV or x["w"].rank == 2) for x in layers)
+        else None
+    )
+
+
+@rule(p.EINSUM())
+def _einsum_in_parts(b: Builder, match: Match) -> tuple[Value, ...] | None:
+    return b.decompose(match.root)
 
 
 def _parts(node: SourceNode) -> Graph | None:

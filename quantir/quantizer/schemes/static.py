@@ -1,7 +1,8 @@
 """8-bit weights, and activations whose scales come from calibration."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from functools import cached_property
 
 import numpy as np
 
@@ -12,15 +13,14 @@ from quantir.quantizer.calibration.observation import Gathered, Observer
 from quantir.quantizer.calibration.ranges import Range, Ranges
 from quantir.quantizer.calibration.statistics import Method, Probe
 from quantir.quantizer.options import Options
-from quantir.quantizer.planning.alignment import Groups, read_policies
+from quantir.quantizer.planning.alignment import Alignment, Family, read_policies
 from quantir.quantizer.planning.channels import find_channels
 from quantir.quantizer.planning.ends import uneven_layers, with_parts_apart
 from quantir.quantizer.planning.layers import Layer
 from quantir.quantizer.planning.network import Network, SourceNode
 from quantir.quantizer.planning.steps import StaticPlan
 from quantir.quantizer.rounding.compensation import with_moments
-from quantir.quantizer.rounding.equalization import equalize_layers
-from quantir.quantizer.rounding.parameters import Activations, Parameters
+from quantir.quantizer.rounding.parameters import Parameters, along
 from quantir.quantizer.rounding.weights import (
     IntegerWeight,
     WeightRange,
@@ -28,20 +28,23 @@ from quantir.quantizer.rounding.weights import (
     quantize_weight,
 )
 from quantir.quantizer.schemes.integer_only import IntegerPlan
-from quantir.quantizer.schemes.scheme import Built, Scheme, by_channel, layers_of
+from quantir.quantizer.schemes.scheme import Built, Precision, Scheme, Widening, layers_of
 from quantir.quantizer.schemes.static_writer import Solution, StaticWriter
-from quantir.runtime.errors import InputError
-from quantir.runtime.ir.dtypes import Array
+from quantir.quantizer.tuning.tuner import Tuner
+from quantir.runtime.errors import InputError, UnsupportedError
+from quantir.runtime.ir.dtypes import FLOAT32, Array
 
 NOT_TAKEN = "no calibration batch took its branch"
+_WIDE_OPSET = 21
 
 
 class Static(Scheme[StaticPlan]):
     def __init__(self, root: Network, options: Options) -> None:
         super().__init__(root, options)
         self.ranges = Ranges({})
-        self.levels = 0 if options.integer_only or options.equalize else 1
-        self._method = Method(options.method, options.symmetric, options.percentile)
+        """What the next model is built from."""
+        self.tuner: Tuner | None = None
+        self._method = Method(options.method or "minmax", options.symmetric, options.percentile)
         self._policies = read_policies(options.align)
         self._wide = root.select(options.sixteen_bit, "give 16 bits to")
         steps = {node for plan in self.plans.values() for node in plan.steps}
@@ -49,12 +52,9 @@ class Static(Scheme[StaticPlan]):
             if steps.isdisjoint(root.select([pattern], "")):
                 raise InputError(f"cannot give 16 bits to {pattern!r}: it has no codes of its own")
         self._channels = {network: find_channels(network) for network in root.walk()}
-        self._gains = {
-            network: equalize_layers(plan) if options.equalize else {}
-            for network, plan in self.plans.items()
-        }
         self._gathered: Gathered = {}
-        self._weights: dict[tuple[SourceNode, bytes], IntegerWeight] = {}
+        self._observed = Ranges({})
+        self._weights: dict[SourceNode, tuple[bytes, IntegerWeight]] = {}
         self._solutions: dict[Network, Solution] = {}
 
     def plan(self, network: Network, excluded: Mapping[SourceNode, str]) -> StaticPlan:
@@ -63,7 +63,13 @@ class Static(Scheme[StaticPlan]):
     def calibrate(self, batches: Iterable[Batch], count: int | None) -> None:
         """Take in more data."""
         executor, progress = self.options.executor, self.options.progress
-        self.ranges = self._observer().observe(self._gathered, batches, count, executor, progress)
+        self.ranges = self._observed = self._observer().observe(
+            self._gathered, batches, count, executor, progress
+        )
+
+    def forget(self) -> None:
+        """The data so far."""
+        self._gathered = {}
 
     def use(self, given: Mapping[str, Range] | FilePath) -> None:
         ranges = Ranges.load(given) if isinstance(given, str | os.PathLike) else given
@@ -71,99 +77,170 @@ class Static(Scheme[StaticPlan]):
             raise InputError(
                 f"ranges must come from calibrate, or be a path, not {type(given).__name__}"
             )
-        groups = self._groups(self.plans[self.root])
-        self.ranges, names = Ranges(ranges), groups.deciders.values()
-        seen = self._seen(self.root, names)
-        if groups.per_channel and not any(seen[name].low.ndim for name in names):
+        self.ranges = self._observed = Ranges(ranges)
+        alignment, options = self._alignment(self.plans[self.root]), self.options
+        seen = self._seen(self.root, alignment.deciders.values()).values()
+        if any(entry.ratios is not None for entry in seen):
+            return  # `quantize` has chosen them
+        wanted = any(
+            x.size > 1 and options.needs_ratios(folded=x.is_folded) for x in alignment.families
+        )
+        if wanted and all(entry.channels().size == 2 for entry in seen):
             raise InputError("per-channel activations need ranges that were calibrated per channel")
+        self.tuner = self.new_tuner()
+        self.settle()
 
-    def _groups(self, plan: StaticPlan) -> Groups:
-        per_channel = self.options.per_channel_activations
-        return Groups(plan, self._policies, self._channels[plan.network] if per_channel else {})
+    def new_tuner(self) -> Tuner:
+        plans = map(self._fitted, self.plans.values())
+        families = (family for plan in plans for family in self._alignment(plan).families)
+        apart = {x.prefix + name for x, plan in self.plans.items() for name in self._apart(plan)}
+        tuned = (x for x in families if apart.isdisjoint(x.network.prefix + n for n in x.places))
+        return Tuner(tuned, self._observed, self.options)
+
+    def settle(self) -> None:
+        """Apply the tuner's choices to all that has been observed."""
+        self.ranges = Ranges(self.tuner.ranges(self._observed)) if self.tuner else self._observed
+
+    def widenings(
+        self, outputs: Collection[str], samples: Sequence[Batch], ranked: Callable[[], list[str]]
+    ) -> list[Widening]:
+        if self.options.is_wide or self._with_16_bits is None:
+            return []
+        tuner = self.tuner
+        if not (tuner and tuner.has_measured):
+            tuner = self.new_tuner()
+            tuner.measure(self.root, outputs, samples, unseen=False)
+        return tuner.widenings()
+
+    @cached_property
+    def _with_16_bits(self) -> "Static | None":
+        """Itself, at an opset that has such codes. A model keeps its own unless it needs them."""
+        try:
+            root = self.root.upgraded(_WIDE_OPSET)
+        except UnsupportedError:
+            return None
+        return self if root is self.root else Static(root, self.options)
+
+    def _alignment(self, plan: StaticPlan) -> Alignment:
+        return Alignment(plan, self._policies, self._channels[plan.network])
 
     def _observer(self) -> Observer:
         probes = {}
         for network, plan in self.plans.items():
-            groups, channels = self._groups(plan), self._channels[network]
-            # A layer that goes back to floats breaks groups up, so any member may have to decide.
-            owners = {name: name for name in plan.quantized}
-            owners |= {observed: name for name, observed in groups.deciders.items()}
-            by_channels = groups.per_channel.union(uneven_layers(plan))
-            for name in filter(owners.__contains__, network.tensors):
-                owner, gain = owners[name], self._gains[network].get(name)
-                axis = channels[owner].axis if owner in channels else None
-                probes[network.prefix + name] = Probe(axis, owner in by_channels, gain)
-        return Observer(self.root, probes, self._method)
+            alignment, channels = self._alignment(plan), self._channels[network]
+            for family in alignment.families:
+                # Each channel's extremes are always seen, but a histogram of its own is large.
+                apart = family.size > 1 and self.options.needs_ratios(folded=family.is_folded)
+                for group in family.groups:
+                    # Layers that go back to floats break groups up, so any member may decide.
+                    for owner in group.members:
+                        probe = Probe(channels[owner].axis if owner in channels else None, apart)
+                        for name in (owner, group.deciders.get(owner, owner)):
+                            probes[network.prefix + name] = probe
+        order = (network.prefix + name for network in self.plans for name in network.tensors)
+        return Observer(self.root, {x: probes[x] for x in order if x in probes}, self._method)
 
-    def _seen(self, network: Network, needed: Iterable[str]) -> dict[str, Range]:
-        found = {name: self.ranges.get(network.prefix + name) for name in network.tensors}
+    def _seen(self, network: Network, needed: Iterable[str]) -> Mapping[str, Range]:
+        found = {k: x for k, x in network.own(self.ranges).items() if isinstance(x, Range)}
         for name in needed:
-            if not isinstance(found[name], Range):
+            if name not in found:
                 raise InputError(
                     f"the ranges lack tensor '{network.prefix}{name}':"
                     " calibrate this model, all of it"
                 )
-        return {name: entry for name, entry in found.items() if isinstance(entry, Range)}
+        return found
 
     def _fitted(self, plan: StaticPlan) -> StaticPlan:
         """The plan, changed by what calibration has shown."""
         network, seen = plan.network, self._seen(plan.network, ())
-        if network is not self.root and not seen.keys() >= {*self._groups(plan).deciders.values()}:
+        if network.prefix and not seen.keys() >= {*self._alignment(plan).deciders.values()}:
             return self.plan(network, dict.fromkeys(network.nodes, NOT_TAKEN))
         return with_parts_apart(plan, seen, coded=self.options.integer_only)
 
-    def build(self, raised: Mapping[SourceNode, int]) -> Built:
-        plans = {
-            network: self._fitted(plan) for network, plan in self.plans_without(raised).items()
-        }
-        solutions = {network: self._solve(plan) for network, plan in plans.items()}
+    def _apart(self, plan: StaticPlan) -> dict[str, Layer]:
+        """The results whose channels no step reads, and may so have any scales."""
+        plan = self._fitted(plan)
+        read = {name for step in plan.steps.values() for name in step.inputs}
+        return {name: layer for name, layer in uneven_layers(plan).items() if name not in read}
+
+    def build(self, precision: Precision) -> Built:
+        if precision.wide and (twin := self._with_16_bits) and twin is not self:
+            twin.ranges, twin.batches = self.ranges, self.batches
+            return twin.build(precision)
+        plans = {x: self._fitted(plan) for x, plan in self.plans_without(precision.floats).items()}
+        solutions = {network: self._solve(plan, precision.wide) for network, plan in plans.items()}
         layers = list(layers_of(plans.values()))
         sources = {x: solutions[x.node.network].parameters[x.input] for x in layers}
-        keys = {layer: (layer.node, source.scale.tobytes()) for layer, source in sources.items()}
-        new = (layer for layer in layers if keys[layer] not in self._weights)
+        keys = {layer: source.steps.tobytes() for layer, source in sources.items()}
+        new = (x for x in layers if self._weights.get(x.node, [None])[0] != keys[x])
         for layer, moments in with_moments(self.root, new, self.batches, self.options.progress):
-            self._weights[keys[layer]] = self._round(layer, sources[layer], moments)
+            self._weights[layer.node] = keys[layer], self._round(layer, sources[layer], moments)
         saturating = 0
         for layer, source in sources.items():
-            weight = self._weights[keys[layer]]
+            weight = self._weights[layer.node][1]
             bias = quantize_bias(layer, weight, source, self._input_mean(layer))
             solutions[layer.node.network].layers[layer.node] = weight, bias
             if self.options.full_range and not source.is_wide:
                 saturating += can_saturate(weight.codes, layer.groups)
-        if not raised:
+        if precision == Precision():
             self._solutions = solutions
         qlinear = self.options.is_qoperator
         serializer = self.write(lambda w, graph: StaticWriter(w, solutions[graph], qlinear).write)
-        widened = [layer.node for layer in layers if layer.node in self._wide]
+        widened = [
+            node
+            for solution in solutions.values()
+            for node, step in solution.plan.steps.items()
+            if solution.is_wide(step) and not self.options.is_wide
+        ]
         activations = {
             network.prefix + name: parameters
             for network, solution in solutions.items()
             for name, parameters in solution.parameters.items()
         }
-        return Built(serializer, list(plans.values()), saturating, widened, activations)
+        return Built(serializer, list(plans.values()), precision, saturating, widened, activations)
 
-    def _solve(self, plan: StaticPlan) -> Solution:
-        groups, options = self._groups(plan), self.options
+    def _solve(self, plan: StaticPlan, widened: Collection[str]) -> Solution:
+        network, alignment, options = plan.network, self._alignment(plan), self.options
         steps = (step for node, step in plan.steps.items() if node in self._wide)
         wide = {name for step in steps for name in (*step.inputs, step.output)}
-        activations = Activations(np.dtype(options.activations), options.symmetric)
-        seen = self._seen(plan.network, groups.deciders.values())
-        parameters = groups.solve(seen, activations, wide)
-        read = {name for step in plan.steps.values() for name in step.inputs}
-        for name, layer in uneven_layers(plan).items():
-            if name not in read and (seen[name].axis, seen[name].low.size) == layer.writes:
-                parameters[name] = activations.apart(
-                    seen[name].low, seen[name].high, layer.writes.axis
-                )
-        return Solution(plan, parameters, groups.aligned, {})
+        wide.update(name for name in plan.quantized if network.prefix + name in widened)
+        seen = self._seen(network, alignment.deciders.values())
+        parameters: dict[str, Parameters] = {}
+        for family in alignment.families:
+            ratios = self._ratios(family, seen)
+            for group in family.groups:
+                codes = options.codes if wide.isdisjoint(group.members) else options.wide_codes
+                ranges = [seen[name] for name in group.deciders.values()]
+                ends = min(x.low.min() for x in ranges), max(x.high.max() for x in ranges)
+                parameters |= {name: codes.solve(*ends, ratios.get(name)) for name in group.members}
+        for name, layer in self._apart(plan).items():
+            low, high = seen[name].channels()
+            if seen[name].axis == layer.writes.axis and low.size == layer.writes.size:
+                codes = options.wide_codes if name in wide else options.codes
+                parameters[name] = codes.apart(low, high, layer.writes.axis)
+        return Solution(plan, parameters, alignment, {})
+
+    def _ratios(self, family: Family, seen: Mapping[str, Range]) -> dict[str, Array]:
+        """Those that the ranges have, if they suit the plan. A range holds without them too."""
+        if family.size == 1 or not self.options.allows_ratios(folded=family.is_folded):
+            return {}
+        slots, axes = np.zeros(family.size, FLOAT32), {}
+        for name, places in family.places.items():
+            entry = seen.get(name)
+            if not (entry and entry.axis and entry.ratios is not None):
+                return {}
+            if (entry.axis, entry.ratios.size) != family.channels[name]:
+                return {}
+            axes[name] = entry.axis
+            np.maximum.at(slots, places, entry.ratios)
+        return {name: along(axis, slots[family.places[name]]) for name, axis in axes.items()}
 
     def _round(self, layer: Layer, source: Parameters, moments: Array | None) -> IntegerWeight:
         allowed = self.options.weight_range
         if source.is_wide and allowed is WeightRange.SAFE:  # only bytes are summed in 16 bits
             allowed = WeightRange.FULL
         if moments is not None:  # they are the float model's, whose channels have other scales
-            factors = self._gains[layer.node.network].get(layer.input, 1) / source.relative
-            terms = np.resize(factors, len(moments)).astype(moments.dtype)
+            terms = np.resize(1 / source.relative, len(moments)).astype(moments.dtype)
             moments = moments * terms * terms[:, None]
         return quantize_weight(layer, source, allowed, moments)
 
@@ -175,15 +252,12 @@ class Static(Scheme[StaticPlan]):
         return seen.mean if (seen.axis, seen.mean.size) == layer.reads else None
 
     def simulate(self, layer: Layer, x: Array) -> Array:
-        solution, gains = self._solutions[layer.node.network], self._gains[layer.node.network]
+        solution = self._solutions[layer.node.network]
         step, source = solution.plan.steps[layer.node], solution.parameters[layer.input]
         weight, bias = solution.layers[layer.node]
         real = weight.real(layer) / layer.along_inputs(np.resize(source.relative, layer.reads.size))
-        before, after = (
-            by_channel(layer, gains.get(name, np.ones(1))) for name in (layer.input, layer.output)
+        offsets = bias * weight.scale * source.scale
+        y = layer.compute(source.rounded(x), real, offsets).clip(*step.bounds)
+        return (
+            solution.parameters[step.output].rounded(y) if step.output in solution.plan.coded else y
         )
-        offsets = bias * weight.scale * source.widest
-        y = layer.compute(source.rounded(x * before), real, offsets).clip(*step.bounds)
-        if step.output in solution.plan.coded:
-            y = solution.parameters[step.output].rounded(y)
-        return np.asarray(y / after)

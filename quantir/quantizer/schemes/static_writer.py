@@ -1,7 +1,8 @@
 """Hands a static plan's steps to the exporter's editor, between quantize and dequantize.
 
-A layer never sees per-channel activation scales. It reads and writes codes with the widest scale,
-and the rest is in its weight, so any runtime's ordinary integer kernels can compute it.
+Codes stand for a tensor's values over their channels' ratios, with one scale. Layers have the
+ratios in their weights, and sums, pools and moves pass them on, so ordinary integer kernels compute
+them all. Only where floats begin or end does a Mul apply the ratios.
 """
 
 import math
@@ -13,31 +14,33 @@ import numpy as np
 from quantir.exporter.editing import Editor
 from quantir.exporter.operators import on_codes, write_qgemm, write_qlinear_operator
 from quantir.exporter.products import misread_by_openvino, write_in_floats, write_qlinear
+from quantir.quantizer.planning.alignment import Alignment
 from quantir.quantizer.planning.layers import Layer, swap_channels
 from quantir.quantizer.planning.network import SourceNode
-from quantir.quantizer.planning.steps import Role, StaticPlan, Step
+from quantir.quantizer.planning.steps import COPIES, Role, StaticPlan, Step
 from quantir.quantizer.rounding.parameters import Activations, Parameters
 from quantir.quantizer.rounding.weights import IntegerWeight
-from quantir.quantizer.schemes.integer_only import stored_operands
+from quantir.quantizer.schemes.integer_only import IntegerPlan, stored_operands
 from quantir.quantizer.schemes.scheme import by_channel, integer_product, write_lookup
 from quantir.runtime import primitives as p
 from quantir.runtime.ir.dtypes import FLOAT32, INT32, Array, DType, integer_range
 from quantir.runtime.ir.graph import Value
 from quantir.runtime.ir.primitive import Primitive
-from quantir.runtime.ir.types import Blocks, TensorType
+from quantir.runtime.ir.types import TensorType
 from quantir.runtime.primitives.quantized.quantization import quantize
-
-_COPIES = (Role.SELECTION, Role.CONCAT, Role.MAX_POOL)
-"""With one scale on both sides, these only select codes."""
 
 
 @dataclass(frozen=True)
 class Solution:
     plan: StaticPlan
     parameters: Mapping[str, Parameters]
-    aligned: set[str]
+    alignment: Alignment
     layers: dict[SourceNode, tuple[IntegerWeight, Array]]
     """Each one's weight and bias."""
+
+    def is_wide(self, step: Step) -> bool:
+        names = filter(self.parameters.__contains__, (*step.inputs, step.output))
+        return any(self.parameters[name].is_wide for name in names)
 
 
 class StaticWriter:
@@ -47,8 +50,10 @@ class StaticWriter:
         self.w, self.solution, self.qlinear = w, solution, qlinear
         self.plan, self.parameters = solution.plan, solution.parameters
         self._codes: dict[str, Value] = {}
-        self._operands: dict[tuple[str, bool], tuple[Value, Value, Blocks]] = {}
-        layers = (step.layer for step in self.plan.steps.values() if not self._is_wide(step))
+        self._operands: dict[str, tuple[Value, Value]] = {}
+        layers = (
+            step.layer for step in self.plan.steps.values() if not self.solution.is_wide(step)
+        )
         filters = (layer.weight.shape for layer in layers if layer and not layer.is_matrix)
         self._qlinear_conv = not misread_by_openvino(filters)
 
@@ -76,13 +81,17 @@ class StaticWriter:
         relative = self.parameters[step.output].relative if coded else 1
         scales = (weight.scale / relative).astype(FLOAT32)
         if layer.product is None:
-            self._quantize_result(step, self._transposed(layer, weight, bias), widest=True)
+            self._quantize_result(step, self._transposed(layer, weight, bias), has_ratios=False)
             return
         x, x_scale, zero_point = self._triple(layer.input)
         product = integer_product(w, layer, x, zero_point, weight, bias)
         w_scale = w.weight(f"{step.node.key}_weight_scale", scales)
-        if self.qlinear and not self._is_wide(step) and (layer.is_matrix or self._qlinear_conv):
-            output = self._stored(step.output)[:2] if coded else None
+        if (
+            self.qlinear
+            and not self.solution.is_wide(step)
+            and (layer.is_matrix or self._qlinear_conv)
+        ):
+            output = self._stored(step.output) if coded else None
             if output and (codes := write_qlinear(w, product, x_scale, w_scale, *output)):
                 self._finish(step, codes)
                 return
@@ -93,12 +102,12 @@ class StaticWriter:
                     return
             else:  # QLinearMatMul has no bias and no float result
                 sums = w.emit(product.primitive, *product.inputs, **product.attributes)
-                units = by_channel(layer, scales * self.parameters[layer.input].widest)
+                units = by_channel(layer, scales * self.parameters[layer.input].scale)
                 y = w.mul(w.cast(sums, FLOAT32), w.constant(units))
         else:
             y = write_in_floats(w, product, x_scale, w_scale)
         if coded:
-            self._quantize_result(step, y, widest=True)
+            self._quantize_result(step, y, has_ratios=False)
         else:
             w.define(step.output, w.cast(y, self._type(step.output).dtype))
 
@@ -110,7 +119,7 @@ class StaticWriter:
         proto.input[:] = "x", "w", "bias"
         codes = w.weight(f"{node.key}_weight", swap_channels(weight.codes, layer.groups))
         scale = w.constant(weight.scale[: codes.size(1)])
-        units = w.constant(weight.scale * self.parameters[layer.input].widest)
+        units = w.constant(weight.scale * self.parameters[layer.input].scale)
         operands = {
             "x": self._dequantized(layer.input),
             "w": w.dequantize(codes, scale, w.like(0, codes), ((1, 1),)),
@@ -119,28 +128,27 @@ class StaticWriter:
         return w.copy(proto, operands, [self._type(node.key, FLOAT32)])[0]
 
     def _write_step(self, step: Step) -> None:
-        node, names = step.node, (*step.inputs, step.output)
-        per_channel = any(self.parameters[name].axis for name in names)
-        is_copy = step.kind in _COPIES and step.output in self.solution.aligned
-        dtype = self.parameters[step.output].zero_point.dtype
+        node, dtype = step.node, self.parameters[step.output].zero_point.dtype
+        is_copy = step.kind in COPIES and step.output in self.solution.alignment.aligned
         if is_copy and not step.ops:
             self._finish(step, self._codes_of(step.inputs[0]))
-        elif is_copy and (per_channel or self.qlinear) and on_codes(self.w, node.origin, dtype):
+        elif is_copy and self.qlinear and on_codes(self.w, node.origin, dtype):
             operands = {name: self._codes_of(name) for name in step.inputs}
             self._finish(step, self._copy(node, operands, dtype))
         elif self.qlinear and self._has_qlinear_form(step):
             sources = [self._triple(name) for name in step.inputs]
-            output, result = self._stored(step.output)[:2], self._type(step.output, dtype)
+            output, result = self._stored(step.output), self._type(step.output, dtype)
             codes = write_qlinear_operator(self.w, step.kind, node.proto, sources, output, result)
             self._finish(step, codes)
         else:
-            widest = self._has_one_ratio(step)
-            operands = {name: self._dequantized(name, widest) for name in step.inputs}
+            is_tied = step.output in self.solution.alignment.tied
+            read = self._dequantized if is_tied else self._real
+            operands = {name: read(name) for name in step.inputs}
             if step.kind is Role.OTHER:
                 operands |= {name: self._constant(name, dtype) for name in stored_operands(node)}
             for each in (*step.before, node):
                 operands[each.key] = y = self._copy(each, operands, FLOAT32)
-            self._quantize_result(step, y, widest)
+            self._quantize_result(step, y, has_ratios=not is_tied)
 
     def _has_qlinear_form(self, step: Step) -> bool:
         """OpenVINO miscomputes QLinearAveragePool, and ONNX Runtime makes that by itself.
@@ -149,21 +157,12 @@ class StaticWriter:
         """
         if step.kind in (Role.ADD, Role.MUL) and not self._qlinear_conv:
             return False
-        lacking = (Role.AVERAGE_POOL, Role.MAX_POOL, Role.SELECTION, Role.FUNCTION, Role.OTHER)
-        return step.kind not in lacking and not self._is_wide(step) and self._has_one_ratio(step)
-
-    def _is_wide(self, step: Step) -> bool:
-        names = filter(self.parameters.__contains__, (*step.inputs, step.output))
-        return any(self.parameters[name].is_wide for name in names)
-
-    def _has_one_ratio(self, step: Step) -> bool:
-        """Whether the step computes the same codes if every tensor has only its widest scale."""
-        result, *sources = (self.parameters[name] for name in (step.output, *step.inputs))
-        if step.kind in (Role.CONCAT, Role.MUL, Role.SELECTION, Role.OTHER):
-            return all(parameters.axis is None for parameters in (result, *sources))
-        return all(
-            source.axis == result.axis and np.array_equal(source.relative, result.relative)
-            for source in sources
+        twins = Role.ADD, Role.CONCAT, Role.GLOBAL_AVERAGE_POOL, Role.MUL
+        if step.kind not in twins or step.node.origin.operator != step.kind:
+            return False
+        plain = all(self.parameters[x].ratios is None for x in (*step.inputs, step.output))
+        return (plain or step.output in self.solution.alignment.tied) and not self.solution.is_wide(
+            step
         )
 
     def _type(self, name: str, dtype: DType | None = None) -> TensorType:
@@ -174,76 +173,82 @@ class StaticWriter:
         types = [self._type(node.key, dtype)]
         return self.w.copy(node.proto, operands, types)[0]
 
-    def _stored(self, name: str, widest: bool = True) -> tuple[Value, Value, Blocks]:
-        """A tensor's scale and zero point, and how they lie along it."""
-        widest = widest or self.parameters[name].axis is None
-        if (name, widest) not in self._operands:
-            chosen = self.parameters[name].per_tensor() if widest else self.parameters[name]
-            zero_point = np.broadcast_to(chosen.zero_point, chosen.scale.shape)
-            self._operands[name, widest] = (
-                Value.of(chosen.scale, f"{name}_scale"),
-                Value.of(zero_point, f"{name}_zero_point"),
-                () if chosen.axis is None else ((chosen.axis, 1),),
+    def _stored(self, name: str) -> tuple[Value, Value]:
+        """A tensor's scale and zero point."""
+        if name not in self._operands:
+            self._operands[name] = (
+                Value.of(self.parameters[name].scale, f"{name}_scale"),
+                Value.of(self.parameters[name].zero_point, f"{name}_zero_point"),
             )
-        return self._operands[name, widest]
+        return self._operands[name]
 
     def _codes_of(self, name: str) -> Value:
         if name not in self._codes:  # it is computed in floats
-            x = self.w.cast(self.w.tensor(name), FLOAT32)
-            scale, zero_point, blocks = self._stored(name, widest=False)
-            if self.parameters[name].axis == -1 and len(x.shape or ()) != 2:
-                # OpenVINO takes a QuantizeLinear's scales for those of axis 1, or refuses them.
-                steps = self.w.div(x, scale)
-                codes = self.w.quantize(steps, self.w.like(1, x), self._stored(name)[1])
-            else:
-                codes = self.w.quantize(x, scale, zero_point, blocks)
-            self._keep(name, codes)
+            x = self._over_ratios(name, self.w.cast(self.w.tensor(name), FLOAT32))
+            self._keep(name, self.w.quantize(x, *self._stored(name)))
         return self._codes[name]
+
+    def _over_ratios(self, name: str, x: Value) -> Value:
+        """ONNX Runtime's QuantizeLinear is many times slower with an axis than with this."""
+        ratios = self.parameters[name].ratios
+        return x if ratios is None else self.w.mul(x, Value.of(1 / ratios, f"{name}_gains"))
 
     def _keep(self, name: str, codes: Value) -> None:
         codes.name = codes.name or f"{name}_codes"
         self._codes[name] = codes
 
     def _triple(self, name: str) -> tuple[Value, Value, Value]:
-        return self._codes_of(name), *self._stored(name)[:2]
+        return self._codes_of(name), *self._stored(name)
 
-    def _dequantized(self, name: str, widest: bool = True) -> Value:
+    def _dequantized(self, name: str) -> Value:
         """Each reader gets its own, as runtimes fuse a DequantizeLinear with just one node."""
-        return self.w.dequantize(self._codes_of(name), *self._stored(name, widest))
+        return self.w.dequantize(*self._triple(name))
+
+    def _real(self, name: str) -> Value:
+        w, parameters = self.w, self.parameters[name]
+        if (ratios := parameters.ratios) is None:
+            return self._dequantized(name)
+        if not isinstance(self.plan, IntegerPlan):
+            return w.mul(self._dequantized(name), Value.of(ratios, f"{name}_ratios"))
+        scales = w.constant(
+            parameters.steps.ravel()
+        )  # at an output, where a Mul would be a float's
+        zero_points = w.constant(np.full(ratios.size, parameters.zero_point))
+        return w.dequantize(self._codes_of(name), scales, zero_points, ((-ratios.ndim, 1),))
 
     def _constant(self, name: str, dtype: DType) -> Value:
         w, array = self.w, np.asarray(self.plan.network.tensors[name].constant)
-        ends = (np.reshape(end, 1) for end in (array.min(initial=0), array.max(initial=0)))
-        scale, zero_point = Activations(dtype, symmetric=False).solve(*ends)
-        codes = w.weight(f"{name}_codes", quantize(array, scale.reshape(()), zero_point))
-        return w.dequantize(codes, w.constant(scale.reshape(())), w.constant(zero_point))
+        codes = Activations(dtype, symmetric=dtype.itemsize > 1)
+        chosen = codes.solve(array.min(initial=0), array.max(initial=0))
+        stored = w.weight(f"{name}_codes", quantize(array, chosen.scale, chosen.zero_point))
+        return w.dequantize(stored, w.constant(chosen.scale), w.constant(chosen.zero_point))
 
-    def _quantize_result(self, step: Step, y: Value, widest: bool) -> None:
+    def _quantize_result(self, step: Step, y: Value, *, has_ratios: bool) -> None:
+        """Without `has_ratios`, `y` is already divided by them."""
         w, name, (low, high) = self.w, step.output, step.bounds
-        if widest and self.parameters[name].axis is not None:
-            # `y` is rescaled, so the bounds as written do not apply to it.
-            self._finish(step, w.quantize(y, *self._stored(name)))
+        rectifies = (low, high) == (0, math.inf)
+        if not (has_ratios or rectifies) and self.parameters[name].ratios is not None:
+            self._finish(step, w.quantize(y, *self._stored(name)))  # each channel has its bounds
             return
         if step.clamps:
             w.origin = step.clamps[-1].origin
-            y = w.clamp(y, low, None if (low, high) == (0, math.inf) else high)
-        self._keep(name, w.quantize(y, *self._stored(name, widest)))
+            y = w.clamp(y, low, None if rectifies else high)
+        y = self._over_ratios(name, y) if has_ratios else y
+        self._keep(name, w.quantize(y, *self._stored(name)))
 
     def _finish(self, step: Step, codes: Value) -> None:
         """Clamp a step's codes, unless saturation has done so."""
         parameters = self.parameters[step.output]
         ends = integer_range(codes.dtype)
         for primitive, bound, end in zip((p.MAX, p.MIN), step.bounds, ends, strict=True):
-            limit = np.clip(np.rint(bound / parameters.scale) + parameters.zero_point, *ends)
+            limit = np.clip(np.rint(bound / parameters.steps) + parameters.zero_point, *ends)
             if np.any(limit != end):
-                shaped = np.expand_dims(limit, tuple(range(1, -(parameters.axis or -1))))
-                codes = _clamped(self.w, primitive, codes, shaped, parameters.is_wide)
+                codes = _clamped(self.w, primitive, codes, limit, parameters.is_wide)
         self._keep(step.output, codes)
 
     def _restore(self, name: str) -> None:
         """Give a tensor that was made as codes its floats back. They go if nothing reads them."""
-        real = self._dequantized(name, widest=False)
-        self.w.define(name, self.w.cast(real, self._type(name).dtype))
+        self.w.define(name, self.w.cast(self._real(name), self._type(name).dtype))
 
 
 def _clamped(w: Editor, primitive: Primitive, codes: Value, limit: Array, wide: bool) -> Value:

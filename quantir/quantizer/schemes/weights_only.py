@@ -1,6 +1,6 @@
 """Weights of 4 or 8 bits in blocks, and activations that stay floats."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 
 from quantir.exporter.blockwise import (
@@ -11,13 +11,14 @@ from quantir.exporter.blockwise import (
     write_nbits_rows,
 )
 from quantir.exporter.editing import Editor
+from quantir.quantizer.calibration.data import Batch
 from quantir.quantizer.options import Options
 from quantir.quantizer.planning.layers import Layer, StaysFloatError
 from quantir.quantizer.planning.network import Network, SourceNode
 from quantir.quantizer.planning.plan import Plan
 from quantir.quantizer.rounding.blocks import BlockScheme
 from quantir.quantizer.rounding.compensation import with_moments
-from quantir.quantizer.schemes.scheme import Built, Scheme, layers_of
+from quantir.quantizer.schemes.scheme import Built, Precision, Scheme, Widening, layers_of
 from quantir.runtime.ir.dtypes import Array
 
 
@@ -29,18 +30,22 @@ def _check(layer: Layer) -> None:
 class WeightsOnly(Scheme[Plan]):
     def __init__(self, root: Network, options: Options) -> None:
         super().__init__(root, options)
-        self.levels = 2 if options.weight_bits == 4 else 1
         self._matrices: dict[tuple[SourceNode, int], Blockwise] = {}
 
     def plan(self, network: Network, excluded: Mapping[SourceNode, str]) -> Plan:
         return Plan(network, excluded, _check)
 
-    def build(self, raised: Mapping[SourceNode, int]) -> Built:
-        options, plans = self.options, self.plans_without(raised)
+    def widenings(
+        self, outputs: Collection[str], samples: Sequence[Batch], ranked: Callable[[], list[str]]
+    ) -> list[Widening]:
+        return [*map(Widening, ranked())] if self.options.weight_bits == 4 else []
+
+    def build(self, precision: Precision) -> Built:
+        options, plans = self.options, self.plans_without(precision.floats)
         nodes = [node for plan in plans.values() for node in plan.quantized_nodes()]
-        bits = {node: 8 if node in raised else options.weight_bits for node in nodes}
+        bits = {node: 8 if node.path in precision.wide else options.weight_bits for node in nodes}
         new = [x for x in layers_of(plans.values()) if (x.node, bits[x.node]) not in self._matrices]
-        batches = () if raised else self.batches  # beside 4-bit errors, 8-bit ones do not count
+        batches = () if precision.wide else self.batches  # beside 4 bits, 8 need no compensation
         for layer, moments in with_moments(self.root, new, batches, options.progress):
             self._quantize(layer.node, layer.weight, bits[layer.node], moments)
         for plan in plans.values():
@@ -48,8 +53,8 @@ class WeightsOnly(Scheme[Plan]):
                 if (node, bits[node]) not in self._matrices:
                     self._quantize(node, table.weight, bits[node], None)
         serializer = self.write(lambda w, network: partial(self._write, w, plans[network], bits))
-        widened = [node for node in nodes if node in raised]
-        return Built(serializer, list(plans.values()), widened=widened)
+        widened = [node for node in nodes if node.path in precision.wide]
+        return Built(serializer, list(plans.values()), precision, widened=widened)
 
     def _quantize(self, node: SourceNode, matrix: Array, bits: int, moments: Array | None) -> None:
         scheme = BlockScheme(bits, self.options.block_size, self.options.symmetric)

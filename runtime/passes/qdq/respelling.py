@@ -59,4 +59,11 @@ def _factor_in_the_scale(b: Rewriter, match: Match) -> Value | None:
     return b.emit(p.QUANTIZE, match["mean"], scale, op["y_zero_point"], **op.attributes)
 
 
-RULES = _as_matrix_product, _with_a_row, _with_the_weights_last, _factor_in_the_scale
+@rule(p.MAX(p.DEQUANTIZE("codes").named("real").shared(), scalar("bound")))
+def _unfenced(b: Rewriter, match: Match) -> Value | None:
+    """The fence that keeps OpenVINO from narrowing codes of 16 bits."""
+    is_fence = match["bound"].scalar() == -np.inf and not match["bound"].shape
+    return match["real"] if is_fence and match["codes"].dtype.itemsize == 2 else None
+
+
+RULES = _as_matrix_product, _with_a_row, _with_the_weights_last, _factor_in_the_scale, _unfenced

@@ -10,7 +10,14 @@ import pytest
 import quantir
 from quantir.comparison.diagnosis.saturation import emulator
 from quantir.exporter.export import FORMS
-from tests.support.float_networks import Net, check_standard, decibels, in_onnxruntime, operators
+from tests.support.float_networks import (
+    Net,
+    check_standard,
+    decibels,
+    in_onnxruntime,
+    operators,
+    random_net,
+)
 from tests.support.models import make_model, relative_error
 
 
@@ -49,7 +56,7 @@ def signs(net, name):
 
 
 def largest_channel(net):
-    return net.conv("gate", net("ReduceMax", "top", net("Tanh", "bent", "a"), [1]), 1, 8)
+    return net.conv("gate", net("ReduceMax", "top", net("Tanh", "bent", "a"), [1]), 1, 1)
 
 
 def both_signs(net):
@@ -195,7 +202,7 @@ def quantized_and_checked(runtime, net, **options):
 @pytest.mark.parametrize("op_type", ["GlobalMaxPool", "MatMul"])
 def test_a_scale_for_each_channel_after_a_float_node(runtime, op_type, activations):
     net = Net(8, 8, 8)
-    net(op_type, "t", *[net("Sin", "a", "x")] * (1 + (op_type == "MatMul")))
+    net(op_type, "t", *[net("Abs", "a", "x")] * (1 + (op_type == "MatMul")))
     net.conv("y", "t", 8, 8, size=1)
     quantized_and_checked(runtime, net, activations=activations, per_channel_activations=True)
 
@@ -203,8 +210,8 @@ def test_a_scale_for_each_channel_after_a_float_node(runtime, op_type, activatio
 @pytest.mark.parametrize("per_channel", [False, True])
 def test_sixteen_bits_beside_signed_bytes(runtime, per_channel):
     net = Net(8, 8, 8)
-    net.conv("b", net("Neg", "t", net.conv("a", "x", 8, 8)), 8, 8)
-    options = {"activations": "int8", "sixteen_bit": "b", "per_channel_activations": per_channel}
+    net.conv("y", net("Neg", "t", net.conv("a", "x", 8, 8)), 8, 8)
+    options = {"activations": "int8", "sixteen_bit": "y", "per_channel_activations": per_channel}
     quantized_and_checked(runtime, net, **options)
 
 
@@ -368,3 +375,11 @@ def test_bare_integer_products_do_not_saturate(form, op_type, x_type, w_type):
     assert not emulator(quantir.from_onnx(model))[1]
     expected = quantir.load(source).run(inputs)["y"]
     np.testing.assert_array_equal(in_onnxruntime(model, inputs)["y"], expected)
+
+
+@pytest.mark.parametrize("seed", [101, 107, 151, 167])
+def test_channels_with_scales_of_their_own_among_other_nodes(runtime, seed):
+    net = random_net(seed)
+    batches = net.batches(3)
+    model = quantir.quantize(net.model(), batches, per_channel_activations=True)
+    check(runtime, model, net.model(), batches[0])

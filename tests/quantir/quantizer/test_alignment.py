@@ -3,7 +3,15 @@ import pytest
 
 import quantir
 from quantir.quantizer import Range
-from tests.support.float_networks import Net, decibels, joined, primitives, scale_of, stored_arrays
+from tests.support.float_networks import (
+    Net,
+    decibels,
+    joined,
+    primitives,
+    scale_of,
+    stored_arrays,
+    summarized,
+)
 
 
 def scales(net, highs, **options):
@@ -89,10 +97,10 @@ def test_an_aligned_concat_is_a_plain_copy(format, per_channel, axis):
 
 def test_per_channel_concat_keeps_a_narrow_input_narrow():
     net = Net(2, 4, 4)
-    net("Concat", "y", net.conv("a", "x", 2, 2), net.conv("b", "x", 2, 2, 20), axis=1)
-    model = quantir.quantize(net.model(), net.batches(), per_channel_activations=True)
-    scale = stored_arrays(model)["y_scale"]
-    assert scale[:2].max() < scale[2:].min() / 4
+    net("Concat", "joined", net.conv("a", "x", 2, 2), net.conv("b", "x", 2, 2, 20), axis=1)
+    net("Conv", "y", "joined", np.reshape([1, 1, 0.05, 0.05], (4, 1, 1, 1)), group=4)
+    ratios = summarized(net.model(), net.batches())[1].ranges["joined"].ratios
+    assert ratios[:2].max() < ratios[2:].min() / 4
 
 
 @pytest.mark.parametrize("op_type", ["Add", "Concat"])

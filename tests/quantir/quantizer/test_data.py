@@ -9,7 +9,7 @@ from PIL import Image
 import quantir
 from quantir import InputError
 from quantir.quantizer import DataFolder, Ranges
-from tests.support.float_networks import Net, branching_net
+from tests.support.float_networks import PLAIN, Net, branching_net, summarized
 
 
 def model_of(*shape):
@@ -143,19 +143,31 @@ def test_saved_ranges_give_the_same_model(tmp_path, per_channel):
     ranges.save(path)
     path.write_bytes(b"\xef\xbb\xbf" + path.read_bytes().replace(b"\n", b"\r\n"))
     assert Ranges.load(path) == ranges
-    options = {"per_channel_activations": per_channel}
-    expected = quantir.quantize(model, batches, **options)
-    assert quantir.quantize(model, ranges=path, **options) == expected
+    expected = quantir.quantize(model, batches, **PLAIN)
+    assert quantir.quantize(model, ranges=path) == expected
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"per_channel_activations": True}, {"equalize": True}, {"align": "output"}]
+)
+def test_the_ranges_that_were_chosen_give_the_same_model(tmp_path, options):
+    net, path = branching_net(), tmp_path / "ranges.json"
+    expected, summary = summarized(net.model(), net.batches(), **options)
+    summary.ranges.save(path)
+    assert any(entry.ratios is not None for entry in Ranges.load(path).values())
+    assert quantir.quantize(net.model(), ranges=path, **options) == expected
 
 
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"version": 2}, "version 2"),
+        ({"version": 3}, "version 3"),
         ({"format": "other"}, "not a file of ranges"),
         ({"tensors": {"x": {"low": 1, "high": 0}}}, "tensor 'x'.*must not exceed"),
         ({"tensors": {"x": {"low": 0, "high": 1e99}}}, "tensor 'x'.*finite"),
         ({"tensors": {"x": {"low": [0], "high": [1]}}}, "tensor 'x'.*'axis'"),
+        ({"tensors": {"x": {"low": 0, "high": 1, "ratios": [1, 0]}}}, "'ratios' must be above 0"),
+        ({"tensors": {"x": {"low": 0, "high": 1, "extremes": [1, 0]}}}, "'extremes' must be"),
         ({"tensors": {"x": [0, 1]}}, "tensor 'x'"),
     ],
 )

@@ -1,12 +1,14 @@
 """No ruined model is handed over, and no sound one is taken for ruined."""
 
+import re
+
 import numpy as np
 import pytest
 from onnx import helper
 
 import quantir
 from quantir import InputError
-from tests.support.float_networks import Net, decibels, in_onnxruntime, joined, summarized
+from tests.support.float_networks import PLAIN, Net, decibels, in_onnxruntime, joined, summarized
 from tests.support.models import make_model, relative_error
 
 
@@ -18,7 +20,7 @@ def loud_net(weight=0.0):
     net("MatMul", "a", "x", matrix)
     batches = net.batches(6, 32)
     for batch in batches:
-        batch["x"][:, 0] = 5000
+        batch["x"][:, 0] = 1e12  # too much for 16 bits, and for a scale of its own
     return net, batches
 
 
@@ -66,9 +68,10 @@ def test_labels_count_even_if_their_scores_look_precise(ending):
     net, batches = loud_net(weight=1)
     for batch in batches:  # all scores of a row move together, and 8 bits hold that well
         batch["x"][:, 0] = net.rng.uniform(0, 5000, 32)
-    assert summarized(net.model(), batches)[1].decibels["a"] > 30
+    options = {"scheme": "dynamic", "evaluation": batches}
+    assert summarized(net.model(), **options)[1].decibels["a"] > 30
     with pytest.raises(InputError, match="would be ruined"):
-        quantir.quantize(net.model(*ENDINGS[ending](net)), batches)
+        quantir.quantize(net.model(*ENDINGS[ending](net)), **options)
 
 
 @pytest.mark.parametrize(("count", "size"), [(1, 32), (8, 1)])
@@ -132,10 +135,9 @@ def test_scores_beside_boxes_keep_their_own_scale(kind, integer_only):
             assert relative_error(ours["y"][..., part], exact[..., part]) < 0.05
 
 
-def test_quiet_channels_that_share_a_scale_are_a_ruin():
+def test_quiet_channels_that_share_a_scale_get_16_bits():
     net = detector("added")
-    with pytest.raises(InputError, match="would be ruined"):
-        quantir.quantize(net.model(), net.batches(), integer_only=True)
+    assert summarized(net.model(), net.batches(), integer_only=True)[1].widened
 
 
 @pytest.mark.parametrize("ending", ["Relu", "HardSwish", "Softmax"])
@@ -179,30 +181,36 @@ def test_a_range_of_sizes_does_not_loosen_the_comparison():
 def test_rare_events_may_round_to_zero():
     net = Net(16)
     net("Sigmoid", "y", net("Gemm", "a", "x", net.random(16, 1), [-9.0]))
-    assert summarized(net.model(), net.batches(2, 256), integer_only=True)[1].decibels["y"] > 20
+    assert summarized(net.model(), net.batches(1, 512), integer_only=True)[1].decibels["y"] > 20
 
 
-def deep_net():
+def deep_net(loudness=5000):
     """The second of three layers gets a loud feature, whatever the input is."""
     net, shift, weight = Net(32), np.zeros(32), np.eye(32)
-    shift[0], weight[0] = 5000, 0
+    shift[0], weight[0] = loudness, 0
     net("Add", "loud", net("Sin", "b", net("MatMul", "first", "x", net.random(32, 32) / 6)), shift)
     net("MatMul", "y", net("MatMul", "bad", "loud", weight), net.random(32, 8))
     return net
 
 
-@pytest.mark.parametrize("given", ["batches", "ranges", "nothing"])
-def test_the_worst_layer_goes_back_to_floats(given):
-    net = deep_net()
+@pytest.mark.parametrize(
+    ("given", "loudness"),
+    [("batches", 500), ("ranges", 500), ("batches", 1e8), ("ranges", 1e8), ("nothing", 500)],
+)
+def test_the_worst_layer_gets_16_bits_or_else_floats(given, loudness):
+    net = deep_net(loudness)
     original, batches = net.model(), net.batches()
     options = {
-        "batches": {"batches": batches},
+        "batches": {"batches": batches, **PLAIN},
         "ranges": {"ranges": quantir.calibrate(original, batches)},
         "nothing": {"scheme": "dynamic"},
     }[given]
     model, summary = summarized(original, **options)
     assert model == quantir.quantize(original, **options)
-    assert [node.name for node in summary.floats if "floor" in node.reason] == ["bad"]
+    floats = [node.name for node in summary.floats if "floor" in node.reason]
+    enough = loudness == 500 and given != "nothing"
+    assert (summary.widened, floats) == ((["bad"], []) if enough else ([], ["bad"]))
+    assert model.opset_import[0].version == (21 if enough else 17)
     assert (summary.scored_on == "made up") == (given != "batches")
     inputs = joined(batches)
     assert decibels(model, original, inputs) > 25
@@ -228,22 +236,36 @@ def test_4_bits_become_8_where_they_ruin_the_model(data):
     assert decibels(model, net.model(), net.batches()[0]) > 10
 
 
-@pytest.mark.parametrize("option", ["integer_only", "equalize"])
-def test_what_cannot_go_back_to_floats_is_refused(option):
-    net = deep_net()
-    with pytest.raises(InputError, match=f"out of reach with {option}"):
-        quantir.quantize(net.model(), net.batches(), **{option: True})
-    summary = summarized(net.model(), net.batches(), target_db=-10, **{option: True})[1]
-    assert summary.quantized["MatMul"] == 3
-    assert "the error is large" in str(summary)
+def test_integer_only_widens_to_16_bits_and_never_to_floats():
+    net = deep_net(500)
+    model, summary = summarized(net.model(), net.batches(), integer_only=True)
+    assert "bad" in summary.widened
+    assert not quantir.lower(model).floats
+    net = deep_net(1e8)
+    batches = net.batches()
+    with pytest.raises(InputError, match="out of reach even with 16 bits") as refusal:
+        quantir.quantize(net.model(), batches, integer_only=True)
+    advised = int(re.search(r"target_db of (\S+) accepts", str(refusal.value))[1])
+    summary = summarized(net.model(), batches, integer_only=True, target_db=advised)[1]
+    assert summary.warnings[-1] == "the error is large"  # and nothing would help
+
+
+@pytest.mark.parametrize("options", [PLAIN, {"scheme": "dynamic"}, {"integer_only": True}])
+def test_the_target_that_a_warning_names_is_met(options):
+    net = deep_net(160)
+    batches = net.batches(8)
+    first = summarized(net.model(), batches, **options)[1]
+    advised = int(re.search(r"--target-db (\d+)", str(first))[1])
+    second = summarized(net.model(), batches, target_db=advised, **options)[1]
+    assert second.decibels["y"] >= advised > first.decibels["y"] + 2
 
 
 def test_made_up_inputs_that_leave_the_ranges_are_no_reason_to_widen():
     net = Net(16)  # the data's features cancel, and those of made-up inputs do not
     net("MatMul", "y", net("MatMul", "a", "x", np.eye(16) - 1 / 16), net.random(16, 8))
-    batches = [{"x": np.float32(net.random(64, 1) + net.random(64, 16) / 5)}]
+    batches = [{"x": np.float32(net.random(64, 1) + net.random(64, 16) / 3)}]
     model = quantir.quantize(net.model(), ranges=quantir.calibrate(net.model(), batches))
-    assert model == quantir.quantize(net.model(), batches)
+    assert model == quantir.quantize(net.model(), batches, **PLAIN)
 
 
 def test_a_model_that_takes_no_made_up_inputs_needs_data_or_no_floor():

@@ -121,7 +121,12 @@ def in_parts(net):
 
 
 def in_several_nodes(net):
-    net("LpNormalization", "t", net("LogSoftmax", "logarithms", "a"))
+    net(
+        "CumSum",
+        "t",
+        net("ReduceProd", "product", net("Unsqueeze", "rows", "a", [2]), axes=[2], keepdims=0),
+        1,
+    )
 
 
 @pytest.mark.parametrize("middle", [in_a_loop, in_parts, in_several_nodes])

@@ -9,12 +9,13 @@ from onnx import helper
 
 import quantir
 from quantir import InputError
-from quantir.quantizer.planning.alignment import Groups, read_policies
+from quantir.quantizer import Range
+from quantir.quantizer.planning.alignment import Alignment, read_policies
 from quantir.quantizer.planning.channels import find_channels
 from quantir.quantizer.planning.network import Network
 from quantir.quantizer.planning.steps import StaticPlan
-from quantir.quantizer.rounding.equalization import equalize_layers
 from tests.support.float_networks import (
+    PLAIN,
     Net,
     branching_net,
     check_standard,
@@ -64,6 +65,8 @@ def checked(net, *outputs, opset=17, **options):
 )
 def test_every_form_is_standard_and_accurate(format, per_channel, activations, symmetric, align):
     options = {"activations": activations, "symmetric": symmetric, "align": align}
+    if align == "largest_input":  # the mean of codes with their own scale is often an exact tie
+        options["align"] = dict.fromkeys(["Add", "Concat", "MaxPool"], align)
     model = checked(branching_net(), format=format, per_channel_activations=per_channel, **options)
     assert not {"conv", "matmul"} & set(primitives(model))
     assert ("QLinearConv" in operators(model)) == (format == "qoperator")
@@ -97,31 +100,22 @@ def uneven_net():
     return net
 
 
-@pytest.mark.parametrize("option", ["per_channel_activations", "equalize"])
-def test_uneven_channels_gain(option):
+@pytest.mark.parametrize("given", ["batches", "ranges"])
+@pytest.mark.parametrize(
+    "options",
+    [{"per_channel_activations": True}, {"per_channel_activations": False, "equalize": True}],
+)
+def test_uneven_channels_gain(options, given):
     net = uneven_net()
     model, batches = net.model(), net.batches()
-    plain, better = (quantir.quantize(model, batches, **{option: on}) for on in (False, True))
+    data = {given: batches if given == "batches" else quantir.calibrate(model, batches)}
+    plain, better = (
+        quantir.quantize(model, batches, **PLAIN),
+        quantir.quantize(model, **data, **options),
+    )
     inputs = joined(batches)
     assert decibels(better, model, inputs) > decibels(plain, model, inputs) + 3
-
-
-def test_equalization_evens_the_ranges_and_keeps_the_function():
-    net = uneven_net()
-    plan = StaticPlan(Network.read(net.model()), {})
-    assert set(equalize_layers(plan)) == {"sums", "features"}
-    first, second = plan.layers.values()
-    used = np.abs(second.weight).reshape(2, 2, 4).max(1).ravel()
-    np.testing.assert_allclose(np.abs(first.weight).max((1, 2, 3)), used, 1e-5)  # float32 products
-    inputs = net.batches(1)[0]
-    expected = quantir.load(net.model()).run(inputs)["y"]
-    for name, array in zip(net.stored, (first.weight, first.bias, second.weight), strict=True):
-        net.stored[name] = array.astype(np.float32)
-    assert relative_error(quantir.load(net.model()).run(inputs)["y"], expected) < 1e-6
-
-
-def test_equalization_leaves_a_tensor_that_something_else_sees():
-    assert not equalize_layers(StaticPlan(Network.read(uneven_net().model("y", "features")), {}))
+    assert ("Mul" in operators(better)) != ("equalize" in options)
 
 
 @pytest.mark.parametrize("per_channel", [False, True])
@@ -160,7 +154,9 @@ class TestUnusualModels:
         statistics = net.random(3), net.random(3), net.random(3), net.rng.uniform(0.5, 2, 3)
         net("BatchNormalization", "normal", net.conv("sums", "x", 2, 3), *statistics, epsilon=0.1)
         net("Add", "y", net("Mul", "scaled", net.random(3, 1, 1), "normal"), net.random(1, 3, 1, 1))
-        assert not {"BatchNormalization", "Add", "Mul"} & set(operators(checked(net, **options)))
+        names = {node.name for node in checked(net, **options).graph.node if node.op_type != "Mul"}
+        assert not {"normal", "scaled"} & names
+        assert not {"BatchNormalization", "Add", "Mul"} & set(operators(checked(net, **PLAIN)))
 
     def test_a_constant_along_another_axis_is_no_bias(self, options):
         net = Net(2, 3, 3)
@@ -187,8 +183,8 @@ class TestUnusualModels:
         model = checked(net, "y", "z", **options)
         assert primitives(model).count("quantize") == 1  # the moves are on codes
         plan = StaticPlan(Network.read(net.model("y", "z")), {})
-        groups = Groups(plan, read_policies(None), find_channels(plan.network))
-        assert groups.per_channel == {"x", "a", "last", "flat"}
+        families = Alignment(plan, read_policies(None), find_channels(plan.network)).families
+        assert {(*x.places, x.size) for x in families} == {("x", 2), ("a", "flat", "last", 4)}
 
     def test_broadcast_joins_and_a_slice(self, options):
         net = Net(2, 4, 4)
@@ -276,6 +272,7 @@ def test_bad_requests():
     net = branching_net()
     model, batches = net.model(), net.batches(1)
     ranges = quantir.calibrate(model, batches)
+    whole = {name: Range(entry.low, entry.high) for name, entry in ranges.items()}
     for options, message in (
         ({"activations": "int4"}, "one of uint8, int8"),
         ({"format": "QDQ!"}, "one of qdq, qoperator"),
@@ -284,8 +281,8 @@ def test_bad_requests():
         ({"exclude": ["typo"]}, "cannot exclude 'typo'"),
         ({"exclude": ["*"]}, "nothing to quantize"),
         ({"ranges": {"x": ranges["x"]}}, "the ranges lack tensor"),
-        ({"ranges": ranges, "equalize": True}, "equalizing changes the ranges"),
-        ({"ranges": ranges, "per_channel_activations": True}, "calibrated per channel"),
+        ({"ranges": whole, "equalize": True}, "calibrated per channel"),
+        ({"ranges": whole, "per_channel_activations": True}, "calibrated per channel"),
     ):
         with pytest.raises(InputError, match=message):
             quantir.quantize(model, batches, **options)

@@ -14,6 +14,7 @@ from quantir.quantizer.options import Options
 from quantir.quantizer.quantization import prepare
 from tests.support import digits
 from tests.support.float_networks import (
+    PLAIN,
     Net,
     branching_net,
     check_standard,
@@ -21,6 +22,7 @@ from tests.support.float_networks import (
     in_onnxruntime,
     joined,
     operators,
+    primitives,
     stored_arrays,
     summarized,
 )
@@ -225,7 +227,7 @@ def test_ranges_reach_into_branches():
     original, batches = merged_decoder()
     ranges = quantir.calibrate(original, batches)
     assert ranges["y/else_branch/b"].high > 20 * ranges["y/then_branch/b"].high
-    assert quantir.quantize(original, ranges=ranges) == quantir.quantize(original, batches)
+    assert quantir.quantize(original, ranges=ranges) == quantir.quantize(original, batches, **PLAIN)
 
 
 @pytest.mark.parametrize("options", [{}, *SCHEMES[-3::2]])
@@ -260,6 +262,24 @@ def test_a_fused_product_is_found_by_what_it_does():
     model = quantir.quantize(net.model(), batches)
     check_both_runtimes(model, net.model(), batches[0], 30)
     assert not {"FusedMatMul", "Sub", "Div"} & set(operators(model))
+
+
+@pytest.mark.parametrize("options", [{}, {"scheme": "dynamic"}, {"integer_only": True}])
+def test_a_layer_is_found_inside_any_operator(options):
+    net = Net(4, 6, 6)
+    fused = {"activation": "Relu", "domain": "com.microsoft"}
+    net("FusedConv", "a", "x", net.random(8, 4, 1, 1), net.random(8), **fused)
+    net("Einsum", "b", "a", net.random(8, 5), equation="nchw,cd->nhwd")
+    net("Einsum", "c", "b", net.random(3, 6, 5), equation="nhwd,ewd->nhe")
+    net("Gemm", "y", net("Flatten", "flat", "c"), net.random(18, 18), "flat")
+    original, batches = net.model(), net.batches()
+    model, summary = summarized(original, batches, **options)
+    check_both_runtimes(model, original, batches[0], 25)
+    assert {layer.name for layer in summary.layers} >= {"a", "b", "c", "y"}
+    assert not {"conv", "matmul", "einsum"} & set(primitives(model))
+    if not options:
+        assert "Einsum" in operators(quantir.quantize(original, batches, exclude="b"))
+        assert "b" in summarized(original, batches, sixteen_bit="b")[1].widened
 
 
 @pytest.mark.parametrize("options", SCHEMES[:4])
@@ -333,14 +353,17 @@ def test_ranges_that_the_first_release_saved():
         ({"scheme": "dynamic", "batches": ONES, "evaluation": ONES}, "nothing is calibrated"),
         ({"percentile": 99.999}, "belongs to the method 'percentile'"),
         ({"ranges": "ranges.json", "method": "mse"}, "given ranges replace"),
-        ({"activations": "int16", "format": "qoperator"}, "only the QDQ format"),
         ({"activations": "int16", "sixteen_bit": "side"}, "all activations have 16 bits"),
         ({"activations": "int16", "full_range": True}, "full range anyway"),
         ({"sixteen_bit": "side", "exclude": "side"}, "no codes of its own"),
-        ({"full_range": True, "reduce_range": True}, "either"),
         ({"target_db": np.nan}, "a number of decibels"),
         ({"sixteen_bit": ["typo"]}, "cannot give 16 bits to 'typo'"),
-        ({"integer_only": True, "activations": "int16"}, "activations of 8 bits"),
+        ({"max_drop": -1}, "0 or more"),
+        ({"max_drop": 1, "batches": ONES}, "needs a metric, or an evaluation folder"),
+        ({"metric": len}, "needs a max_drop"),
+        ({"metric": 1, "max_drop": 1}, "must be a function"),
+        ({"metric": str, "max_drop": 1, "batches": ONES}, "must return a number"),
+        ({"metric": lambda model: np.nan, "max_drop": 1, "batches": ONES}, "float model is nan"),
     ],
 )
 def test_bad_requests(options, message):

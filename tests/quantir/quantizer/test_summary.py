@@ -4,6 +4,7 @@ import pytest
 import quantir
 from quantir import InputError
 from tests.support.float_networks import (
+    PLAIN,
     Net,
     branching_net,
     decibels,
@@ -25,11 +26,12 @@ def test_evaluation_data_is_what_is_scored():
 def test_a_share_is_held_back_and_then_used_after_all():
     net = branching_net()
     batches = net.batches(7)
-    batches[6]["x"] *= 1.5  # which a model clips unless it has seen it
-    model, summary = summarized(net.model(), iter(batches))
-    assert model == quantir.quantize(net.model(), batches)
+    batches[6]["x"] *= 1.2  # which a model clips unless it has seen it
+    assert summarized(net.model(), iter(batches))[0] == quantir.quantize(net.model(), batches)
+    model, summary = summarized(net.model(), iter(batches), **PLAIN)
+    assert model == quantir.quantize(net.model(), ranges=quantir.calibrate(net.model(), batches))
     held, rest = ([batches[n] for n in places] for places in ((1, 3, 6), (0, 2, 4, 5)))
-    without = quantir.quantize(net.model(), rest)
+    without = quantir.quantize(net.model(), rest, **PLAIN)
     expected = decibels(without, net.model(), joined(held))
     assert summary.decibels["y"] == pytest.approx(expected, 1e-4)
     assert "3 batches held back from calibration" in str(summary)
@@ -59,8 +61,7 @@ def net_with_a_bad_layer():
 @pytest.mark.parametrize(
     "options",
     [
-        {},
-        {"per_channel_activations": True},
+        PLAIN,
         {"scheme": "dynamic"},
         {"scheme": "weights", "error_compensation": False},
     ],
@@ -80,7 +81,7 @@ def test_each_layer_s_figure_is_that_of_a_model_with_only_it_quantized(options):
     assert not summarized(net.model(), batches, rank=False, **options)[1].layers
 
 
-def test_equalized_layers_are_ranked_in_their_own_scales():
+def test_layers_are_ranked_in_their_channels_own_scales():
     net = Net(4, 6, 6)
     net.conv("y", net("Relu", "b", net.conv("a", "x", 4, 8, np.geomspace(1, 40, 8))), 8, 4)
     batches = net.batches()
@@ -88,14 +89,15 @@ def test_equalized_layers_are_ranked_in_their_own_scales():
     assert all(layer.decibels > summary.decibels["y"] for layer in summary.layers)
 
 
-@pytest.mark.parametrize("options", [{}, {"scheme": "dynamic"}])
+@pytest.mark.parametrize("options", [PLAIN, {"scheme": "dynamic"}])
 def test_a_target_leaves_just_the_worst_layers_in_floats(options):
     net = net_with_a_bad_layer()
     batches, new = net.batches(4, 64), net.batches(2, 64)
-    batches = None if options else batches
+    batches = None if "scheme" in options else batches
     model, summary = summarized(net.model(), batches, evaluation=new, target_db=28, **options)
     assert decibels(model, net.model(), joined(new)) >= 28
-    assert [node.name for node in summary.floats if "target" in node.reason] == ["bad"]
+    floats = [node.name for node in summary.floats if "target" in node.reason]
+    assert (floats, summary.widened) == (["bad"], [])  # 16 bits do not help its tiny weights
     easy = summarized(net.model(), batches, evaluation=new, target_db=0, **options)[1]
     assert easy.quantized == {"MatMul": 4}
     with pytest.raises(InputError, match="90 dB is out of reach"):

@@ -7,6 +7,7 @@ import quantir
 from quantir.comparison.diagnosis.saturation import emulator
 from quantir.quantizer.rounding import compensation
 from tests.support.float_networks import (
+    PLAIN,
     Net,
     decibels,
     in_onnxruntime,
@@ -60,24 +61,29 @@ def test_full_range_weights_come_with_a_warning():
 def test_a_large_weight_beside_a_small_one_keeps_all_its_bits():
     net = Net(4)
     net("MatMul", "y", "x", np.transpose([[1, 0, -1, 0.5], [1, 1, 0, 0]]))
-    codes = stored_arrays(quantir.quantize(net.model(), net.batches()))["y_weight"]
+    codes = stored_arrays(quantir.quantize(net.model(), net.batches(), **PLAIN))["y_weight"]
     assert codes.T.tolist() == [[127, 0, -127, 64], [64, 64, 0, 0]]
     codes = stored_arrays(quantir.quantize(net.model(), net.batches(), reduce_range=True))
     assert np.abs(codes["y_weight"]).max() == 63
+    model = quantir.quantize(net.model(), net.batches(), reduce_range=True, full_range=True)
+    assert np.abs(stored_arrays(model)["y_weight"]).max() == 64
+    assert not at_risk(model)
 
 
 def test_pairs_are_safe_where_each_tap_is_padded_too():
     net, weight = Net(3, 4, 4), np.zeros((2, 3, 1, 2))
     weight[:, :2, 0, 1] = 1  # terms 3 and 4, which ONNX Runtime keeps apart
     net("Conv", "y", "x", weight)
-    assert stored_arrays(quantir.quantize(net.model(), net.batches()))["y_weight"].max() == 64
+    assert (
+        stored_arrays(quantir.quantize(net.model(), net.batches(), **PLAIN))["y_weight"].max() == 64
+    )
 
 
 def test_a_kernel_s_rounding_errors_cancel_on_smooth_images():
     net = Net(16, 6, 6)
     weight = net.random(16, 16, 3, 3)
     net("Conv", "y", "x", weight)
-    arrays = stored_arrays(quantir.quantize(net.model(), net.batches()))
+    arrays = stored_arrays(quantir.quantize(net.model(), net.batches(), **PLAIN))
     errors = arrays["y_weight"] - weight / arrays["y_weight_scale"][:, None, None, None]
     assert errors.sum((2, 3)).std() < 0.7 * (9 / 12) ** 0.5  # of nine independent roundings
 

@@ -1,0 +1,1 @@
+"""Chooses each tensor's range, and its channels' ratios, by their effect on the outputs."""
