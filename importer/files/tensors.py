@@ -1,6 +1,7 @@
 """Stored tensors as IR values. External data is memory-mapped, and narrow types stay packed."""
 
 import math
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -52,7 +53,8 @@ class TensorReader:
     def stored_bytes(self, tensor: onnx.TensorProto) -> Array:
         """The tensor's data as `raw_data` would hold it, wherever it is stored."""
         dtype, shape = dtypes.from_onnx(tensor.data_type), list(tensor.dims)
-        if min(shape, default=0) < 0 or len(shape) > MAX_RANK:
+        spanned = math.prod(filter(None, shape)) * dtype.itemsize  # numpy limits empty arrays too
+        if min(shape, default=0) < 0 or len(shape) > MAX_RANK or spanned > sys.maxsize:
             raise ModelError(f"{shape} is not a valid shape")
         if tensor.HasField("segment"):
             raise UnsupportedError("tensors stored in segments are not supported")
