@@ -57,7 +57,7 @@ def execute(arguments: argparse.Namespace) -> int:
             raise InputError("--no-fuse-qdq needs a model, or a folder of them")
         return show_operators(names, arguments.json) if names else show_table(arguments.json)
     target = _target(arguments)
-    baseline = Baseline(arguments.baseline, bool(target)) if arguments.baseline else None
+    baseline = Baseline(arguments.baseline, arguments.target) if arguments.baseline else None
     result = check(
         names if names[1:] else names[0],
         fuse_qdq=arguments.fuse_qdq,
@@ -67,7 +67,7 @@ def execute(arguments: argparse.Namespace) -> int:
     )
     content = {"version": FORMAT_VERSION, "ok": result.ok, **asdict(result)}
     if baseline:
-        content["worse"] = baseline.worse(content)
+        content["worse"] = baseline.worse(content, names[0])
     if arguments.html:
         _write_page(arguments, result, content.get("worse"))
     if arguments.json:

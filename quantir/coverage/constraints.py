@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from quantir.coverage.granularity import GRANULARITIES, granularity
 from quantir.runtime import primitives as p
 from quantir.runtime.ir.graph import Op, Value
 from quantir.runtime.ir.types import element_count, static_shape
@@ -19,7 +20,6 @@ from quantir.runtime.primitives.images.channels_last import channel_axis, spatia
 RESULT = "y"
 DEPTHWISE = "depthwise"
 """As a value of `group`: one for each channel of the input."""
-GRANULARITIES = ("per-tensor", "per-channel", "per-block")
 STORED, COMPUTED, OPEN = "stored", "computed at run time", "open"
 _LONGEST_SHOWN = 8
 
@@ -54,6 +54,13 @@ class Constraint:
     name: str
     """Of the attribute or the operand, or `RESULT`."""
     allowed: Sequence[Any]
+    spares_stored: bool = False
+    """Whether it holds only for what is computed at run time."""
+
+    @property
+    def names_a_float(self) -> bool:
+        is_type = self.key == "types" or self.name == "dtype"
+        return is_type and any("float" in name for name in self.allowed)
 
     @property
     def subject(self) -> str:
@@ -63,8 +70,10 @@ class Constraint:
         if self.key == "attributes":
             found = [_settings(op)[self.name]]
         else:
-            measure = _MEASURES[self.key]
-            found = [measure(op, self.name, x, uses) for x in _tensors(op, self.name)]
+            tensors = _tensors(op, self.name)
+            if self.spares_stored:
+                tensors = [x for x in tensors if not is_stored(x, uses)]
+            found = [_MEASURES[self.key](op, self.name, x, uses) for x in tensors]
         what = _SUBJECTS.get(self.key, "{}").format(self.name)
         misfits = (x for x in found if not any(self._fits(op, x, each) for each in self.allowed))
         for shown in dict.fromkeys(map(_shown, misfits)):
@@ -73,13 +82,14 @@ class Constraint:
     def _fits(self, op: Op, actual: Any, allowed: Any) -> bool:
         if self.key == "scales":  # the coarser is a case of the finer
             return GRANULARITIES.index(actual) <= GRANULARITIES.index(allowed)
+        is_setting = self.key == "attributes" or isinstance(actual, np.ndarray)
+        if is_setting and self.name in ("axis", "axes"):
+            return _are_axes(op, np.ravel(actual).tolist(), allowed)
         if self.key == "attributes" and not isinstance(allowed, Range):
             if self.name == "group" and allowed == DEPTHWISE:
                 return "w" in op.operands and op["w"].dim(channel_axis(op)) == 1
             if self.name == "auto_pad" and allowed not in (actual, "notset"):
                 return _pads_as(op, p.AutoPad[allowed.upper()])
-            if self.name in ("axis", "axes") and (rank := len(op.inputs[0].shape or ())):
-                return _from_the_start(actual, rank) == _from_the_start(allowed, rank)
         return _matches(actual, allowed)
 
 
@@ -98,9 +108,22 @@ def _matches(actual: Any, allowed: Any) -> bool:
     return bool(actual == allowed)
 
 
-def _from_the_start(axes: Any, rank: int) -> object:
-    listed = axes if isinstance(axes, list) else [axes]
-    return {axis + rank if isinstance(axis, int) and axis < 0 else axis for axis in listed}
+def _are_axes(op: Op, axes: Sequence[int], allowed: Any) -> bool:
+    """Either may count from the end. A range counts from the end that its bounds do."""
+    grows = op.primitive in (p.UNSQUEEZE, p.CONCAT_FROM_SEQUENCE)
+    rank = len((op.output if grows else op.inputs[0]).shape or ())
+
+    def fits(axis: int, limit: int | Range) -> bool:
+        spellings = (axis % rank, axis % rank - rank) if rank else (axis,)
+        if not isinstance(limit, Range):
+            return limit in spellings
+        signs = {bound < 0 for bound in (limit.min, limit.max) if bound is not None}
+        return any(each in limit and (not signs or (each < 0) in signs) for each in spellings)
+
+    if not isinstance(allowed, list):
+        return all(fits(axis, allowed) for axis in axes)
+    is_met = all(any(fits(axis, limit) for axis in axes) for limit in allowed)
+    return is_met and all(any(fits(axis, limit) for limit in allowed) for axis in axes)
 
 
 def _pads_as(op: Op, auto_pad: p.AutoPad) -> bool:
@@ -145,29 +168,6 @@ def _numbers(value: Value, uses: Uses) -> object:
     return array if array.dtype.kind in "iubf" else array.astype(np.float32)
 
 
-def _granularity(op: Op, name: str, codes: Value, uses: Uses) -> str:
-    """An integer product leaves its scales to the operation that rescales its sums."""
-    scales, zero_points = ([op.operands.get(f"{name}_{x}")] for x in ("scale", "zero_point"))
-    if op.primitive is p.RESCALE:
-        scales = [op["multiplier"], op["shift"]]
-    for reader in uses.readers(op.output) if scales == [None] else ():
-        if reader.primitive is p.REQUANTIZE:
-            scales.append(reader.operands.get(f"{name}_scale"))
-        elif reader.primitive is p.RESCALE and name == "w":
-            scales += [reader["multiplier"], reader["shift"]]
-    varying = [x for x in (*scales, *zero_points) if x and not _is_uniform(x)]
-    in_blocks = any(size != 1 for _, size in op.attributes.get("blocks", ()))
-    if varying and (in_blocks or any(sum(n != 1 for n in x.shape or ()) > 1 for x in varying)):
-        return GRANULARITIES[2]
-    return GRANULARITIES[bool(varying)]
-
-
-def _is_uniform(value: Value) -> bool:
-    if value.constant is None:
-        return element_count(value.shape) == 1
-    return bool((value.constant == value.constant.flat[:1]).all())
-
-
 def _sizes(value: Value) -> object:
     if value.shape is None:
         return OPEN
@@ -181,7 +181,7 @@ _MEASURES: dict[str, Callable[[Op, str, Value, Uses], object]] = {
     "elements": lambda op, name, x, uses: OPEN if (n := element_count(x.shape)) is None else n,
     "stored": lambda op, name, x, uses: STORED if is_stored(x, uses) else COMPUTED,
     "values": lambda op, name, x, uses: _numbers(x, uses),
-    "scales": _granularity,
+    "scales": lambda op, name, x, uses: granularity(op, name, uses),
 }
 _SUBJECTS = {"rank": "{}'s rank", "shape": "{}'s shape", "elements": "{}'s number of elements"}
 

@@ -12,7 +12,15 @@ from quantir.runtime.errors import QuantirError, UnsupportedError
 from quantir.runtime.ir.builder import Builder
 from quantir.runtime.ir.graph import Graph, Op, Value
 from quantir.runtime.ir.primitive import Trait
-from quantir.runtime.ir.types import Ints, Shape, TensorType, either_shape, static_shape
+from quantir.runtime.ir.types import (
+    Ints,
+    Shape,
+    TensorType,
+    either_shape,
+    element_count,
+    static_shape,
+)
+from quantir.runtime.primitives.images.channels_last import channel_axis
 
 
 @dataclass(frozen=True)
@@ -90,6 +98,7 @@ class _Counter:
     def __init__(self) -> None:
         self.counts: dict[Op, int | Unknown] = {}
         self.unknowns: dict[Value, Unknown] = {}
+        self.producers: dict[Value, Op] = {}
 
     def walk(self, graph: Graph, inputs: Sequence[Value]) -> list[Value]:
         typed = dict(zip(graph.inputs, inputs, strict=True))
@@ -99,9 +108,22 @@ class _Counter:
             typed.update(zip(original.outputs, op.outputs, strict=True))
             unknown = self._blame(op.inputs, f"only a run tells the sizes in {op.where}")
             self.unknowns.update((v, unknown) for v in op.outputs if v.constant is None)
+            self.producers.update(dict.fromkeys(op.outputs, op))
             if Trait.PRODUCT in op.primitive.traits:
-                self.counts[original] = _count(op, unknown)
+                self.counts[original] = self._transposed(op) or _count(op, unknown)
         return [typed.get(value, value) for value in graph.outputs]
+
+    def _transposed(self, op: Op) -> int | None:
+        """Lowering makes it a convolution of an image with zeros put in, which do not count."""
+        if not (op.origin and "ConvTranspose" in op.origin.op_type and "window" in op.attributes):
+            return None
+        x, w = op["x"], op["w"]
+        while (maker := self.producers.get(x)) and (
+            maker.origin == op.origin or maker.primitive is p.DILATE
+        ):
+            x = maker.inputs[0]
+        channels: int = w.size(channel_axis(op)) * op.attributes["group"]
+        return (element_count(x.shape) or 0) * math.prod(_sizes(w)) // channels
 
     def _blame(self, values: Iterable[Value], otherwise: str) -> Unknown:
         known = {value: self.unknowns[value] for value in values if value in self.unknowns}

@@ -2,6 +2,7 @@
 
 import html
 import os
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from importlib.resources import files
 from pathlib import Path
@@ -53,9 +54,10 @@ def _text(value: object) -> str:
 
 def _list(items: Iterable[str], names: dict[str, str] | None = None) -> _Markup:
     def shortened(item: str) -> str:
-        for path, name in (names or {}).items():
-            item = item.replace(path, name)
-        return item
+        if not names:
+            return item
+        paths = "|".join(map(re.escape, sorted(names, key=len, reverse=True)))
+        return re.sub(rf"(?<![\w./\\-])(?:{paths})(?!\w)", lambda path: names[path[0]], item)
 
     return _Markup(f"<ul>{''.join(f'<li>{_text(shortened(x))}</li>' for x in items)}</ul>")
 
@@ -148,10 +150,11 @@ def _models(survey: Survey, names: dict[str, str]) -> Iterator[str]:
 
 def _placement(name: str, placement: Placement) -> str:
     covered = None if placement.host_share is None else 1 - placement.host_share
-    meter = "" if covered is None else f'<meter value="{covered}"></meter> '
+    meter = f'<meter value="{covered}"></meter> ' if placement.multiply_adds else ""
+    part = "it has none" if placement.multiply_adds == 0 else percentage(covered)
     summary = (
         f"{name}: nodes on the host: {len(placement.host)}; regions: {placement.regions};"
-        f" multiply-adds on the target: {percentage(covered)}"
+        f" multiply-adds on the target: {part}"
     )
     rows = [
         *_placed("host", placement.host),

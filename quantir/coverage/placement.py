@@ -6,7 +6,9 @@ from dataclasses import dataclass, field
 
 from quantir.coverage.multiply_adds import Unknown, multiply_adds
 from quantir.runtime import primitives as p
-from quantir.runtime.ir.graph import Graph, Op, Origin
+from quantir.runtime.ir.dtypes import is_float
+from quantir.runtime.ir.graph import Graph, Op, Origin, Value
+from quantir.runtime.ir.primitive import Trait
 from quantir.runtime.passes.partitioning import count_regions
 
 
@@ -14,12 +16,14 @@ from quantir.runtime.passes.partitioning import count_regions
 class Verdict:
     """What a target says of a graph's operations, those of nested graphs included."""
 
-    refused: Mapping[Op, str]
+    refused: dict[Op, str]
     """Why it does not take an operation. It takes all the others."""
-    in_floats: Mapping[Op, str] = field(default_factory=dict)
+    in_floats: dict[Op, str] = field(default_factory=dict)
     """Why it runs an operation in floats although it takes it."""
-    lacks: Mapping[Op, tuple[str, ...]] = field(default_factory=dict)
-    """The keys of the limits that a refused operation breaks, if the target has its primitive."""
+    lacks: dict[Op, tuple[str, ...]] = field(default_factory=dict)
+    """For a refused operation: the primitive at fault, then the keys of the limits in the way."""
+    parts: dict[Value, Graph] = field(default_factory=dict)
+    """By its first result, what stands for an operation that is taken only decomposed."""
 
 
 @dataclass(frozen=True)
@@ -80,6 +84,15 @@ class Placement:
     """By operator, how many nodes the target takes wholly."""
 
 
+def float_work(op: Op) -> str | None:
+    """Says so if it computes in floats. Moving, quantizing and dequantizing them do not count."""
+    converts = op.primitive in (p.QUANTIZE, p.QUANTIZE_AWAY, p.DEQUANTIZE)
+    if converts or Trait.MOVES in op.primitive.traits:
+        return None
+    dtype = next((x.dtype for x in (*op.inputs[:1], *op.outputs) if is_float(x.dtype)), None)
+    return None if dtype is None else f"{op.primitive.name} computes in {dtype}"
+
+
 def refusals(graph: Graph, refused: Mapping[Op, str]) -> dict[Op, str]:
     """With the operations around those refused: a region would take its nested graphs along."""
     found = dict(refused)
@@ -133,7 +146,7 @@ def _gaps(
 ) -> Iterator[Gap]:
     groups: dict[tuple[str, ...], list[Op]] = {}
     for op in filter(verdict.refused.__contains__, graph.walk()):
-        groups.setdefault((op.primitive.name, *verdict.lacks.get(op, ())), []).append(op)
+        groups.setdefault(verdict.lacks.get(op, (op.primitive.name,)), []).append(op)
 
     def regions_with(built: set[Op]) -> int:
         rest = refusals(graph, {op: why for op, why in verdict.refused.items() if op not in built})
@@ -154,7 +167,8 @@ def _gaps(
 
 def _names(op: Op) -> tuple[str, str]:
     """Of the node and its operator. A graph that was built by hand has neither."""
-    origin = op.origin or Origin(op.primitive.name, output=op.output.name)
+    tensor = next((x.name for x in (*op.outputs, *op.inputs) if x.name), "")
+    origin = op.origin or Origin(op.primitive.name, output=tensor)
     return origin.name or origin.output, origin.operator
 
 

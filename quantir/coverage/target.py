@@ -2,17 +2,23 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, TypeAlias
 
 from quantir.coverage.built_in import RELAX, TFLITE, TOSA
 from quantir.coverage.placement import Compiler, Verdict, refusals
+from quantir.coverage.primitive_list import LAYOUT, spell
 from quantir.coverage.target_file import TargetFile, read_file, read_mapping
 from quantir.importer.pipeline import optimize
 from quantir.lowering.lower import lower
+from quantir.runtime import primitives as p
 from quantir.runtime.errors import InputError
-from quantir.runtime.ir.graph import Graph
+from quantir.runtime.ir.builder import Builder
+from quantir.runtime.ir.graph import Graph, Origin, Value
+from quantir.runtime.ir.patterns import Match, operation, rule
 from quantir.runtime.passes.dead_code import remove_dead_code
+from quantir.runtime.passes.driver import applying
 from quantir.runtime.passes.partitioning import Claim
 from quantir.runtime.primitives.fixed_point.rescaling import ROUNDINGS
 
@@ -66,18 +72,35 @@ class Target:
         if isinstance(file, Compiler):
             return file.compile(graph, self.rounding)
         if self.rounding:
-            graph = lower(graph, rounding=self.rounding, layout=file.layout)
+            lowered = lower(graph, rounding=self.rounding, layout=file.layout)
+            graph = _own_layout_changes(lowered, graph) if file.layout == "nhwc" else lowered
         else:
             graph = remove_dead_code(optimize(graph, fuse_qdq=fuse_qdq).graph)
-        return graph, file.primitives.judge(graph)
+        has_floats = not self.rounding or file.version == 1
+        return graph, replace(file.primitives, has_floats=has_floats).judge(graph)
 
     def claim(self, graph: Graph) -> Claim:
         """What `ir.partition` asks for."""
         graph, verdict = self.judge(graph)
-        refused = refusals(graph, verdict.refused).keys()
-        if isinstance(self._description, Compiler):  # its writer does the rest
-            return Claim(graph, refused, lambda region: region)
-        return Claim(graph, refused, self._description.primitives.spell)
+        return Claim(graph, refusals(graph, verdict.refused).keys(), partial(spell, verdict))
+
+
+def _own_layout_changes(lowered: Graph, written: Graph) -> Graph:
+    """Lowering books them on a neighbour, which would seem to stay on the host with them."""
+    turned = {None, *(op.origin for op in lowered.walk() if op.attribute(LAYOUT))}
+    transposing = {op.origin for op in written.walk() if op.primitive is p.TRANSPOSE}
+
+    @rule(operation([p.TRANSPOSE, p.RESHAPE]))
+    def as_a_node(b: Builder, match: Match) -> Value | None:
+        op = match.root
+        is_new = op.primitive is p.TRANSPOSE and op.origin not in transposing
+        if not (is_new or op.origin in turned):
+            return None
+        tensor = op["x"].name or op.output.name or (op.origin.output if op.origin else "")
+        b.origin = Origin("layout change", output=tensor)
+        return b.emit(op.primitive, *op.inputs, **op.attributes)
+
+    return applying(as_a_node)(lowered)
 
 
 TargetSource: TypeAlias = str | os.PathLike[str] | Mapping[str, Any] | Target

@@ -15,17 +15,19 @@ import onnx
 
 from quantir.coverage.constraints import (
     DEPTHWISE,
-    GRANULARITIES,
     RESULT,
     STORED,
     Constraint,
     Range,
     spelled,
 )
+from quantir.coverage.granularity import GRANULARITIES
 from quantir.coverage.primitive_list import LAYOUT, PrimitiveList
 from quantir.lowering.lower import LAYOUTS
 from quantir.op_converters.registry import all_converters
+from quantir.runtime import primitives as p
 from quantir.runtime.errors import InputError
+from quantir.runtime.ir.dtypes import DType
 from quantir.runtime.ir.graph import Graph
 from quantir.runtime.ir.primitive import PRIMITIVES, Primitive, Trait
 from quantir.runtime.ir.types import Ints
@@ -48,6 +50,8 @@ _SCALARS = {
     float: ((int, float), "a number"),
     str: ((str,), "a string"),
 }
+_CHOICES: dict[Primitive, dict[str, Any]] = {p.RESCALE: {"rounding": ROUNDINGS}}
+"""For attributes whose type is a plain string."""
 _LISTED_CHOICES = 30
 
 
@@ -56,6 +60,7 @@ class TargetFile:
     primitives: PrimitiveList
     rounding: str | None
     layout: str
+    version: int
 
 
 def read_file(path: str | os.PathLike[str]) -> TargetFile:
@@ -86,20 +91,24 @@ def read_mapping(content: Mapping[str, Any], where: str = "the target") -> Targe
     sizes = {key: _allowed(given, _SIZES[key], f"{at}.{key}") for key, given in sizes.items()}
     taken: dict[Primitive, list[list[Constraint]]] = {}
     open_kernels: dict[Primitive, list[Constraint]] = {}
-    for name, primitive, entry, at in _entries(content["primitives"], version, where):
-        constraints = list(_constraints(primitive, _keys(entry, _ENTRY_KEYS, version, at), at))
+    for name, primitive, given, at in _entries(content["primitives"], version, where):
+        entry = _keys(given, _ENTRY_KEYS, version, at)
+        constraints = list(_constraints(primitive, entry, version, at))
         if version == 1 and any(_has_range(each.allowed) for each in constraints):
             raise InputError(f"{at}: a range needs version = 2")
         if LAYOUT in primitive.attributes and all(each.name != LAYOUT for each in constraints):
             is_last = layout == "nhwc" or name.endswith("_nhwc")
             constraints.append(Constraint("attributes", LAYOUT, [is_last]))
         for key, allowed in sizes.items():
-            constraints += [Constraint(key, name, allowed) for name in _flowing(primitive)]
+            constraints += _on_what_flows(primitive, key, allowed)
         if name.endswith("_any_kernel"):
-            open_kernels[primitive] = [each for each in constraints if each.key == "types"]
+            _table(entry.get("attributes", {}), ["group"], "attribute", f"{at}.attributes")
+            open_kernels[primitive] = [each for each in constraints if each.name != LAYOUT]
         else:
             taken.setdefault(primitive, []).append(constraints)
-    return TargetFile(PrimitiveList(taken, open_kernels), rounding, layout)
+    if rounding and p.REQUANTIZE in taken and p.RESCALE not in taken:
+        raise InputError(f"{where}: with a rounding, a layer ends in rescale, not in requantize")
+    return TargetFile(PrimitiveList(taken, open_kernels), rounding, layout, version)
 
 
 def _entries(given: Any, version: int, where: str) -> Iterator[tuple[str, Primitive, object, str]]:
@@ -121,16 +130,21 @@ def _entries(given: Any, version: int, where: str) -> Iterator[tuple[str, Primit
 
 
 def _constraints(
-    primitive: Primitive, entry: Mapping[str, Any], where: str
+    primitive: Primitive, entry: Mapping[str, Any], version: int, where: str
 ) -> Iterator[Constraint]:
     operands = [name.lstrip("*") for name in primitive.operands]
-    codes = _codes(primitive)
+    codes = ["x", "w", RESULT] if primitive is p.REQUANTIZE else _codes(primitive)
     names = {"values": operands, "scales": codes}
     plain = {"types": _data(primitive), "scales": codes, "values": []}
     for key in filter(entry.__contains__, _BY_OPERAND):
         given, at = entry[key], f"{where}.{key}"
+        if key == "scales" and not codes:
+            raise InputError(f"{at}: it applies to no operand, since {primitive} takes no codes")
         if not isinstance(given, Mapping) or (given and given.keys() <= set(_RANGE_KEYS)):
-            if not (meant := plain.get(key, _flowing(primitive))):
+            if key in _SIZES:
+                yield from _on_what_flows(primitive, key, _allowed(given, _SIZES[key], at))
+                continue
+            if not (meant := plain[key]):
                 raise InputError(f"{at}: it applies to no operand; name one, as in {key}.x")
             given = dict.fromkeys(meant, given)
         if key in _SIZES and not given.keys() <= {*operands, RESULT}:
@@ -142,6 +156,8 @@ def _constraints(
     ):
         yield Constraint("stored", name, [STORED])
     kinds, at = _attribute_types(primitive) if "attributes" in entry else {}, f"{where}.attributes"
+    if version > 1:
+        kinds |= _CHOICES.get(primitive, {})
     for name, given in _table(entry.get("attributes", {}), kinds, "attribute", at).items():
         words = [DEPTHWISE] * (name == "group")
         yield Constraint("attributes", name, _allowed(given, kinds[name], f"{at}.{name}", words))
@@ -162,14 +178,19 @@ def _data(primitive: Primitive) -> list[str]:
     return data if Trait.ELEMENTWISE in primitive.traits else data[:1]
 
 
-def _flowing(primitive: Primitive) -> list[str]:
-    """What a plain limit of size is about: the data, the result, and no layer's weights."""
-    return [name for name in dict.fromkeys([*_data(primitive), RESULT]) if name != "w"]
+def _on_what_flows(primitive: Primitive, key: str, allowed: list[Any]) -> Iterator[Constraint]:
+    """A plain limit of size is about the data, the result, and the other operands if computed."""
+    data = [name for name in dict.fromkeys([*_data(primitive), RESULT]) if name != "w"]
+    yield from (Constraint(key, name, allowed) for name in data)
+    for name in (each.lstrip("*") for each in primitive.operands):
+        is_parameter = name in primitive.axes or name.endswith(("scale", "zero_point", "shape"))
+        if name not in data and not is_parameter:
+            yield Constraint(key, name, allowed, spares_stored=True)
 
 
 def _attribute_types(primitive: Primitive) -> dict[str, Any]:
     """The annotation of each, if a rule has one. A record stands for its fields."""
-    kinds: dict[str, Any] = {}
+    kinds: dict[str, Any] = {"dtype": DType} if primitive in (p.SEQUENCE, p.OPTIONAL) else {}
     for name, parameter in primitive.attributes.items():
         if (kind := parameter.annotation) is not Graph:
             kinds |= typing.get_type_hints(kind) if is_dataclass(kind) else {name: kind}
@@ -237,8 +258,11 @@ def _table(given: object, keys: Collection[str], what: str, where: str) -> Mappi
 def _choice(given: object, choices: Collection[str], what: str, where: str) -> str:
     if isinstance(given, str) and given in choices:
         return given
-    if close := get_close_matches(str(given).lower(), choices):
+    cutoff = 0.7 if what == "primitive" else 0.6  # among so many, something is always near
+    if close := get_close_matches(str(given).lower(), choices, cutoff=cutoff):
         hint = f"did you mean {' or '.join(close)}?"
+    elif what == "primitive":
+        hint = "primitives are not ONNX's operators, and 'quantir show MODEL' prints a model's"
     elif len(choices) > _LISTED_CHOICES:
         hint = "'quantir show MODEL' prints those of a model"
     else:

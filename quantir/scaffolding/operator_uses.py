@@ -1,5 +1,6 @@
 """What a model's nodes tell about an operator: a schema, and examples for a test."""
 
+import re
 from collections import ChainMap
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -69,7 +70,7 @@ def schema_of(uses: Sequence[Use]) -> Schema:
         Attribute(name, kinds[name], all(_always_has(use, name) for use in uses), None)
         for name in sorted(kinds)
     )
-    inputs = _ports("x", [use.node.input for use in uses])
+    inputs = _named(_ports("x", [use.node.input for use in uses]), uses)
     outputs = _ports("y", [use.node.output for use in uses])
     version = max(min(use.operator.opset for use in uses), 1)
     return Schema(inputs, outputs, tuple(attributes), version)
@@ -85,6 +86,18 @@ def _ports(prefix: str, lists: Sequence[Sequence[str]]) -> tuple[Port, ...]:
         Port(f"{prefix}{i}", optional=not all(i < len(names) and names[i] for names in lists))
         for i in range(max(map(len, lists)))
     )
+
+
+def _named(ports: Sequence[Port], uses: Sequence[Use]) -> tuple[Port, ...]:
+    """After the model's tensors, where all nodes end theirs in one plain word, such as `weight`."""
+    words = []
+    for at, port in enumerate(ports):
+        given = (name for use in uses for name in use.node.input[at : at + 1] if name)
+        ends = {re.split("[./:]", str(name))[-1] for name in given}
+        word = ends.pop() if len(ends) == 1 else ""
+        words.append(word if re.fullmatch("[A-Za-z][A-Za-z_]*", word) else port.name)
+    pairs = zip(ports, words, strict=True)
+    return tuple(replace(port, name=x) if words.count(x) == 1 else port for port, x in pairs)
 
 
 def _declared(graph: onnx.GraphProto) -> dict[str, onnx.ValueInfoProto]:

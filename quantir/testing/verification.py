@@ -31,7 +31,7 @@ def verify(
     inputs: Mapping[str, ArrayLike],
     oracles: Mapping[str, Oracle],
     *,
-    opset: int = 1,
+    opset: int | None = None,
     fed: Collection[str] | None = None,
     types: Types | None = None,
     off_by_one: float = 0,
@@ -45,6 +45,9 @@ def verify(
     if fed is None:
         shape = next((x.shape for x in operands.values() if x.ndim), ())
         fed = [name for name, x in operands.items() if x.shape == shape]
+    if opset is None:
+        known = all_schemas().get((node.domain, node.op_type), ())
+        opset = min((each.version for each in known), default=1)
     seed = Case(node, opset, _schema_of(node, opset), operands, fed)
     allowed = allowed_types(seed) or types or {}
     outcomes = []
@@ -74,6 +77,8 @@ def verify(
 def _schema_of(node: NodeProto, opset: int) -> Schema:
     """Where none is known, the converter's signature tells the inputs' names, and the optional."""
     if known := all_schemas().get((node.domain, node.op_type)):
+        if opset < (first := min(each.version for each in known)):
+            raise InputError(f"{node.op_type} needs opset={first} or later, not {opset}")
         return max((each for each in known if each.version <= opset), key=lambda s: s.version)
     version = Operator(node.domain, node.op_type, opset).version
     if (converter := all_converters().get((node.domain, node.op_type), {}).get(version)) is None:

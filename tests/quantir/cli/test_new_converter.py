@@ -112,7 +112,7 @@ def test_the_inputs_are_drawn_like_the_models():
     assert abs(int(zero) - 128) <= 9
     assert axes.tolist() == [-1, 2]
     assert np.isfinite(large).all()
-    assert 'fed=["x0"]' in text
+    assert 'fed=["x"]' in text
 
 
 def test_in_a_checkout_the_files_need_no_other_edit(tmp_path):
@@ -171,15 +171,15 @@ def test_an_unknown_operator_is_read_from_its_nodes(tmp_path):
     assert main([*command, "--out", str(tmp_path)]) == 0
     source, test = tmp_path / "quantir_mystery.py", tmp_path / "test_quantir_mystery.py"
     assert (
-        'versions=(3,), domain="org.example") def mystery( b: Builder, x0: Value,'
-        " x1: Value | None = None, x2: Value | None = None, /, *, axes: Ints | None = None,"
+        'versions=(3,), domain="org.example") def mystery( b: Builder, x: Value,'
+        " x1: Value | None = None, k: Value | None = None, /, *, axes: Ints | None = None,"
         " cap: float | None = None, gain: float, mode: str | None = None, ) -> Value:"
     ) in " ".join(source.read_text().split())
-    assert '["x0", "", "x2"]' in test.read_text("utf-8")
+    assert '["x", "", "k"]' in test.read_text("utf-8")
     assert "rng.standard_normal((2, 5)).astype(np.float16)" in test.read_text("utf-8")
 
-    source.write_text(re.sub("raise .*", "return b.mul(x0, gain)", source.read_text()))
-    oracle = 'return [inputs["x0"] * helper.get_node_attr_value(model.graph.node[0], "gain")]'
+    source.write_text(re.sub("raise .*", "return b.mul(x, gain)", source.read_text()))
+    oracle = 'return [inputs["x"] * helper.get_node_attr_value(model.graph.node[0], "gain")]'
     test.write_text(re.sub("raise .*", oracle, test.read_text("utf-8")), "utf-8")
     assert "2 passed" in python("-m", "pytest", cwd=tmp_path)[1]
     command = ["run", "model.onnx", "--random", "--plugin", source]
@@ -194,7 +194,7 @@ def test_a_known_operator_keeps_its_schema_and_takes_its_cases_from_the_model():
 
 
 def test_names_from_a_model_never_become_code():
-    attributes = {"lambda": 1, "x0": 1, "a=print()\n": 1, "__note": 1}
+    attributes = {"lambda": 1, "x": 1, "a=print()\n": 1, "__note": 1}
     scaffold = Scaffold.of("Mystery", None, model_of(mystery("x", **attributes)))
     assert scaffold.left_out == ["a=print()\n", "lambda"]
     assert "print" not in scaffold.converter()

@@ -140,3 +140,62 @@ def test_the_page_is_whole_and_keeps_text_as_text(coverage, tmp_path):
     assert "100.0% of the multiply-adds with 1, matmul" in page
     assert coverage("zoo/fine.onnx", "--html", "one.html", target=False)[0] == 0
     assert "with 2 nodes in floats" in Path("one.html").read_text("utf-8")
+
+
+def test_the_page_shortens_whole_paths_and_gives_no_share_of_nothing(coverage):
+    for name in ("a", "data"):
+        onnx.save(chain(ADD), f"{name}.onnx")
+    Path("last.json").write_text(coverage("a.onnx", "data.onnx", "--json")[1])
+    onnx.save(chain(SIN), "data.onnx")
+    coverage("a.onnx", "data.onnx", "--baseline", "last.json", "--html", "page.html")
+    page = Path("page.html").read_text("utf-8")
+    assert f"<li>{Path.cwd().name}/data.onnx: Sin nodes" in page
+    assert "regions: 0; multiply-adds on the target: it has none" in page
+
+
+def test_a_built_in_target_lacks_only_the_operation_at_fault():
+    model = parse(
+        "g (uint8[2, 3, 4] x, int8[4] w) => (y) { v = MatMulInteger(x, w) y = Identity(v) }"
+    )
+    (only,) = quantir.check(model, target="tflite").next
+    assert (only.primitive, only.models_completed) == ("matmul_integer", 1)
+
+
+def product(dtype="float", size=2, also=""):
+    inputs = f"{dtype}[2, {size}] x, {dtype}[{size}, {size}] w, float[n, 2] u, float[2, 2] v"
+    return parse(f"g ({inputs}) => (y{', z' * bool(also)}) {{ y = MatMul(x, w) {also} }}")
+
+
+OPEN = "z = MatMul(u, v)"
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "message"),
+    [
+        (product("int32"), product(), "MatMul nodes in floats rose from 0 to 1"),
+        (product(), product("int32"), None),
+        (product("int32", 8), product(), None),
+        (product(size=8, also=OPEN), product(size=16, also=OPEN), "rose from 128 to 512"),
+        (product(size=16, also=OPEN), product(size=8, also=OPEN), None),
+    ],
+)
+def test_the_gate_watches_floats_and_work_on_a_chip(coverage, before, after, message):
+    onnx.save(before, "zoo/fine.onnx")
+    Path("last.json").write_text(coverage("zoo", "--json")[1])
+    onnx.save(after, "zoo/fine.onnx")
+    status, text = coverage("zoo/fine.onnx", "--baseline", "last.json")
+    assert (status, (message or "Nothing is worse") in text) == (bool(message), True)
+
+
+def test_the_gate_pairs_models_by_their_whole_paths_within_the_folder(coverage):
+    def publish(folder, model):
+        Path(folder).mkdir(parents=True, exist_ok=True)
+        onnx.save(model, f"{folder}/model.onnx")
+
+    publish("old/a", chain(SIN))
+    publish("old/b", chain(ADD))
+    Path("last.json").write_text(coverage("old", "--json")[1])
+    for folder, status in (("old/a", 0), ("old/b", 1), ("x/a", 0), ("y/b", 1), ("z/c", 1)):
+        publish(folder, chain(SIN))
+        for name in (str(Path(folder).absolute()), f"{folder}/model.onnx"):
+            assert coverage(name, "--baseline", "last.json")[0] == status, name

@@ -116,3 +116,11 @@ def test_only_a_share_of_codes_may_be_a_step_off(register, dtype, moved, passes)
     y = x - dtype(np.pad(moved, (0, 10 - len(moved))))
     with nullcontext() if passes else pytest.raises(AssertionError, match="against numpy"):
         assert verify(node, {"x": x}, {"numpy": lambda *_: [y]}, off_by_one=0.1)
+
+
+def test_the_opset_is_by_default_the_oldest_that_is_known():
+    node, inputs = helper.make_node("Relu", ["x"], ["y"]), {"x": np.float32([-1, 2])}
+    oracles = {"numpy": lambda model, inputs: [np.maximum(inputs["x"], 0)]}
+    assert verify(node, inputs, oracles)
+    with pytest.raises(quantir.InputError, match="Relu needs opset="):
+        verify(node, inputs, oracles, opset=1)
