@@ -8,6 +8,7 @@ from pathlib import Path
 
 from quantir.cli.columns import print_columns
 from quantir.cli.inputs import add_engine_arguments, add_input_arguments, gather_inputs
+from quantir.cli.lowering import add_functions_argument
 from quantir.cli.options import add_model_arguments, limits_of
 from quantir.comparison.baselines.conventions import dumped_inputs
 from quantir.comparison.compare import compare
@@ -20,6 +21,7 @@ from quantir.data.files import atomic_write
 from quantir.importer.defaults import overridable_names
 from quantir.importer.files.loading import read_model
 from quantir.importer.pipeline import import_as_written
+from quantir.lowering.lower import FUNCTIONS
 from quantir.runtime.errors import QuantirError
 from quantir.runtime.ir.printer import printable
 from quantir.runtime.limits import enforcing
@@ -37,6 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--rounding", choices=ROUNDINGS, help="hold the dump to the codes of integer-only hardware"
     )
+    add_functions_argument(parser, "with --rounding")
     parser.add_argument("--strict", action="store_true", help="pass only if every layer is judged")
     parser.add_argument(
         "--float",
@@ -69,6 +72,7 @@ def execute(arguments: argparse.Namespace) -> int:
         inputs,
         against=against,
         rounding=arguments.rounding,
+        functions=arguments.functions or FUNCTIONS[0],
         strict=arguments.strict,
         float_model=arguments.float_model,
         save_case=arguments.save_case,

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from quantir.cli.columns import print_columns
-from quantir.cli.lowering import remarks
+from quantir.cli.lowering import add_functions_argument, remarks
 from quantir.cli.options import (
     add_dim_argument,
     add_fusion_argument,
@@ -18,7 +18,7 @@ from quantir.data.files import atomic_write
 from quantir.exporter.export import FORMS, prepare
 from quantir.legalizing import Selection
 from quantir.lowering.edges import Edge
-from quantir.lowering.lower import IO_CHOICES, LoweredGraph, lower
+from quantir.lowering.lower import FUNCTIONS, IO_CHOICES, LoweredGraph, lower
 from quantir.runtime.errors import InputError
 from quantir.runtime.ir.graph import Graph
 from quantir.runtime.ir.printer import printable
@@ -51,6 +51,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="for .tflite and .mlir: int8 leaves quantizing and the edges' layout to the caller",
     )
     parser.add_argument("--rounding", choices=ROUNDINGS, help="for .mlir: single is the default")
+    add_functions_argument(parser, "for .tflite")
     parser.add_argument(
         "--all", action="store_true", help=f"list every node with a caveat, not {_LISTED} for each"
     )
@@ -69,6 +70,8 @@ def execute(arguments: argparse.Namespace) -> int:
         raise InputError("--io only applies to a file whose name ends in .tflite or .mlir")
     if arguments.rounding and suffix != ".mlir":
         raise InputError("--rounding only applies to a file whose name ends in .mlir")
+    if arguments.functions and suffix != ".tflite":
+        raise InputError("--functions only applies to a file whose name ends in .tflite")
     (write or _write_onnx)(arguments)
     return 0
 
@@ -76,7 +79,8 @@ def execute(arguments: argparse.Namespace) -> int:
 def _lowered(arguments: argparse.Namespace, rounding: str) -> LoweredGraph:
     return lower(
         arguments.model, rounding=rounding, layout="nhwc", io=arguments.io or IO_CHOICES[0],
-        shapes=dict(arguments.dim), limits=limits_of(arguments),
+        functions=arguments.functions or FUNCTIONS[0], shapes=dict(arguments.dim),
+        limits=limits_of(arguments),
     )  # fmt: skip
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 
 from quantir.cli.options import limits_of
 from quantir.importer.input_shapes import Shapes
-from quantir.lowering.lower import LAYOUTS, LoweredGraph, lower
+from quantir.lowering.lower import FUNCTIONS, LAYOUTS, LoweredGraph, lower
 from quantir.runtime.errors import InputError
 from quantir.runtime.ir.graph import Graph, Origin
 from quantir.runtime.ir.printer import printable
@@ -23,11 +23,21 @@ def add_lowering_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--layout", choices=LAYOUTS, help="with --rounding: nhwc puts the channels last"
     )
+    add_functions_argument(parser, "with --rounding")
+
+
+def add_functions_argument(parser: argparse.ArgumentParser, when: str) -> None:
+    parser.add_argument(
+        "--functions",
+        choices=FUNCTIONS,
+        help=f"{when}: builtin has TFLite's own LOGISTIC, TANH and so on in the place of tables",
+    )
 
 
 def wants_lowering(arguments: argparse.Namespace) -> bool:
-    if arguments.rounding is None and arguments.layout is not None:
-        raise InputError("--layout only applies to --rounding")
+    for flag in ("layout", "functions"):
+        if arguments.rounding is None and getattr(arguments, flag) is not None:
+            raise InputError(f"--{flag} only applies to --rounding")
     if arguments.rounding is not None and not arguments.fuse_qdq:
         raise InputError("--rounding computes QDQ groups in integers, which --no-fuse-qdq forbids")
     return arguments.rounding is not None
@@ -39,6 +49,7 @@ def lowered(arguments: argparse.Namespace, source: str | Graph, shapes: Shapes) 
         source,
         rounding=arguments.rounding,
         layout=layout,
+        functions=arguments.functions or FUNCTIONS[0],
         shapes=shapes,
         limits=limits_of(arguments),
     )

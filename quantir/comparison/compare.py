@@ -37,6 +37,7 @@ def compare(
     *,
     against: Mapping[str, ArrayLike] | None = None,
     rounding: str | None = None,
+    functions: str = "tables",
     strict: bool = False,
     float_model: Source | None = None,
     save_case: str | os.PathLike[str] | None = None,
@@ -51,15 +52,18 @@ def compare(
     An IR graph is held against the model that it came from, tensor by tensor.
 
     `against` takes onnxruntime's place with tensors from elsewhere, by ONNX name. With a
-    `rounding`, those are held to the codes of `lower`. `strict` passes only if every layer was
-    judged. `float_model` adds each layer's quantization error. `save_case` names a new folder for
-    the first node that differs, as a model with test data. The other options are those of `load`.
+    `rounding`, those are held to the codes of `lower`, with its `functions`. `strict` passes only
+    if every layer was judged. `float_model` adds each layer's quantization error. `save_case` names
+    a new folder for the first node that differs, as a model with test data. The other options are
+    those of `load`.
     """
     if rounding is not None and against is None:
         raise InputError(
             "onnxruntime rescales in float32, so a rounding can only be compared with a dump:"
             " give one with against= (--against), or leave the rounding out"
         )
+    if rounding is None and functions != "tables":
+        raise InputError("functions= (--functions) only applies to a rounding")
     engine = Engine(kernels, threads, limits, round_halves)
     with enforcing(engine.limits), threadpool_limits(threads, "blas"):
         if not isinstance(source, Graph) and isinstance(inputs, Mapping):
@@ -80,7 +84,9 @@ def compare(
             checking = Checking(baseline, engine, fuse_qdq, save_case)
             return _compare(subject, arrays, checking, original, strict)
 
-        subjects = [subject] if rounding is None else lowerings(subject, rounding, arrays)
+        subjects = (
+            [subject] if rounding is None else lowerings(subject, rounding, functions, arrays)
+        )
         if len(subjects) > 1:
             for result in (run(each, None) for each in subjects):
                 if _leaves_no_doubt(result):

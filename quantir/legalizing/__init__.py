@@ -1,7 +1,6 @@
 """Rewrites that say what a back end cannot take in what it can. See docs/legalizing.md."""
 
 from quantir.legalizing.floats import (
-    averages_in_floats,
     conversions,
     halves_in_float32,
     layers_in_floats,
@@ -26,10 +25,12 @@ from quantir.legalizing.selection import (
 from quantir.legalizing.substitutes import reduce_by_halves, substitutes
 from quantir.legalizing.windows import (
     average_by_convolution,
+    average_by_slices,
     exact_strides,
     one_d_as_two_d,
     padded,
     split_groups,
+    three_d_as_two_d,
 )
 
 __all__ = [
@@ -40,7 +41,7 @@ __all__ = [
     "at_most_axes",
     "at_most_parts",
     "average_by_convolution",
-    "averages_in_floats",
+    "average_by_slices",
     "constant_pads",
     "conversions",
     "equal_ranks",
@@ -63,6 +64,7 @@ __all__ = [
     "split_groups",
     "stored",
     "substitutes",
+    "three_d_as_two_d",
     "unroll_loops",
     "widened",
     "with_its_rescale",

@@ -23,7 +23,6 @@ from quantir.runtime.primitives.quantized.scale_layouts import aligned
 INTEGER_PRODUCTS = p.CONV_INTEGER, p.MATMUL_INTEGER
 _SUMS = ir.operation(INTEGER_PRODUCTS).named("sums").shared()
 _CLAMPED = p.MIN(p.MAX(_SUMS, ir.constant()), ir.constant())
-_ALMOST_HALF = 0.5 - 2**-25  # so that no smaller fraction rounds up
 
 
 class InFloats(ir.Rule[ir.Value]):
@@ -159,13 +158,6 @@ def _requantize(b: ir.Builder, match: ir.Match) -> ir.Value:
     return _codes(b, b.mul(sums, factor), op["y_zero_point"])
 
 
-def _average_pool(b: ir.Builder, match: ir.Match) -> ir.Value:
-    x = match["x"]
-    means = b.emit(p.AVERAGE_POOL, b.cast(x, FLOAT32), count_pads=False, **match.root.attributes)
-    half = b.where(b.less(means, 0), b.like(-_ALMOST_HALF, means), _ALMOST_HALF)
-    return b.cast(b.add(means, half), x.dtype)
-
-
 def _softmax(b: ir.Builder, match: ir.Match) -> ir.Value:
     attributes, (low, _) = match.root.attributes, integer_range(match.root.output.dtype)
     scores = b.mul(b.cast(match["x"], FLOAT32), min(attributes["x_scale"], 32))
@@ -177,12 +169,10 @@ conversions = _quantize, _dequantize
 """`quantize` and `dequantize` in plain arithmetic, which changes no result."""
 
 products_in_floats = InFloats(p.RESCALE(_SUMS | _CLAMPED), _rescale)
-averages_in_floats = InFloats(p.INTEGER_AVERAGE_POOL("x"), _average_pool)
 layers_in_floats = (
     InFloats(p.CAST(_SUMS, dtype=FLOAT32), _sums),
     InFloats(_SUMS, _joining_a_sum),
     InFloats(p.RESCALE("x"), _rescale),
     InFloats(p.REQUANTIZE(_SUMS | "x"), _requantize),
-    averages_in_floats,
     InFloats(p.INTEGER_SOFTMAX("x"), _softmax),
 )

@@ -82,7 +82,7 @@ def _codes_of(
 ) -> tuple[ir.Value, Callable[[ir.Value], ir.Value]]:
     """What `x` was widened from, and how. Moving those codes instead keeps a layer in one piece."""
     op = uses.made_by(x, p.RESCALE, p.CAST)
-    widens = op and op["x"].dtype == np.int8 and x.dtype == np.int32
+    widens = op and op["x"].dtype in (np.int8, np.int16) and x.dtype == np.int32
     if op and widens and not any(value.shape for value in op.inputs[1:]):
         return op["x"], lambda y: b.emit(op.primitive, y, *op.inputs[1:], **op.attributes)
     return x, lambda y: y

@@ -10,7 +10,7 @@ import numpy as np
 from quantir import ir
 from quantir.ir import primitives as p
 from quantir.legalizing.operands import sizes, stored
-from quantir.runtime.ir.dtypes import FLOAT32, INT8, INT32
+from quantir.runtime.ir.dtypes import FLOAT32, INT8, INT16, INT32
 
 _DIGITS = {"bool": 1, "uint8": 2, "int16": 3, "int32": 5}  # in base 128, with the number's sign
 _COMBINE = {
@@ -57,7 +57,7 @@ def _cast_unsigned(b: ir.Builder, match: ir.Match) -> ir.Value | None:
 def reduce_by_halves(b: ir.Builder, match: ir.Match) -> ir.Value | None:
     op, x, combine = match.root, match["x"], _COMBINE.get(match.root.attributes["kind"])
     axes = op["axes"].ints() if "axes" in op.operands else range(x.rank)
-    if combine is None or axes is None or x.dtype not in (INT32, FLOAT32):
+    if combine is None or axes is None or x.dtype not in (INT16, INT32, FLOAT32):
         return None
     for axis in axes:
         while half := (size := x.size(axis)) // 2:
@@ -87,8 +87,9 @@ def _cumulate_by_doubling(b: ir.Builder, match: ir.Match) -> ir.Value | None:
 @ir.rule(p.ARG_EXTREME("x"))
 def _find_extreme(b: ir.Builder, match: ir.Match) -> ir.Value | None:
     x, attributes = match["x"], match.root.attributes
-    if x.dtype != INT32:
+    if x.dtype not in (INT16, INT32):
         return None
+    x = b.cast(x, INT32)
     kind = p.Reduction.MAX if attributes["largest"] else p.Reduction.MIN
     is_it = b.equal(x, b.reduce(x, kind, [attributes["axis"]], keepdims=True))
     return b.emit(p.ARG_EXTREME, b.cast(is_it, INT8), **{**attributes, "largest": True})

@@ -1,12 +1,14 @@
 """Plainer forms of convolutions and pools, with their channels first or last."""
 
 from dataclasses import replace
+from functools import reduce
 
 import numpy as np
 
 from quantir import ir
 from quantir.ir import primitives as p
 from quantir.legalizing.operands import require, sizes
+from quantir.runtime.ir.dtypes import INT32
 from quantir.runtime.primitives.images.channels_last import IMAGES, channel_axis
 from quantir.runtime.primitives.images.pooling import window_counts
 
@@ -42,6 +44,26 @@ def one_d_as_two_d(b: ir.Builder, match: ir.Match) -> ir.Value | None:
     )  # fmt: skip
     images = {name: image(x) for name, x in op.operands.items() if name in IMAGES}
     return b.squeeze(_again(b, op, images, window=window), [axis])
+
+
+@ir.rule(_WINDOWED)
+def three_d_as_two_d(b: ir.Builder, match: ir.Match) -> ir.Value | None:
+    """A window that slides along the first of three axes only sees the others as one."""
+    op, old = match.root, match.root.attributes["window"]
+    idle = {*old.kernel[1:], *old.strides[1:]} == {1} and not any(old.pads[1:3] + old.pads[4:])
+    if old.rank != 3 or not idle:
+        return None
+    axis = _spatial_axes(op)[1]
+    images = {
+        name: b.reshape(x, [*sizes(x)[:axis], -1, *sizes(x)[axis + 2 :]])
+        for name, x in op.operands.items()
+        if name in IMAGES
+    }
+    window = replace(
+        old, kernel=old.kernel[:2], strides=old.strides[:2], dilations=old.dilations[:2],
+        pads=(old.pads[0], 0, old.pads[3], 0),
+    )  # fmt: skip
+    return b.reshape(_again(b, op, images, window=window), sizes(op.output))
 
 
 @ir.rule(_WINDOWED)
@@ -92,6 +114,20 @@ def average_by_convolution(b: ir.Builder, match: ir.Match) -> ir.Value:
     ones = b.constant(np.ones((channels, *window.kernel, 1)), x.dtype)
     sums = b.emit(p.CONV, x, ones, window=_explicit(window, x), group=channels, channels_last=True)
     return b.div(sums, b.constant(np.maximum(counts, 1)[..., None], x.dtype))
+
+
+@ir.rule(p.INTEGER_AVERAGE_POOL("x", channels_last=True))
+def average_by_slices(b: ir.Builder, match: ir.Match) -> ir.Value:
+    """Each window's sum in int32, along one axis at a time, over the number of its codes."""
+    x, y, window = match["x"], match.root.output, match.root.attributes["window"]
+    counts = window_counts(window, sizes(x)[1:-1], False).clip(1)[..., None]
+    require(int(counts.max()) << 8 * x.dtype.itemsize <= 2**31, "its sums might overflow int32")
+    sums = b.cast(padded(b, x, window, 0)[0], INT32)
+    for n, (taps, stride) in enumerate(zip(window.kernel, window.strides, strict=True)):
+        starts, reach = np.arange(taps) * window.dilations[n], (y.size(n + 1) - 1) * stride + 1
+        sums = reduce(b.add, (b.slice(sums, n + 1, s, s + reach, stride) for s in starts.tolist()))
+    halves = b.mul(b.clamp(sums, -1, 1), b.constant(counts // 2, INT32))
+    return b.cast(b.div(b.add(sums, halves), b.constant(counts, INT32)), y.dtype)
 
 
 def _explicit(window: p.Window, x: ir.Value) -> p.Window:

@@ -92,15 +92,22 @@ class FixedPoint(Rescaler):
         if product and (product["w"].constant is None or product["w"].rank > 2):
             unit = unit.astype(FLOAT32).astype(FLOAT64)  # as BATCH_MATMUL has it
         y = Codes(op.output, scale, op["y_zero_point"])
+        if op["sums"].dtype == INT64 or y.is_wide:
+            # The result is narrowed to 32 bits before it saturates, and the shift is at least 8.
+            reach = largest_sums(b.uses.producers[op["sums"]])
+            if reach is None or np.any(np.maximum(reach, 2**24) * unit / scale >= 2**31 - 2**17):
+                raise NoMatchError(TOO_FINE)
         return self.rescale_layer(b, op["sums"], unit / scale, y, x_scale, w_scale)
 
     def requantize(self, b: Rewriter, match: Match) -> Value:
         return self.to_scale(b, Codes.of(b, match.op("y")), Codes.of(b, match.root, "y"))
 
-    def add(self, b: Rewriter, match: Match) -> Value:
+    def add(self, b: Rewriter, match: Match) -> Value | None:
         if any(match.op(name)["x"].dtype == INT32 for name in "ab"):
             return self._add_to_sums(b, match)
         first, second, y = operands_of(b, match)
+        if _is_lopsided(first) or _is_lopsided(second):
+            return None
         is_wide = first.is_wide or second.is_wide or y.is_wide
         headroom = _WIDE_ADD_HEADROOM if is_wide else _ADD_HEADROOM
         unit = 2 * max(first.scale.max(), second.scale.max())
@@ -147,8 +154,10 @@ class FixedPoint(Rescaler):
         lifted = (x.value if x.scale is unit else lift(x) for x in addends)
         return self.rescale_sums(b, b.emit(op.primitive, *lifted), unit / y.scale, y, unit)
 
-    def multiply(self, b: Rewriter, match: Match) -> Value:
+    def multiply(self, b: Rewriter, match: Match) -> Value | None:
         first, second, y = operands_of(b, match)
+        if _is_lopsided(first) or _is_lopsided(second):
+            return None
         if first.span * second.span >= 2**31:
             raise NoMatchError("a product of 16-bit codes with such zero points overflows int32")
         products = b.mul(*(self.rescale(b, x, np.ones(())) for x in (first, second)))
@@ -173,6 +182,8 @@ class FixedPoint(Rescaler):
             raise NoMatchError("the sums might overflow int32")
         if x.scale.ndim and (x.value.rank - x.scale.ndim in reduced or not keepdims):
             raise NoMatchError("the input has a scale for each element along an axis")
+        if y.is_wide and not x.is_wide and count <= 2**16:  # TFLite's has one width
+            x = self._widened(b, x)
         multiplier, shift = multiplier_and_shift(x.scale / y.scale)
         if mean:  # TFLite divides the multiplier, once rounded, in integers
             more = np.minimum(count.bit_length() - 1, SHIFTS[-1] - shift)
@@ -182,6 +193,10 @@ class FixedPoint(Rescaler):
         zeros = b.constant(stored(x.zero_point).astype(INT32) * count)
         inputs = (x.scale, np.asarray(1 / count))[: 1 + mean]
         return self.rescale(b, Codes(sums, x.scale, zeros), (multiplier, shift), y, inputs=inputs)
+
+    def _widened(self, b: Builder, x: Codes) -> Codes:
+        wide = Codes(x.value, x.scale / 2**_POOL_HEADROOM, b.constant(0, INT16))
+        return replace(wide, value=self.rescale(b, x, x.scale / wide.scale, wide))
 
     def average_pool(self, b: Rewriter, match: Match) -> Value:
         op, (x, y) = match.op("y"), operands_of(b, match)
@@ -217,8 +232,7 @@ class FixedPoint(Rescaler):
         if x.is_wide and (misses_zero or taps > 2**15):
             raise NoMatchError("a window sees only padding, or its sum might overflow int32")
         if not x.is_wide and (misses_zero or not is_near(rounding, x, y)):
-            wide = Codes(x.value, x.scale / 2**_POOL_HEADROOM, b.constant(0, INT16))
-            x = replace(wide, value=self.rescale(b, x, x.scale / wide.scale, wide))
+            x = self._widened(b, x)
         means = replace(x, value=b.emit(p.INTEGER_AVERAGE_POOL, x.value, window=window))
         return self.rescale_rounded(b, means, y, rounding)
 
@@ -246,9 +260,9 @@ class FixedPoint(Rescaler):
         if x.is_wide or y.is_wide:
             sums = fine_blend(b, x.value, list(positions.items()))
             sums = b.sub(sums, int(stored(x.zero_point)) << FINE_BITS)
-            fine = Codes(sums, x.scale / 2**FINE_BITS, b.like(0, sums))
-            # float32 blends the model's own values no better than this.
-            return self.rescale_rounded(b, fine, y, 4 + x.span * 2.0 ** (FINE_BITS - 23))
+            if np.any(x.span * x.scale > 2**22 * y.scale):  # float32's own blend is no finer
+                raise NoMatchError(TOO_FINE)
+            return self.from_fixed_point(b, sums, x.scale / 2**FINE_BITS, y)
         coordinates, error = nearest_coordinates(x.value, positions)
         rounds_once = x is not y and np.all(x.scale == y.scale)
         if is_near(error + 0.5 * (not rounds_once), x, y):
@@ -262,6 +276,11 @@ class FixedPoint(Rescaler):
         error = 255 * 2.0**BLEND_BITS * len(positions) / (2 << BLEND_BITS // len(positions))
         fine = Codes(sums, x.scale / 2**BLEND_BITS, b.like(0, sums))
         return self.rescale_rounded(b, fine, y, error)
+
+
+def _is_lopsided(x: Codes) -> bool:
+    """No 16-bit operator takes stored codes with a zero point, so they are a gain or a bias."""
+    return x.is_wide and x.value.constant is not None and bool(stored(x.zero_point).any())
 
 
 def _agrees_on_every_pair(uses: Uses, result: Value, *codes: Codes) -> bool:

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from quantir.lowering.builtin_functions import as_builtin
 from quantir.lowering.codes import MOST_STEPS
 from quantir.lowering.moves import LONGEST_FUNCTION
 from quantir.lowering.rescaler import Codes, Rescaler
@@ -9,6 +10,7 @@ from quantir.runtime import primitives as p
 from quantir.runtime.ir.dtypes import (
     BOOL,
     FLOAT32,
+    FLOAT64,
     INT8,
     INT16,
     INT32,
@@ -20,7 +22,6 @@ from quantir.runtime.ir.dtypes import (
 from quantir.runtime.ir.evaluation import run_ops
 from quantir.runtime.ir.graph import Value
 from quantir.runtime.ir.patterns import Match, NoMatchError, operation, rule, scalar
-from quantir.runtime.ir.primitive import Trait
 from quantir.runtime.ir.rewriting import Rewriter
 from quantir.runtime.passes.qdq.operands import EITHER_WIDTH
 from quantir.runtime.passes.qdq.requantizing import stored
@@ -48,6 +49,11 @@ def _table(r: Rescaler, b: Rewriter, match: Match, dtype: DType) -> Value | None
         return np.asarray(p.QUANTIZE.compute(reals, scale, zero_point, **last.attributes))
 
     results = quantize(*map(stored, last.inputs[1:]))
+    if r.functions == "builtin" and dtype == results.dtype == INT8:
+        sides = Codes.of(b, next(op for op in ops if codes in op.inputs)), Codes.of(b, last, "y")
+        x_side, y_side = ((float(each.scale), int(stored(each.zero_point))) for each in sides)
+        if own := as_builtin(p.Builtin("", *x_side, *y_side), reals.astype(FLOAT64), results):
+            return b.emit(p.TABLE, codes, b.constant(own[1]), builtin=own[0])
     if dtype == INT8:
         return b.emit(p.TABLE, codes, b.constant(results))
     if results.dtype == INT16:
@@ -55,7 +61,9 @@ def _table(r: Rescaler, b: Rewriter, match: Match, dtype: DType) -> Value | None
     y = Codes.of(b, last, "y")
     fine = quantize(stored(last["y_scale"]) / _FINER, np.zeros((), INT16))
     entries = b.constant(_knots(fine, _FINER // 2))
-    return r.from_fixed_point(b, b.emit(p.TABLE, codes, entries), y.scale / _FINER, y)
+    return r.to_scale(
+        b, Codes(b.emit(p.TABLE, codes, entries), y.scale / _FINER, b.constant(0, INT16)), y
+    )
 
 
 @rule(QUANTIZED_FUNCTION)
@@ -91,20 +99,9 @@ _MONOTONIC = (
 def cast_as_dequantize(b: Rewriter, match: Match) -> Value | None:
     """Narrow integers and booleans are codes with a scale of 1."""
     x = b.cast(match["x"], INT8) if match["x"].dtype == BOOL else match["x"]
-    if x.dtype not in EITHER_WIDTH or not _is_quantized_later(b, match.root.output):
+    if x.dtype not in EITHER_WIDTH:
         return None
     return b.dequantize(x, b.constant(1, FLOAT32), b.like(0, x))
-
-
-def _is_quantized_later(b: Rewriter, value: Value) -> bool:
-    for _ in range(LONGEST_FUNCTION):
-        readers = b.uses.readers(value)
-        if not readers or any(op.primitive is p.QUANTIZE for op in readers):
-            return bool(readers)
-        if Trait.PRODUCT in (op := next(iter(readers))).primitive.traits:
-            break
-        value = op.outputs[0]
-    return False
 
 
 @rule(QUANTIZED_FUNCTION)

@@ -9,10 +9,11 @@ import numpy as np
 from quantir.importer.files.loading import ModelFile, Source
 from quantir.importer.input_shapes import Shapes
 from quantir.importer.pipeline import import_as_written, import_passes
-from quantir.lowering import functions, moves, rows, signs, transposed, unfusing
+from quantir.lowering import moves, rows, signs, transposed, unfusing
 from quantir.lowering.arithmetic import FixedPoint
 from quantir.lowering.codes import MOST_STEPS
 from quantir.lowering.edges import Edge, cut_edges
+from quantir.lowering.functions import cast_as_dequantize, clamp_wide_integers
 from quantir.lowering.layout import (
     CHANNELS_FIRST,
     image_edges,
@@ -41,6 +42,7 @@ from quantir.runtime.primitives.fixed_point.rescaling import ROUNDINGS
 
 LAYOUTS = ("nchw", "nhwc")
 IO_CHOICES = ("original", "int8")
+FUNCTIONS = ("tables", "builtin")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -63,6 +65,7 @@ def lower(
     rounding: str = "double",
     layout: str = "nchw",
     io: str = "original",
+    functions: str = "tables",
     shapes: Shapes | None = None,
     limits: Limits | None = None,
 ) -> LoweredGraph:
@@ -70,10 +73,15 @@ def lower(
 
     `rounding` is "double" as in TFLite Micro and CMSIS-NN, or "single" as in TOSA. With
     `layout="nhwc"` the channels come last. The inputs and outputs stay as the model has them, or
-    with `io="int8"` are their codes, in that layout.
+    with `io="int8"` are their codes, in that layout. With `functions="builtin"`, the functions that
+    TFLite has operators for give those operators' codes.
     """
-    options = ("rounding", rounding, ROUNDINGS), ("layout", layout, LAYOUTS), ("io", io, IO_CHOICES)
-    for name, value, choices in options:
+    for name, value, choices in (
+        ("rounding", rounding, ROUNDINGS),
+        ("layout", layout, LAYOUTS),
+        ("io", io, IO_CHOICES),
+        ("functions", functions, FUNCTIONS),
+    ):
         if value not in choices:
             raise InputError(f"{name} must be {' or '.join(map(repr, choices))}, not {value!r}")
     reasons: dict[Origin | None, str] = {}
@@ -88,7 +96,9 @@ def lower(
         ):
             raise InputError(f"the graph is already lowered, and not with {rounding} rounding")
         given = {value for op in graph.ops for value in op.outputs}
-        passes = _to_integers(rounding, given, reasons.setdefault, unfused, overflowing)
+        passes = _to_integers(
+            FixedPoint(rounding, functions), given, reasons.setdefault, unfused, overflowing
+        )
         graph = run_passes(graph, passes)
         images = graph.images if isinstance(graph, LoweredGraph) else image_edges(graph)
         turning = _to_channels_last(given) if layout == "nhwc" else []
@@ -115,7 +125,7 @@ def _edges(graph: Graph) -> dict[str, Edge]:
 
 
 def _to_integers(
-    rounding: str,
+    arithmetic: FixedPoint,
     given: set[Value],
     missed: Missed,
     unfused: dict[Origin, str],
@@ -128,15 +138,15 @@ def _to_integers(
     return [
         *(fold_constants, widen_groups(missed), share_common_subexpressions, remove_dead_code),
         *step(transposed.as_convolution, transposed.crop_by_padding_less),
-        *step(moves.assign_by_gathering, functions.cast_as_dequantize),
+        *step(moves.assign_by_gathering, cast_as_dequantize),
         *(moves.dequantize_late, moves.quantize_early, remove_dead_code),
-        *step(rows.join_normalization, functions.clamp_wide_integers),
+        *step(rows.join_normalization, clamp_wide_integers),
         *(*import_passes(unfused, MOST_STEPS), remove_dead_code),
         *step(unfusing.unfuse),
         *(*signed, remove_dead_code),
-        applying(*FixedPoint(rounding).rules, missed=missed),
+        applying(*arithmetic.rules, missed=missed),
         *signed,
-        *step(*[_round_ties_away] * (rounding == "double")),
+        *step(_wide_layer_in_floats, *[_round_ties_away] * (arithmetic.rounding == "double")),
         saturate_rescales(overflowing),
     ]
 
@@ -147,6 +157,13 @@ def _to_channels_last(given: set[Value]) -> list[Pass]:
         *(applying(signs.make_signed), _named_inside(signs.UNSIGNED, given), remove_dead_code),
         reshape_where_possible,
     ]
+
+
+@rule(p.REQUANTIZE("sums"))
+def _wide_layer_in_floats(b: Builder, match: Match) -> tuple[Value, ...] | None:
+    """One that has no integer form. Back ends know `requantize` only for 8 bits."""
+    is_wide = match["sums"].dtype.itemsize > 4 or match.root.output.dtype.itemsize > 1
+    return b.decompose(match.root) if is_wide else None
 
 
 @rule(p.QUANTIZE("x", constant(), constant()))

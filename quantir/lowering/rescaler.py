@@ -1,5 +1,6 @@
 """What all the integer forms share: codes with their scales, and the rescale between them."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,7 +14,11 @@ from quantir.runtime.ir.patterns import Match, NoMatchError, Pattern
 from quantir.runtime.ir.rewriting import Rewriter
 from quantir.runtime.passes.qdq.requantizing import scale_of, stored
 from quantir.runtime.primitives.fixed_point.rescaling import SHIFTS, multiplier_and_shift, reduced
+from quantir.runtime.primitives.fixed_point.rows import ONE
 
+_LEAST_BITS = (
+    4  # after the point, so that the roundings of a gain and a bias stay below half a step
+)
 TOO_FINE = "the output's scale is too fine for the precision of the integer form"
 NEEDS_SIZES = "its sizes must be fixed: give shapes= or --dim"
 
@@ -72,6 +77,7 @@ def is_near(error: float | Array, x: Codes, y: Codes) -> bool:
 @dataclass(frozen=True)
 class Rescaler:
     rounding: str
+    functions: str
 
     def rescale(
         self,
@@ -123,6 +129,18 @@ class Rescaler:
             raise NoMatchError(TOO_FINE)
         return self.to_scale(b, x, y)
 
-    def from_fixed_point(self, b: Builder, numbers: Value, unit: Array | float, y: Codes) -> Value:
-        """The codes of int32 numbers that count in this unit."""
-        return self.to_scale(b, Codes(numbers, np.asarray(unit), b.like(0, numbers)), y)
+    def from_fixed_point(
+        self, b: Builder, numbers: Value, gain: Array, y: Codes, bias: Array | float = 0
+    ) -> Value:
+        """The codes of `numbers * gain + bias`, for int32 numbers within 2^30.
+
+        The last rescale is only a shift, since NPUs have no other for int32.
+        """
+        gain, bias = gain / y.scale, bias / y.scale
+        reach = np.max([np.abs(gain).max() * ONE, 2 * np.abs(bias).max(), 2**16])
+        if not reach <= ONE >> _LEAST_BITS:
+            raise NoMatchError(TOO_FINE)
+        step = 2.0 ** math.floor(math.log2(ONE / reach))
+        total = b.emit(p.MUL_HIGH, numbers, b.constant(np.rint(gain * step * ONE), INT32))
+        total = b.add(total, b.constant(np.rint(bias * step), INT32) if np.any(bias) else None)
+        return self.rescale_sums(b, total, np.asarray(1 / step), y, y.scale / step)

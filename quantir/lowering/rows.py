@@ -30,7 +30,6 @@ from quantir.runtime.primitives.fixed_point import rows
 from quantir.runtime.primitives.fixed_point.softmax import SHORT_ROW, exponentials, sum_error
 
 _LONGEST_CHAIN = 12
-_LEAST_BITS = 3  # after the point, so that the roundings of a gain and a bias stay below a step
 
 
 @rule(quantized(p.SOFTMAX(real("x"))))
@@ -62,7 +61,7 @@ def softmax(r: Rescaler, b: Rewriter, match: Match) -> Value:
         p.WIDE_SOFTMAX, x.value, b.constant(rows.byte_exponentials(scale)),
         axis=axis, longest=longest, log=log, x_scale=scale,
     )  # fmt: skip
-    return r.from_fixed_point(b, shares, unit, y)
+    return r.from_fixed_point(b, shares, np.asarray(unit), y)
 
 
 def _as_in_tflite(r: Rescaler, b: Builder, x: Codes, y: Codes, axis: int, length: int) -> Value:
@@ -128,14 +127,9 @@ def gain_and_bias(r: Rescaler, b: Rewriter, match: Match) -> Value | None:
         if moved_gain is None or moved_bias is None:
             raise NoMatchError("its gain or bias is spread over several axes")
         numbers, gain, bias = on_codes(b, op, numbers), moved_gain, moved_bias
-    gain, bias = gain / y.scale, bias / y.scale
-    reach = max(np.abs(gain).max() * rows.ONE, 2 * np.abs(bias).max(), 2)
-    if not (reach <= rows.ONE >> _LEAST_BITS and np.abs(bias).max() <= largest_bias):
+    if np.any(np.abs(bias) > largest_bias * y.scale):  # which the rest would have to cancel
         raise NoMatchError(TOO_FINE)
-    step = 2.0 ** math.floor(math.log2(rows.ONE / reach))
-    total = b.emit(p.MUL_HIGH, numbers, b.constant(np.rint(gain * step * rows.ONE), INT32))
-    total = b.add(total, b.constant(np.rint(bias * step), INT32) if bias.any() else None)
-    return r.from_fixed_point(b, total, y.scale / step, y)
+    return r.from_fixed_point(b, numbers, gain, y, bias)
 
 
 _Step = tuple[Op, Array | None, int]
@@ -161,12 +155,8 @@ def _step(b: Rewriter, op: Op) -> _Step | None:
         return op, None, 0
     for place in {p.ADD: (0, 1), p.SUB: (0, 1), p.MUL: (0, 1), p.DIV: (0,)}.get(op.primitive, ()):
         numbers = real_numbers(op.inputs[1 - place], b.uses)
-        if numbers is not None and numbers.size and np.isfinite(numbers).all():
-            return (
-                op,
-                collapsed(numbers) if op.inputs[place].shape == op.output.shape else numbers,
-                place,
-            )
+        if numbers is not None and numbers.size and op.inputs[place].shape == op.output.shape:
+            return op, collapsed(numbers), place
     return None
 
 
@@ -175,7 +165,7 @@ def _after(op: Op, other: Array, place: int, gain: Array, bias: Array) -> tuple[
         return np.asarray(op.primitive.compute(*((other, x) if place else (x, other))))
 
     scales = op.primitive in (p.MUL, p.DIV)
-    return apply(gain, other if scales else np.zeros_like(other)), apply(bias, other)
+    return apply(gain, other if scales else np.zeros(())), apply(bias, other)
 
 
 def _centered(b: Builder, x: Codes) -> Value:

@@ -280,6 +280,7 @@ def integer_product(w: Writer, *operands: Tensor, **window: Any) -> Tensor:
     """Relax's products have no zero points, so the codes lose theirs in a wider type."""
     x, x_zero, weights, w_zero, *bias = operands
     wide = "int16" if x.ty.dtype.dtype.bits == weights.ty.dtype.dtype.bits == 8 else "int32"
+    wide = "int64" if bias and bias[0].ty.dtype.dtype.bits == 64 else wide
     if window and w_zero.ty.ndim:
         w_zero = R.expand_dims(w_zero, list(range(1, weights.ty.ndim)))
     x, weights = (

@@ -7,7 +7,16 @@ import numpy as np
 from quantir import ir
 from quantir.ir import primitives as p
 from quantir.legalizing import require, sizes, stored, widened
-from quantir.tflite.instructions import FLOAT32, INT8, INT32, along_last, emit, indices, typed
+from quantir.tflite.instructions import (
+    FLOAT32,
+    INT8,
+    INT16,
+    INT32,
+    along_last,
+    emit,
+    indices,
+    typed,
+)
 from quantir.tflite.integer_layers import batch_matmul, bilinear
 from quantir.tflite.windows import average_pool, float_convolution, max_pool
 
@@ -30,7 +39,7 @@ _REDUCTIONS = {
     p.Reduction.MAX: "REDUCE_MAX",
     p.Reduction.MIN: "REDUCE_MIN",
 }
-_OF_CODES = "ADD", "SUB", "MUL", "SUM", "MEAN"  # on int8 they saturate, where ONNX's wrap
+_OF_CODES = "ADD", "SUB", "MUL", "SUM", "MEAN"  # on codes they saturate, where ONNX's wrap
 
 
 @ir.rule(ir.operation(_ELEMENTWISE, "x"))
@@ -41,7 +50,8 @@ def _elementwise(b: ir.Builder, match: ir.Match) -> ir.Value:
 
 
 def _require_plain(operator: str, x: ir.Value) -> None:
-    require(x.dtype != INT8 or operator not in _OF_CODES, f"TFLite has no {operator} of plain int8")
+    is_plain = x.dtype not in (INT8, INT16) or operator not in _OF_CODES
+    require(is_plain, f"TFLite has no {operator} of plain {x.dtype}")
 
 
 @ir.rule(p.CAST("x"))

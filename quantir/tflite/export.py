@@ -30,15 +30,20 @@ def export_tflite(
     source: Any,
     *,
     io: str = "original",
+    functions: str = "tables",
     shapes: Mapping[str, int | Sequence[int]] | None = None,
     limits: Limits | None = None,
 ) -> bytes:
     """A .tflite file with the model's own weights, scales and zero points.
 
     `source` is what `load` takes. The file has the model's inputs and outputs, or with `io="int8"`
-    their codes with the channels last. A warning names the nodes that have to go into floats.
+    their codes with the channels last. `functions="builtin"` writes TFLite's own LOGISTIC and so on
+    in the place of tables. A warning names the nodes that have to go into floats.
     """
-    converted = convert(quantir.lower(source, layout="nhwc", io=io, shapes=shapes, limits=limits))
+    graph = quantir.lower(
+        source, layout="nhwc", io=io, functions=functions, shapes=shapes, limits=limits
+    )
+    converted = convert(graph)
     converted.selection.warn()
     return converted.serialize()
 

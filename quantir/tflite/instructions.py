@@ -8,15 +8,17 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from quantir import ir, legalizing
-from quantir.legalizing import INSTRUCTION, require, stored
+from quantir.legalizing import INSTRUCTION, require, sizes, stored
 from quantir.tflite.kernels import KERNELS
 
 Array: TypeAlias = NDArray[Any]
+DType: TypeAlias = np.dtype[Any]
 Ints: TypeAlias = tuple[int, ...]
 
 INT8, UINT8, INT16, INT32, INT64, FLOAT32, BOOL = STORABLE = tuple(
     map(np.dtype, ("int8", "uint8", "int16", "int32", "int64", "float32", "bool"))
 )
+_WITH_A_BIAS = "CONV_2D", "DEPTHWISE_CONV_2D"
 
 
 @dataclass(frozen=True)
@@ -49,7 +51,11 @@ def emit(
     """Declines what the table of kernels lacks. `version` is the least that the options need."""
     kernel, types = KERNELS[operator], [*(value.type for value in operands), result]
     data = {"CAST": types, "SELECT_V2": [result]}.get(operator, types[:1])
-    for dtype in (each.dtype for each in types if each in data or each.dtype == INT64):
+    but_for_a_bias = [result] if operator in _WITH_A_BIAS else types
+    for dtype in (
+        *(each.dtype for each in data),
+        *{INT64} & {each.dtype for each in but_for_a_bias},
+    ):
         require(dtype.name in kernel.versions, f"TFLite Micro has no {operator} of {dtype}")
     require(
         all(len(each.shape or ()) <= kernel.axes for each in types),
@@ -86,3 +92,28 @@ def along_last(b: ir.Builder, x: ir.Value, axis: int) -> tuple[ir.Value, Ints]:
     order = list(range(x.rank))
     order[axis], order[-1] = order[-1], order[axis]
     return b.transpose(x, order), tuple(order)
+
+
+def as_int16(
+    b: ir.Builder, x: ir.Value, stated: Quantization, gain: int = 1
+) -> tuple[ir.Value, Quantization]:
+    """The same numbers as TFLite's 16-bit operators take them, without a zero point.
+
+    8-bit codes are multiplied by `gain`, a power of two.
+    """
+    if x.dtype == INT16:
+        require(not stated.zero_point, "TFLite's 16-bit codes have no zero point")
+        return x, stated
+    wide = Quantization((stated.scales[0] / gain,))
+    if x.constant is not None:
+        return b.constant((x.constant.astype(INT16) - stated.zero_point) * gain), wide
+    return emit(b, "QUANTIZE", [x], typed(INT16, sizes(x)), [stated, wide], 2), wide
+
+
+def from_int16(b: ir.Builder, y: ir.Value, dtype: DTypeLike, stated: Quantization) -> ir.Value:
+    """Undoes `as_int16` for a result."""
+    if dtype == INT16:
+        return as_int16(b, y, stated)[0]
+    return emit(
+        b, "QUANTIZE", [y], typed(dtype, sizes(y)), [Quantization(stated.scales), stated], 2
+    )

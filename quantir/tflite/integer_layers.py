@@ -1,4 +1,4 @@
-"""The int8 operators. Each is a group of the lowered graph, and computes the same codes.
+"""The operators on codes. Each is a group of the lowered graph, and computes the same codes.
 
 TFLite derives its multipliers from the tensors' scales, so a rule checks that those give the
 multipliers that the graph has.
@@ -12,14 +12,18 @@ import numpy as np
 from quantir import ir
 from quantir.ir import primitives as p
 from quantir.legalizing import products_in_floats, require, sizes, stored
+from quantir.tflite.functions import builtin
 from quantir.tflite.instructions import (
     FLOAT32,
     INT8,
     INT16,
     INT32,
     Array,
+    DType,
     Quantization,
+    as_int16,
     emit,
+    from_int16,
     indices,
     per_tensor,
     single,
@@ -27,6 +31,7 @@ from quantir.tflite.instructions import (
 )
 from quantir.tflite.softmax import softmax
 from quantir.tflite.windows import (
+    COLUMN,
     Plane,
     average_pool,
     convolution,
@@ -34,10 +39,10 @@ from quantir.tflite.windows import (
     narrow_range,
 )
 
-_ADD_HEADROOM = 20
+_ADD_HEADROOM, _WIDE_ADD_HEADROOM = 20, 15
+_LONGEST_SHIFT = 46  # of a 16-bit multiplier. Beyond it TFLite takes the factor for 0
 _INT16_ROOM = 2**15 - 256  # LiteRT narrows a sum or a product to int16 before it saturates
 _LARGEST_FACTOR = 255.5  # from which any sum but 0 saturates. XNNPACK takes none from 256 on
-_COLUMN = p.Window((1, 1), (1, 1), (1, 1), (0,) * 4)
 UNRESCALED = "TFLite's integer products give codes, not sums: quantize the result too"
 _TOO_FINE = "its output's scale is so fine that LiteRT would wrap the codes or refuse the file"
 
@@ -69,14 +74,25 @@ def _check_factor(op: ir.Op, factor: Array | float) -> None:
     step = 0.5 ** stored(op["shift"]).astype(np.float64)
     multiplier = stored(op["multiplier"])
     factors = np.broadcast_to(np.ravel(factor), max(np.size(factor), multiplier.size))
+    precision = 2**-14 if multiplier.dtype == INT16 else 2**-22
     error = np.abs((multiplier * step).ravel() - factors)
-    require((error <= factors * 2**-22 + 2**-31).all(), "its multiplier is not that of its scales")
+    require(
+        (error <= factors * precision + 2**-31).all(), "its multiplier is not that of its scales"
+    )
+
+
+def _require_codes(match: ir.Match, weights: Sequence[DType]) -> None:
+    """A layer with 16-bit codes on either side has a multiplier of 16 bits."""
+    op, is_wide = match.op("sums"), match.root["multiplier"].dtype == INT16
+    eight_bit = op["x"].dtype == op["w"].dtype == match.root.output.dtype == INT8
+    wide = is_wide and op["x"].dtype in (INT8, INT16) and op["w"].dtype in weights
+    require(eight_bit or wide, "TFLite's products are of 8-bit codes, or of 16-bit ones by those")
 
 
 def _layer(match: ir.Match, axis: int) -> tuple[Array, Array, Quantization, Array, Quantization]:
     """Weights, bias and the three quantizations. The filters are along `axis` of the weights."""
     op, ((x_scale, w_scale), y) = match.op("sums"), _scales(match.root)
-    require(op["x"].dtype == op["w"].dtype == INT8, "TFLite's products are of 8-bit codes")
+    _require_codes(match, [INT8])
     codes, zero_point = stored(op["w"], "the weight"), stored(op["w_zero_point"])
     codes = codes[:, None] if codes.ndim == 1 else codes
     filters = codes.shape[axis]
@@ -110,7 +126,7 @@ def _in_steps(
         return b.reshape(product(scales), shape)
     first = np.minimum(scales, np.float32(one * (1 - 2**-12)))  # with no shift to the left
     second = np.where(scales > first, scales.clip(0, _LARGEST_FACTOR * one), one).astype(FLOAT32)
-    plane = Plane(b.reshape(product(first), [1, 1, -1, shape[-1]]), _COLUMN)
+    plane = Plane(b.reshape(product(first), [1, 1, -1, shape[-1]]), COLUMN)
     codes = Quantization(x.scales, y.zero_point), second, y
     ones = np.ones((shape[-1], 1), INT8)
     return b.reshape(convolution(b, plane, ones, np.zeros((), INT32), codes), shape)
@@ -120,23 +136,42 @@ def _in_steps(
 def _convolution(b: ir.Builder, match: ir.Match) -> ir.Value:
     weights, bias, x, scales, y = _layer(match, 0)
     plane = Plane(match["x"], match.op("sums").attributes["window"])
+    if match.root["multiplier"].dtype == INT16:
+        return _wide_convolution(b, match, plane, weights, bias, (x, scales, y))
     return _in_steps(
         b, match, x, scales, y, lambda each: convolution(b, plane, weights, bias, (x, each, y))
     )
 
 
+def _wide_convolution(
+    b: ir.Builder, match: ir.Match, plane: Plane, weights: Array, bias: Array,
+    codes: tuple[Quantization, Array, Quantization],
+) -> ir.Value:  # fmt: skip
+    """An int64 bias makes TFLite take wide sums and the short multiplier."""
+    gain, (x, scales, y) = 1, codes
+    if plane.image.dtype == INT8 and stored(match.root["shift"]).max() < _LONGEST_SHIFT:
+        gain = 2  # which changes no bit. Vela crashes if the scale stays as it is
+    image, x = as_int16(b, plane.image, x, gain)
+    stated, bias = (x, scales, Quantization(y.scales)), bias.astype(np.int64) * gain
+    result = convolution(b, Plane(image, plane.window), weights, bias, stated)
+    return b.reshape(from_int16(b, result, match.root.output.dtype, y), sizes(match["sums"]))
+
+
 @ir.rule(_rescaled(p.MATMUL_INTEGER("x", w="w"), clamped=True))
 def _product(b: ir.Builder, match: ir.Match) -> ir.Value:
-    if match["w"].constant is None or match["w"].rank > 2:
+    if match["w"].constant is None or match["w"].rank > 2 or match["w"].dtype == INT16:
         return _batch_product(b, match)
     weights, bias, x, scales, y = _layer(match, 1)
     (filters, depth), rows = weights.shape, math.prod(sizes(match["x"])[:-1])
+    if match.root["multiplier"].dtype == INT16:  # builds differ in FULLY_CONNECTED's multiplier
+        plane = Plane(b.reshape(match["x"], [1, 1, rows, depth]), COLUMN)
+        return _wide_convolution(b, match, plane, weights, bias, (x, scales, y))
 
     def dense(scales: Array) -> ir.Value:
         # With one scale, some builds round x_scale * w_scale to float32, but not in CONV_2D.
         unit = float(np.float32(x.scales[0]) * scales[0])
         if len(scales) == 1 and not _same_codes(match.root, unit / y.scales[0]):
-            plane = Plane(b.reshape(match["x"], [1, 1, rows, depth]), _COLUMN)
+            plane = Plane(b.reshape(match["x"], [1, 1, rows, depth]), COLUMN)
             return convolution(b, plane, weights, bias, (x, scales, y))
         matrix, codes = narrow_range(b, b.reshape(match["x"], [rows, depth]), weights)
         operands = matrix, b.constant(codes), b.constant(bias)
@@ -151,8 +186,13 @@ def _same_codes(op: ir.Op, factor: float) -> bool:
     fraction, exponent = math.frexp(factor)
     carry, multiplier = divmod(math.floor(fraction * 2**31 + 0.5), 2**31)
     other = np.array([multiplier or 2**30, min(31 - exponent - carry, 62)], INT32)
-    steps = np.arange(-255.5, 256)[:, None] / max(factor, 2**-32) + np.arange(-3, 4)
     *ours, zero_point = (stored(value).flat[0] for value in op.inputs[2:])
+    if op["multiplier"].dtype == INT16:
+        return ours == [min((int(other[0]) + 2**15) >> 16, 2**15 - 1), other[1] - 16]
+    if ours == other.tolist():
+        return True
+    levels = 256**op.output.dtype.itemsize
+    steps = np.arange(0.5 - levels, levels)[:, None] / max(factor, 2**-32) + np.arange(-3, 4)
     sums = steps[np.abs(steps) < 2**31].astype(INT32)
     first, second = (
         p.RESCALE.compute(sums, np.int32(0), *each, zero_point, **op.attributes)
@@ -163,13 +203,19 @@ def _same_codes(op: ir.Op, factor: float) -> bool:
 
 def _batch_product(b: ir.Builder, match: ir.Match) -> ir.Value:
     op, (scales, y) = match.op("sums"), _scales(match.root)
-    require(op["x"].dtype == op["w"].dtype == INT8, "TFLite's products are of 8-bit codes")
-    require("bias" not in op.operands, "TFLite adds a bias only to a product with stored weights")
+    _require_codes(match, [INT8, INT16])
+    unbiased = "bias" not in op.operands or not stored(op["bias"], "the bias").any()
+    require(unbiased, "TFLite adds a bias only to a product with stored 8-bit weights")
     x, w = (per_tensor(s, op[f"{name}_zero_point"]) for name, s in zip("xw", scales, strict=True))
     _check_factor(match.root, factor := x.scales[0] * w.scales[0] / y.scales[0])
     if not _same_codes(match.root, factor):  # `lower` rounds the scales' product, as some builds do
         unit = float(np.float32(x.scales[0] * w.scales[0]))
         x, w = Quantization((unit,), x.zero_point), Quantization((1.0,), w.zero_point)
+    if match.root["multiplier"].dtype == INT16:
+        (left, x), (right, w) = as_int16(b, op["x"], x), as_int16(b, op["w"], w)
+        wide = ir.Value(typed(INT16, sizes(op.output)))
+        result = batch_matmul(b, left, right, wide, (x, w, Quantization(y.scales)))
+        return from_int16(b, result, match.root.output.dtype, y)
 
     def product(scales: Array) -> ir.Value:
         stated = x, Quantization(tuple(scales.tolist()), w.zero_point), y
@@ -187,7 +233,7 @@ def batch_matmul(
 
 
 def _widened(name: str, left_shift: int) -> ir.Pattern:
-    codes = ir.Pattern(test=lambda value: value.dtype == INT8)
+    codes = ir.Pattern(test=lambda value: value.dtype in (INT8, INT16))
     return p.RESCALE(codes, *[ir.constant()] * 3, 0, left_shift=left_shift).named(name)
 
 
@@ -203,32 +249,52 @@ def _reach(codes: Quantization) -> float:
     return codes.scales[0] * max(codes.zero_point + 128, 127 - codes.zero_point)
 
 
-_ADDENDS = _widened("a", _ADD_HEADROOM), _widened("b", _ADD_HEADROOM)
+def _is_wide(match: ir.Match) -> bool:
+    return INT16 in (match.root.output.dtype, *(match.op(name)["x"].dtype for name in "ab"))
 
 
-@ir.rule(_rescaled(ir.operation([p.ADD, p.SUB], *_ADDENDS)))
+def _of_a_pair(
+    b: ir.Builder, match: ir.Match, reach: float, version: int = 1, **wide_options: bool
+) -> ir.Value:
+    """Its operands and its result have one width in TFLite. `reach` bounds the real result."""
+    (rescales, stated), y = _pair(match), match.root.output
+    operator, operands = match.op("sums").primitive.name.upper(), [op["x"] for op in rescales]
+    if not _is_wide(match):
+        require(reach < _INT16_ROOM * stated[-1].scales[0], _TOO_FINE)
+        return emit(b, operator, operands, y.type, stated, version)
+    wide, meanings = zip(*(as_int16(b, x, stated[n]) for n, x in enumerate(operands)), strict=True)
+    result = emit(
+        b, operator, wide, typed(INT16, sizes(y)), [*meanings, Quantization(stated[-1].scales)],
+        version, **wide_options,
+    )  # fmt: skip
+    return from_int16(b, result, y.dtype, stated[-1])
+
+
+def _addends(headroom: int) -> ir.Pattern:
+    return ir.operation([p.ADD, p.SUB], _widened("a", headroom), _widened("b", headroom))
+
+
+@ir.rule(_rescaled(_addends(_ADD_HEADROOM) | _addends(_WIDE_ADD_HEADROOM)))
 def _add(b: ir.Builder, match: ir.Match) -> ir.Value:
     rescales, stated = _pair(match)
     *scales, y_scale = (each.scales[0] for each in stated)
     unit = 2 * max(scales)
-    factor = unit / 2**_ADD_HEADROOM / y_scale
-    require(sum(map(_reach, stated[:2])) < _INT16_ROOM * y_scale, _TOO_FINE)
+    headroom = _WIDE_ADD_HEADROOM if _is_wide(match) else _ADD_HEADROOM
+    require(rescales[0].attributes["left_shift"] == headroom, "TFLite lifts its addends otherwise")
+    factor = unit / 2**headroom / y_scale
     for op, each in zip([*rescales, match.root], [*np.divide(scales, unit), factor], strict=True):
         _check_factor(op, each)
-    operator = match.op("sums").primitive.name.upper()
-    return emit(b, operator, [op["x"] for op in rescales], match.root.output.type, stated)
+    return _of_a_pair(b, match, sum(map(_reach, stated[:2])), PotScaleInt16=False)
 
 
 @ir.rule(_rescaled(p.MUL(_widened("a", 0), _widened("b", 0))))
 def _multiply(b: ir.Builder, match: ir.Match) -> ir.Value:
     rescales, stated = _pair(match)
     first, second, y_scale = (each.scales[0] for each in stated)
-    require(math.prod(map(_reach, stated[:2])) < _INT16_ROOM * y_scale, _TOO_FINE)
     factor = first * second / y_scale
     for op, each in zip([*rescales, match.root], [1, 1, factor], strict=True):
         _check_factor(op, each)
-    operands = [op["x"] for op in rescales]
-    return emit(b, "MUL", operands, match.root.output.type, stated, 3 if factor >= 1 else 1)
+    return _of_a_pair(b, match, math.prod(map(_reach, stated[:2])), 3 if factor >= 1 else 1)
 
 
 @ir.rule(_rescaled(p.REDUCE(p.CAST("x"), ir.constant("axes"), kind=p.Reduction.SUM), None))
@@ -236,14 +302,22 @@ def _reduce(b: ir.Builder, match: ir.Match) -> ir.Value | None:
     x, axes, ((scale, *share), y) = match["x"], stored(match["axes"]), _scales(match.root)
     count = math.prod(map(x.size, axes.tolist()))
     zero_point, rest = divmod(single(stored(match.root["x_zero_point"]), "zero point"), count)
-    if x.dtype != INT8 or rest:
+    if x.dtype not in (INT8, INT16) or rest:
         return None
     source = per_tensor(scale, b.like(zero_point, x))
     _check_factor(match.root, source.scales[0] / y.scales[0] / (count if share else 1))
-    return emit(
-        b, "MEAN" if share else "SUM", [x, indices(axes)], match.root.output.type,
-        [source, None, y], KeepDims=match.op("sums").attributes["keepdims"],
+    result, keepdims = match.root.output, match.op("sums").attributes["keepdims"]
+    shape = sizes(result)
+    if x.rank > 2 and sorted(axes % x.rank) == list(range(x.rank - len(axes), x.rank)):
+        x = b.reshape(x, [-1, count])  # NPUs reduce the last axis only of a matrix
+        axes, shape, keepdims = np.array([1]), (x.size(0), 1), True
+    if is_wide := INT16 in (x.dtype, result.dtype):
+        x, source = as_int16(b, x, source)
+    reduced = emit(
+        b, "MEAN" if share else "SUM", [x, indices(axes)], typed(x.dtype, shape),
+        [source, None, Quantization(y.scales) if is_wide else y], KeepDims=keepdims,
     )  # fmt: skip
+    return b.reshape(from_int16(b, reduced, result.dtype, y) if is_wide else reduced, sizes(result))
 
 
 @ir.rule(_rescaled("x", None))
@@ -253,6 +327,8 @@ def _requantize(b: ir.Builder, match: ir.Match) -> ir.Value | None:
     op, ((scale,), y) = match.root, _scales(match.root)
     x = per_tensor(scale, op["x_zero_point"])
     _check_factor(op, x.scales[0] / y.scales[0])
+    if op["x"].dtype == op.output.dtype == INT16:
+        require(not (x.zero_point or y.zero_point), "TFLite's 16-bit codes have no zero point")
     return emit(b, "QUANTIZE", [op["x"]], op.output.type, [x, y], 1 + (op.output.dtype == INT16))
 
 
@@ -262,23 +338,39 @@ def _requantize_sums(b: ir.Builder, match: ir.Match) -> ir.Value | None:
     op, x = match.root, match["x"]
     if x.dtype != INT32 or products_in_floats.pattern.match(op, match.uses):
         return None
+    require(op["multiplier"].dtype == INT32, "only TFLite's products have a short multiplier")
     y, (multiplier, shift) = _scales(op)[1], (single(stored(v), "scale") for v in op.inputs[2:4])
+    fits = 32 <= shift <= 61 - 8 * op.output.dtype.itemsize
+    if multiplier == 2**30 and fits and op["x_zero_point"].scalar() == 0:
+        return _shifted(b, x, 2 ** (shift - 30), y.zero_point, op.output.dtype)
     scale = float(np.float32(math.ldexp(multiplier, -shift) * y.scales[0]))
     require(_same_codes(op, scale / y.scales[0]), "no float32 scale gives its multiplier")
     sums = x if op["x_zero_point"].scalar() == 0 else b.sub(x, op["x_zero_point"])
     return emit(b, "QUANTIZE", [sums], op.output.type, [Quantization((scale,)), y])
 
 
+def _shifted(b: ir.Builder, x: ir.Value, step: int, zero_point: int, dtype: DType) -> ir.Value:
+    """Double rounding by a power of two, in plain arithmetic: Vela fails at QUANTIZE of int32."""
+    ends = np.iinfo(dtype)
+    x = b.clamp(x, (ends.min - zero_point) * step, (ends.max - zero_point) * step)
+    sign = b.clamp(x, -1, 1)
+    levels = b.div(b.add(b.add(x, b.mul(sign, step // 2)), b.clamp(sign, 0)), step)
+    return b.cast(b.add(levels, zero_point or None), dtype)
+
+
 @ir.rule(p.RESCALE("x", *[ir.scalar()] * 4))
 def widen(b: ir.Builder, match: ir.Match) -> ir.Value | None:
     """An operand of such a sum or product."""
     op = match.root
-    if (op["x"].dtype, op.output.dtype) != (INT8, INT32):
+    if op["x"].dtype not in (INT8, INT16) or op.output.dtype != INT32:
         return None
-    codes = np.arange(-128, 128, dtype=INT8)
+    low = np.iinfo(op["x"].dtype).min
+    codes = np.arange(low, -low, dtype=op["x"].dtype)
     entries = op.primitive.compute(codes, *map(stored, op.inputs[1:]), **op.attributes)
     if (np.diff(entries) == 1).all():
-        return b.add(b.cast(op["x"], INT32), int(entries[128]))
+        return b.add(b.cast(op["x"], INT32), int(entries[-low]))
+    if op["x"].dtype == INT16:
+        return None
     return b.gather(b.constant(entries), b.add(b.cast(op["x"], INT32), 128), 0)
 
 
@@ -300,14 +392,17 @@ def change_sign(b: ir.Builder, match: ir.Match) -> ir.Value:
 def _quantize(b: ir.Builder, match: ir.Match) -> ir.Value:
     y = per_tensor(stored(match["scale"], "a scale"), match["zero point"])
     require(y.scales[0] > 0, "TFLite's scales are positive")
-    reach = 256 * y.scales[0]  # QUANTIZE converts to int32 before it saturates
+    reach = (
+        256**match.root.output.dtype.itemsize * y.scales[0]
+    )  # QUANTIZE converts to int32 before it saturates
     x = b.clamp(match["x"], -reach, reach)
     return emit(b, "QUANTIZE", [x], match.root.output.type, [None, y])
 
 
 @ir.rule(p.DEQUANTIZE("x", "scale", "zero point"))
 def _dequantize(b: ir.Builder, match: ir.Match) -> ir.Value | None:
-    if match["x"].dtype != INT8 or match["x"].constant is not None:
+    is_plain = match["x"].dtype == INT16 and match["zero point"].scalar() == 0
+    if not (match["x"].dtype == INT8 or is_plain) or match["x"].constant is not None:
         return None
     x = per_tensor(stored(match["scale"], "a scale"), match["zero point"])
     require(x.scales[0] > 0, "TFLite's scales are positive")
@@ -344,5 +439,5 @@ def _sums(b: ir.Builder, match: ir.Match) -> ir.Value:
 
 RULES = (
     *(_convolution, _product, _add, _multiply, _reduce, _requantize, _requantize_sums, change_sign),
-    *(_quantize, _dequantize, softmax, _resize, average_pool, _sums),
+    *(_quantize, _dequantize, softmax, builtin, _resize, average_pool, _sums),
 )

@@ -5,7 +5,9 @@ import numpy as np
 from quantir import ir
 from quantir.ir import primitives as p
 from quantir.legalizing import INSTRUCTION, from_the_start, sizes, stored
-from quantir.tflite.instructions import FLOAT32, INT8, emit, indices
+from quantir.tflite.instructions import FLOAT32, INT8, INT16, emit, indices
+
+MOST_PARTS, _MOST_COPIES = 10, 1024
 
 
 def copy(b: ir.Builder, x: ir.Value, y: ir.Value) -> ir.Value:
@@ -65,7 +67,7 @@ _ROWS = p.GATHER("x", ir.constant("rows"), axis=1)
 def nearest_neighbours(b: ir.Builder, match: ir.Match) -> ir.Value | None:
     """`lower` has made the resize two gathers, but NPUs know only the resize."""
     x, y = match["x"], match.root.output
-    if not x.rank == y.rank == 4 or x.dtype not in (INT8, FLOAT32):
+    if not x.rank == y.rank == 4 or x.dtype not in (INT8, INT16, FLOAT32):
         return None
     for offset in (0, 0.5):
         read = (
@@ -79,6 +81,18 @@ def nearest_neighbours(b: ir.Builder, match: ir.Match) -> ir.Value | None:
                 version=3 if offset else 1, HalfPixelCenters=offset > 0,
             )  # fmt: skip
     return None
+
+
+@ir.rule(p.GATHER("x", ir.constant("indices")))
+def _gather_runs(b: ir.Builder, match: ir.Match) -> ir.Value | None:
+    """A few runs of neighbours are slices, which every NPU has."""
+    x, axis = match["x"], match.root.attributes["axis"]
+    places = stored(from_the_start(b, match["indices"], b.constant(x.size(axis)))).ravel()
+    breaks = np.flatnonzero(np.diff(places) != 1) + 1
+    if len(breaks) >= MOST_PARTS:
+        return None
+    parts = [b.slice(x, axis, int(run[0]), int(run[-1]) + 1) for run in np.split(places, breaks)]
+    return b.reshape(b.concat(parts, axis), sizes(match.root.output))
 
 
 @ir.rule(p.GATHER("x", "indices"))
@@ -96,7 +110,9 @@ def _gather_nd(b: ir.Builder, match: ir.Match) -> ir.Value:
 
 
 @ir.rule(p.TABLE("x", "entries"))
-def _table(b: ir.Builder, match: ir.Match) -> ir.Value:
+def _table(b: ir.Builder, match: ir.Match) -> ir.Value | None:
+    if match["x"].dtype != INT8:
+        return None
     places = b.add(b.cast(match["x"], np.dtype(np.int32)), 128)
     return emit(b, "GATHER", [match["entries"], places], match.root.output.type, Axis=0)
 
@@ -104,7 +120,13 @@ def _table(b: ir.Builder, match: ir.Match) -> ir.Value:
 @ir.rule(p.BROADCAST("x"))
 def _broadcast(b: ir.Builder, match: ir.Match) -> ir.Value:
     x, y = match["x"], match.root.output
-    return x if x.shape == y.shape else emit(b, "BROADCAST_TO", [x, indices(sizes(y))], y.type)
+    if x.shape == y.shape:
+        return x
+    copies = np.floor_divide(sizes(y), sizes(x, y.rank))
+    if x.dtype in (INT8, INT16) and copies.prod() <= _MOST_COPIES:  # NPUs have no BROADCAST_TO
+        lowest = b.constant(np.full(copies, np.iinfo(x.dtype).min, x.dtype))
+        return emit(b, "MAXIMUM", [x, lowest], y.type)
+    return emit(b, "BROADCAST_TO", [x, indices(sizes(y))], y.type)
 
 
 @ir.rule(p.WHERE())
@@ -114,5 +136,5 @@ def _where(b: ir.Builder, match: ir.Match) -> ir.Value:
 
 RULES = (
     *(_reshape, _transpose, _concat, _slice, _pad),
-    *(_gather, _gather_nd, _table, _broadcast, _where),
+    *(_gather_runs, _gather, _gather_nd, _table, _broadcast, _where),
 )

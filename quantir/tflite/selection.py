@@ -21,17 +21,19 @@ def select(graph: ir.Graph) -> legalizing.Selection:
 
 def _backend(*first: ir.Rule[ir.Value]) -> legalizing.Backend:
     four_axes, two_d = legalizing.at_most_axes(4), legalizing.one_d_as_two_d
+    layers = four_axes, two_d, legalizing.three_d_as_two_d
     whole_layers = (
-        *(moves.nearest_neighbours, *map(legalizing.with_its_rescale, (four_axes, two_d))),
+        *(moves.nearest_neighbours, *map(legalizing.with_its_rescale, layers)),
         replace(four_axes, pattern=p.INTEGER_SOFTMAX()),
         replace(two_d, pattern=p.INTEGER_AVERAGE_POOL("x")),
     )
     rules = (
         *(*first, integer_layers.change_sign, integer_layers.widen),
         *(*legalizing.layers_in_floats, *legalizing.conversions),
-        *(legalizing.at_most_parts(10), legalizing.constant_pads, *moves.RULES, *arithmetic.RULES),
-        *map(_but_for_sums, (four_axes, two_d)),
-        *(legalizing.average_by_convolution, *legalizing.substitutes),
+        *(legalizing.at_most_parts(moves.MOST_PARTS), legalizing.constant_pads),
+        *(*moves.RULES, *arithmetic.RULES),
+        *map(_but_for_sums, layers),
+        *(legalizing.average_by_convolution, legalizing.average_by_slices, *legalizing.substitutes),
     )
     stages = whole_layers, integer_layers.RULES, [legalizing.products_in_floats]
     return legalizing.Backend("TFLite", STORABLE, rules, stages)

@@ -11,7 +11,15 @@ import numpy as np
 
 from quantir import ir
 from quantir.legalizing import sizes
-from quantir.tflite.instructions import UINT8, Array, Instruction, Quantization, indices
+from quantir.tflite.instructions import (
+    INT8,
+    INT16,
+    UINT8,
+    Array,
+    Instruction,
+    Quantization,
+    indices,
+)
 from quantir.tflite.kernels import KERNELS
 
 _CODES = np.int8, np.uint8, np.int16
@@ -50,9 +58,13 @@ class Program:
     def relabelled(self, place: int, quantization: Quantization | None, name: str = "") -> int:
         """A copy of the same codes, with another meaning or name."""
         value = ir.Value(self.tensors[place].type)
-        operands = place, self.add(indices(sizes(value)), None)
+        operands, how = [place], Instruction("CAST", value.type, version=3)
+        # Vela refuses a file in which a RESHAPE changes the meaning.
+        if quantization == self.tensors[place].quantization or value.dtype not in (INT8, INT16):
+            operands.append(self.add(indices(sizes(value)), None))
+            how = Instruction("RESHAPE", value.type)
         copy = self.add(value, quantization, name)
-        self.operators.append(Operator(Instruction("RESHAPE", value.type), operands, copy))
+        self.operators.append(Operator(how, operands, copy))
         return copy
 
     def sliced(self, place: int) -> int:

@@ -7,9 +7,10 @@ import numpy as np
 from quantir import ir
 from quantir.ir import primitives as p
 from quantir.legalizing import padded, require, sizes, stored
-from quantir.tflite.instructions import FLOAT32, INT8, Array, Ints, Quantization, emit, typed
+from quantir.tflite.instructions import FLOAT32, INT8, INT16, Array, Ints, Quantization, emit, typed
 
 _SAME, _VALID = 0, 1
+COLUMN = p.Window((1, 1), (1, 1), (1, 1), (0,) * 4)
 
 
 @dataclass(frozen=True)
@@ -131,9 +132,11 @@ def _pool(b: ir.Builder, operator: str, plane: Plane) -> ir.Value:
 @ir.rule(p.MAX_POOL("x", channels_last=True))
 def max_pool(b: ir.Builder, match: ir.Match) -> ir.Value:
     x = match["x"]
-    require(x.dtype in (INT8, FLOAT32), f"TFLite does not pool {x.dtype}")
+    require(x.dtype in (INT8, INT16, FLOAT32), f"TFLite does not pool {x.dtype}")
     plane = Plane(x, match.root.attributes["window"])
-    return _pool(b, "MAX_POOL_2D", plane.padded(b, -128 if x.dtype == INT8 else -np.inf))
+    return _pool(
+        b, "MAX_POOL_2D", plane.padded(b, -np.inf if x.dtype == FLOAT32 else np.iinfo(x.dtype).min)
+    )
 
 
 @ir.rule(ir.operation([p.AVERAGE_POOL, p.INTEGER_AVERAGE_POOL], "x", channels_last=True))

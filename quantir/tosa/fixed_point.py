@@ -7,7 +7,7 @@ import numpy as np
 from quantir import ir
 from quantir.ir import primitives as p
 from quantir.legalizing import require, sizes, stored
-from quantir.tosa.operators import INT8, INT16, INT32, each, emit
+from quantir.tosa.operators import INT8, INT16, INT32, INT48, each, emit
 
 
 def _is_plain(zero_point: ir.Value) -> bool:
@@ -25,10 +25,11 @@ def _rescale(b: ir.Builder, match: ir.Match) -> ir.Value:
 
     # TOSA takes only what has fewer bits than the shift. What has more saturates the codes.
     bits = min(8 * x.dtype.itemsize + left, 31)
-    clamps = y.dtype != INT32 and shift.min() <= bits
+    is_short = multiplier.dtype == INT16
+    clamps = not is_short and y.dtype != INT32 and shift.min() <= bits
     # The second of two roundings goes by the size of the shift, which must then stay as it is.
     lifts = left and (shift.min() - left < 2 or (rounding == "double" and shift.max() > 31))
-    if clamps or lifts or x.dtype not in (INT8, INT32) or not _is_plain(x_zero_point):
+    if clamps or lifts or x.dtype not in (INT8, INT32, INT48) or not _is_plain(x_zero_point):
         x = b.cast(x, INT32)
         x = x if x_zero_point.scalar() == 0 else b.sub(x, b.cast(x_zero_point, INT32))
         x, x_zero_point, left = b.mul(x, 1 << left) if left else x, zero, 0
@@ -43,9 +44,10 @@ def _rescale(b: ir.Builder, match: ir.Match) -> ir.Value:
         x = b.reshape(x, [-1, math.prod(inner)])
     zeros = [stored(z).ravel() for z in (x_zero_point, y_zero_point if finishes else zero)]
     parameters = multiplier.ravel(), (shift - left).astype(INT8).ravel(), *zeros
+    mode = "SINGLE" if is_short else rounding.upper()
     result = emit(
         b, "rescale", [x, *map(b.constant, parameters)], ir.TensorType(zeros[1].dtype, x.shape),
-        scale32=True, rounding_mode=f"#tosa.rounding_mode<{rounding.upper()}_ROUND>",
+        scale32=not is_short, rounding_mode=f"#tosa.rounding_mode<{mode}_ROUND>",
         per_channel=multiplier.size > 1, input_unsigned=False, output_unsigned=False,
     )  # fmt: skip
     result = b.reshape(result, sizes(y))
@@ -57,8 +59,13 @@ def _rescale(b: ir.Builder, match: ir.Match) -> ir.Value:
 
 @ir.rule(p.TABLE("x", "entries"))
 def _table(b: ir.Builder, match: ir.Match) -> ir.Value | None:
-    y = match.root.output
-    return emit(b, "table", match.root.inputs, y.type) if y.dtype == INT8 else None
+    x, y, entries = match["x"], match.root.output, stored(match["entries"]).astype(int)
+    if x.dtype == INT8:
+        return emit(b, "table", match.root.inputs, y.type) if y.dtype == INT8 else None
+    if len(entries) != 513 or np.abs(np.diff(entries)).max() >= 2**15:
+        return None
+    fine = emit(b, "table", match.root.inputs, ir.TensorType(INT32, y.shape))
+    return b.cast(each(b, "arithmetic_right_shift", fine, 7, round=True), INT16)
 
 
 @ir.rule(p.INTEGER_SOFTMAX("x", "exponentials"))

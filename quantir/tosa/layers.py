@@ -8,7 +8,17 @@ import numpy as np
 from quantir import ir
 from quantir.ir import primitives as p
 from quantir.legalizing import require, sizes, stored
-from quantir.tosa.operators import FLOAT32, INT8, INT32, LONGEST_WINDOW, UINT8, emit, typed
+from quantir.tosa.operators import (
+    FLOAT32,
+    INT8,
+    INT16,
+    INT32,
+    INT48,
+    LONGEST_WINDOW,
+    UINT8,
+    emit,
+    typed,
+)
 
 
 def _is_uniform(zero_point: ir.Value) -> bool:
@@ -18,7 +28,8 @@ def _is_uniform(zero_point: ir.Value) -> bool:
 def _zero_points(b: ir.Builder, op: ir.Op) -> list[ir.Value]:
     """Floats have them too."""
     given = [op.operands.get(f"{name}_zero_point", b.like(0, op[name])) for name in "xw"]
-    plain = op["x"].dtype == op["w"].dtype and all(map(_is_uniform, given))
+    same = op["x"].dtype == op["w"].dtype != INT16
+    plain = (same or op.output.dtype == INT48) and all(map(_is_uniform, given))
     require(plain, "TOSA's products take one stored zero point for each operand")
     return [b.constant(stored(each).ravel()[:1]) for each in given]
 
@@ -54,6 +65,9 @@ def _convolution(b: ir.Builder, match: ir.Match) -> ir.Value | None:
 def _matmul(b: ir.Builder, match: ir.Match) -> ir.Value:
     """TOSA's takes two equally long batches of matrices."""
     op, y = match.root, match.root.output
+    if y.dtype == INT48:
+        fits = op["x"].dtype == op["w"].dtype and not stored(op["bias"]).any()
+        require(fits, "TOSA's product of int16 matrices has no bias")
     x, w = b.unsqueeze(op["x"], [0] * (op["x"].rank == 1)), op["w"]
     w = b.unsqueeze(w, [1] * (w.rank == 1))
     depth, columns = sizes(w)[-2:]
@@ -64,13 +78,16 @@ def _matmul(b: ir.Builder, match: ir.Match) -> ir.Value:
     x, w = b.reshape(x, [count, -1, depth]), b.reshape(w, [count, depth, columns])
     result = typed(y.dtype, (count, x.size(1), columns))
     sums = emit(b, "matmul", [x, w, *_zero_points(b, op)], result)
-    return b.add(b.reshape(sums, sizes(y)), op.operands.get("bias"))
+    bias = None if y.dtype == INT48 else op.operands.get("bias")
+    return b.add(b.reshape(sums, sizes(y)), bias)
 
 
 @ir.rule(ir.operation([p.CONV_INTEGER, p.MATMUL_INTEGER]))
 def _with_plain_codes(b: ir.Builder, match: ir.Match) -> ir.Value | None:
     """A product is linear, so any other codes or zero points make several with plain int8."""
     op = match.root
+    if op.output.dtype == INT48:
+        return None
     name = next(
         (n for n in "xw" if op[n].dtype != INT8 or not _is_uniform(op[f"{n}_zero_point"])), ""
     )

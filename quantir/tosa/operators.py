@@ -15,17 +15,20 @@ from quantir.legalizing import INSTRUCTION, Instruction, require, sizes
 BOOL, INT8, UINT8, INT16, UINT16, INT32, FLOAT16, FLOAT32 = STORABLE = tuple(
     map(np.dtype, ("bool", "int8", "uint8", "int16", "uint16", "int32", "float16", "float32"))
 )
+INT48 = np.dtype(np.int64)
+"""Holds the sums of 16-bit codes. Only a rescale can read them."""
+WITH_SHAPES = "pad", "reshape", "slice", "tile"
+"""The operators whose int64 operands are shapes instead."""
 MOST_AXES, MOST_PARTS, LONGEST_WINDOW, _MOST_BYTES = 6, 64, 8192, 2**31 - 1
 
 _BY_TYPES = {
-    STORABLE: "cast concat pad reshape select slice tile transpose",
+    STORABLE: "cast pad reshape select slice tile transpose",
+    (BOOL, INT8, UINT8, INT32, FLOAT16, FLOAT32): "concat",
     STORABLE[1:]: "gather",
     (BOOL,): "logical_and logical_not logical_or logical_xor",
-    (INT8,): "argmax table",
-    (INT8, INT16): "clamp",
-    (INT8, INT32): "rescale",
-    (INT8, FLOAT32): "conv2d conv3d depthwise_conv2d matmul",
-    (INT8, INT16, FLOAT32): "avg_pool2d max_pool2d",
+    (INT8, INT16): "argmax clamp table",
+    (INT8, INT32, INT48): "rescale",
+    (INT8, INT16, FLOAT32): "avg_pool2d conv2d conv3d depthwise_conv2d matmul max_pool2d",
     (INT8, INT16, INT32, FLOAT32): "reduce_max reduce_min",
     (INT32,): "arithmetic_right_shift bitwise_and bitwise_or bitwise_xor clz intdiv"
     " logical_left_shift",
@@ -43,10 +46,13 @@ def emit(
     result: ir.TensorType,
     **attributes: Any,
 ) -> ir.Value:
-    """Declines what the table lacks. An int64 operand is a shape."""
+    """Declines what the table lacks."""
     first = operands[0].dtype
     require(first in OPERATORS[operator], f"TOSA has no {operator} of {first}")
-    require(result.dtype in STORABLE, f"TOSA does not compute in {result.dtype}")
+    are_sums = (first, result.dtype) == (INT16, INT48) and (
+        "conv" in operator or operator == "matmul"
+    )
+    require(are_sums or result.dtype in STORABLE, f"TOSA does not compute in {result.dtype}")
     for value in (*(x for x in operands if x.dtype != np.int64), ir.Value(result)):
         require(value.rank <= MOST_AXES, f"TOSA's tensors have at most {MOST_AXES} axes")
         size = math.prod(sizes(value)) * value.dtype.itemsize

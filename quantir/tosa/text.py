@@ -8,6 +8,7 @@ import numpy as np
 
 from quantir import ir
 from quantir.legalizing import sizes
+from quantir.tosa.operators import INT48, WITH_SHAPES
 
 _SPECIAL = re.compile(rb'[^ -~]|["\\]')
 
@@ -22,15 +23,20 @@ def _element(dtype: np.dtype[Any]) -> str:
     return "i1" if dtype.kind == "b" else f"{'f' if dtype.kind == 'f' else 'i'}{8 * dtype.itemsize}"
 
 
-def _type(value: ir.Value, sign: str = "") -> str:
-    if value.dtype == np.int64:
+def _tensor_element(dtype: np.dtype[Any]) -> str:
+    return "i48" if dtype == INT48 else _element(dtype)
+
+
+def _type(value: ir.Value, sign: str = "", *, reader: str = "") -> str:
+    if value.dtype == np.int64 and reader in WITH_SHAPES:
         return f"!tosa.shape<{value.size(0)}>"
-    return f"tensor<{''.join(f'{size}x' for size in sizes(value))}{sign}{_element(value.dtype)}>"
+    dims = "".join(f"{size}x" for size in sizes(value))
+    return f"tensor<{dims}{sign}{_tensor_element(value.dtype)}>"
 
 
 def _attribute(value: Any) -> str:
     if isinstance(value, np.dtype):
-        return _element(value)
+        return _tensor_element(value)
     if isinstance(value, np.ndarray):
         return f"array<{_element(value.dtype)}: {', '.join(map(str, value.tolist()))}>"
     if isinstance(value, np.generic):
@@ -52,20 +58,21 @@ class _Function:
         self._edges = set(graph.inputs)
 
     def add(self, operator: str, operands: list[ir.Value], attributes: str, rest: str) -> str:
-        names, types = ", ".join(map(self.name, operands)), ", ".join(map(_type, operands))
+        names = ", ".join(self.name(x, operator) for x in operands)
+        types = ", ".join(_type(x, reader=operator) for x in operands)
         result, properties = f"%{len(self.lines)}", attributes and f" <{{{attributes}}}>"
         self.lines.append(
             f'  {result} = "tosa.{operator}"({names}){properties} : ({types}) -> {rest}'
         )
         return result
 
-    def name(self, value: ir.Value) -> str:
+    def name(self, value: ir.Value, reader: str = "") -> str:
         """A constant is written where it is first used, and equal ones only once."""
         if value not in self.names:
             array = np.asarray(value.constant, value.dtype.newbyteorder("<"))
-            key = _type(value), hashlib.sha256(array.tobytes()).digest()
+            key = _type(value, reader=reader), hashlib.sha256(array.tobytes()).digest()
             if key not in self._constants:
-                self._constants[key] = self._constant(array, _type(value))
+                self._constants[key] = self._constant(array, key[0])
             self.names[value] = self._constants[key]
         return self.names[value]
 
@@ -77,12 +84,12 @@ class _Function:
         return self.name(value)
 
     def _constant(self, array: np.ndarray, type: str) -> str:
-        if array.dtype == np.int64:
+        if type.startswith("!tosa.shape"):
             values = f"dense<{array.tolist() or ''}> : tensor<{array.size}xindex>"
             return self.add("const_shape", [], f"values = {values}", type)
-        # Versions of MLIR differ in how they pack booleans.
-        is_bool = array.dtype == bool
-        values = str(array.tolist()).lower() if is_bool else f'"0x{array.tobytes().hex()}"'
+        # Versions of MLIR differ in how they pack booleans, and no dtype has 48 bits.
+        listed = array.dtype in (bool, INT48)
+        values = str(array.tolist()).lower() if listed else f'"0x{array.tobytes().hex()}"'
         return self.add("const", [], f"values = dense<{values}> : {type}", type)
 
 

@@ -70,7 +70,13 @@ from quantir.runtime.primitives.fixed_point.images import (
     INTEGER_AVERAGE_POOL,
     INTEGER_RESIZE,
 )
-from quantir.runtime.primitives.fixed_point.rescaling import QUANTIZE_AWAY, RESCALE, TABLE, Scales
+from quantir.runtime.primitives.fixed_point.rescaling import (
+    QUANTIZE_AWAY,
+    RESCALE,
+    TABLE,
+    Builtin,
+    Scales,
+)
 from quantir.runtime.primitives.fixed_point.rows import INTEGER_NORMALIZE, MUL_HIGH, WIDE_SOFTMAX
 from quantir.runtime.primitives.fixed_point.softmax import INTEGER_SOFTMAX
 from quantir.runtime.primitives.fourier import DFT

@@ -31,7 +31,8 @@ class Layer:
                 (self.inputs if n in fed else stored)[f"x{n}"] = np.asarray(codes, dtype)
                 stored |= {f"s{n}": np.float32(scale), f"z{n}": _typed(zero_point)}
                 inputs = [f"x{n}", f"s{n}", f"z{n}"]
-                nodes.append(helper.make_node("DequantizeLinear", inputs, names[-1:]))
+                axis = 0 if operator == "Conv" else 1
+                nodes.append(helper.make_node("DequantizeLinear", inputs, names[-1:], axis=axis))
             elif operand is not None:
                 stored[names[-1]] = np.asarray(operand)
         nodes.append(helper.make_node(operator, names, ["real"], "node", **attributes))

@@ -33,7 +33,7 @@ def dead_channel():
 
 def convolution(kernel, group, x_zero=ZERO, y=(1e-3, ZERO)):
     x = (wide(1, 4, 5, 6) % 2**16 if x_zero.dtype == np.uint16 else wide(1, 4, 5, 6)), 1e-4, x_zero
-    w = codes(4, 4 // group, kernel, kernel), 5e-3, 0
+    w = codes(4, 4 // group, kernel, kernel), [5e-3, 1e-3, 2e-3, 4e-3], [0] * 4
     return Layer("Conv", x, w, f32([1, -2, 3, 0]), y=y, group=group, pads=[kernel // 2] * 4)
 
 
@@ -94,11 +94,31 @@ WIDE_LAYERS = {
         "MatMul", (codes(3, 9), 0.1, 5), (codes(9, 4), 0.01, 0), y=(2e-3, ZERO)
     ),
     "attention": attention,
+    "product of both widths": lambda: Layer(
+        "MatMul",
+        (codes(2, 1, 4, 8), 0.1, 3),
+        (wide(3, 8, 4), 1e-4, ZERO),
+        y=(0.01, ZERO),
+        fed=(0, 1),
+    ),
+    "strided groups": lambda: Layer(
+        "Conv",
+        (wide(1, 4, 6, 6), 1e-4, ZERO),
+        (codes(4, 2, 3, 3), 2e-3, 0),
+        y=(1e-3, ZERO),
+        group=2,
+        strides=[2, 2],
+    ),
     "add": partial(pair, "Add", (2e-4, ZERO)),
     "cancelling": partial(pair, "Sub", (4e-6, ZERO)),
     "add of both widths": partial(pair, "Add", (0.05, 3), (codes(40, 1), 0.02, -100)),
     "mul": partial(pair, "Mul", (5e-4, ZERO)),
     "mul of both widths": partial(pair, "Mul", (3e-4, ZERO), (codes(40, 1), 0.02, -100)),
+    "stored zero point": lambda: Layer(
+        "Mul", (wide(9, 4), 1e-4, ZERO), (wide(4), 1e-5, np.int16(-32768)), y=(7e-5, ZERO)
+    ),
+    "mean from 8": lambda: Layer("ReduceMean", (codes(3, 5, 7), 0.1, 9), [1, 2], y=(2e-4, ZERO)),
+    "max": lambda: Layer("ReduceMax", (wide(3, 5, 7), 1e-3, ZERO), [1], y=(1e-3, ZERO)),
     "mean": lambda: Layer("ReduceMean", (wide(3, 5000), 1e-3, ZERO), [1], y=(2e-5, ZERO)),
     "fine sum": lambda: Layer("ReduceSum", (wide(9, 3) // 9, 1e-3, ZERO), [1], y=(2e-4, ZERO)),
     "pool": partial(pool, kernel_shape=[2, 2]),

@@ -1,14 +1,15 @@
-"""The same tensor stored in another way: channels last or first, and as int8 or uint8."""
+"""The same tensor stored in another way: channels last or first, and signed or unsigned."""
 
 from collections.abc import Mapping
 from typing import TypeAlias, TypeVar
 
 import numpy as np
 
-from quantir.runtime.ir.dtypes import EIGHT_BIT, INT64, Array, DType, integer_range
+from quantir.runtime.ir.dtypes import INT32, INT64, Array, DType, integer_range
 from quantir.runtime.ir.graph import Graph, Value
 from quantir.runtime.ir.primitive import Trait
 from quantir.runtime.ir.types import Shape, shapes_conflict
+from quantir.runtime.passes.qdq.operands import EITHER_WIDTH
 
 Size = TypeVar("Size")
 Move: TypeAlias = tuple[int, int]
@@ -42,12 +43,19 @@ def is_transposed(shape: Shape | None, original: Shape | None) -> bool:
     return shapes_conflict(shape, original) and not shapes_conflict(shape, last)
 
 
+def sign_offset(dtype: DType) -> int:
+    """What an unsigned code has more than the signed one."""
+    return 1 << 8 * dtype.itemsize - 1
+
+
 def shifted(codes: Array, dtype: DType) -> Array | None:
-    """8-bit codes of the other signedness as `dtype`, if that is what they can be."""
-    if dtype not in EIGHT_BIT or codes.dtype == dtype or codes.dtype.kind not in "iu":
+    """Codes of the other signedness as `dtype`, if that is what they can be."""
+    if dtype not in EITHER_WIDTH or codes.dtype == dtype or codes.dtype.kind not in "iu":
+        return None
+    if codes.itemsize < dtype.itemsize:
         return None
     low, high = integer_range(dtype)
-    wide = codes.astype(np.int16 if codes.itemsize == 1 else INT64) + (-128 if low else 128)
+    wide = codes.astype(INT32 if codes.itemsize < 4 else INT64) + (low or sign_offset(dtype))
     fits = low <= wide.min(initial=low) and wide.max(initial=high) <= high
     return np.asarray(wide, dtype) if fits else None
 
@@ -60,7 +68,7 @@ def distance(first: Array, second: Array) -> float:
 
 def recast(array: Array, like: Array, transposed: bool) -> Array:
     """`array` stored as `like` is. Where the shapes allow several layouts, the nearest counts."""
-    if array.dtype in EIGHT_BIT and (codes := shifted(array, like.dtype)) is not None:
+    if array.itemsize == like.itemsize and (codes := shifted(array, like.dtype)) is not None:
         array = codes
     if array.ndim < 3 or not (transposed or array.shape != like.shape):
         return array
@@ -82,12 +90,12 @@ def dumped_inputs(dump: Mapping[str, Array], graph: Graph) -> dict[str, Array]:
         if is_transposed(array.shape, value.shape):
             array = np.moveaxis(array, *CHANNELS_FIRST)
         if value.dtype in needs_shift and (codes := shifted(array, value.dtype)) is not None:
-            array = codes if array.dtype in EIGHT_BIT else array
+            array = codes if array.itemsize == codes.itemsize else array
         inputs[value.name] = array
     return inputs
 
 
 def _overflows_unless_shifted(array: Array, dtype: DType) -> bool:
-    if dtype not in EIGHT_BIT or array.dtype not in EIGHT_BIT:
+    if not {dtype, array.dtype} <= {*EITHER_WIDTH} or array.itemsize != dtype.itemsize:
         return False
     return not np.array_equal(array.astype(dtype), array)

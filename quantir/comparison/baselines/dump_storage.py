@@ -20,14 +20,16 @@ from quantir.comparison.baselines.conventions import (
     image_names,
     moved_shape,
     shifted,
+    sign_offset,
 )
 from quantir.comparison.differences import is_equal
 from quantir.comparison.walk.stepping import Stepper
 from quantir.data.golden_names import every_tensor, fixed_point_constants
 from quantir.runtime.engine import Engine
 from quantir.runtime.errors import InputError
-from quantir.runtime.ir.dtypes import EIGHT_BIT, INT8, UINT8, Array, DType, is_integer
+from quantir.runtime.ir.dtypes import Array, DType, is_integer
 from quantir.runtime.ir.graph import Graph, Value
+from quantir.runtime.passes.qdq.operands import EITHER_WIDTH
 
 _MOVES = CHANNELS_LAST, CHANNELS_FIRST
 
@@ -71,12 +73,12 @@ class Storage:
         if self.move:
             end = "last" if self.move == CHANNELS_LAST else "first"
             yield f"The dump has its channels {end}, and was compared as such."
-        for ours, theirs, offset in ((UINT8, INT8, "minus"), (INT8, UINT8, "plus")):
-            if ours in self.shifts:
-                yield (
-                    f"The dump has {theirs} codes for {ours} ones, each {offset} 128,"
-                    " and was compared as such."
-                )
+        for ours in sorted(self.shifts, key=str, reverse=True):
+            theirs, sign = (ours.name[1:], "minus") if ours.kind == "u" else (f"u{ours}", "plus")
+            yield (
+                f"The dump has {theirs} codes for {ours} ones, each {sign} {sign_offset(ours)},"
+                " and was compared as such."
+            )
 
 
 def recognise(
@@ -101,7 +103,7 @@ def recognise(
         if (codes := shifted(array, ours.dtype)) is not None and _is_shifted(array, ours):
             array = codes
             signs[ours.dtype] += 1
-        elif ours.dtype in EIGHT_BIT and name in computed:
+        elif ours.dtype in EITHER_WIDTH and name in computed:
             signs[ours.dtype] -= 1
         for move in _MOVES:
             if vote := _vote(array, ours, move):
@@ -163,9 +165,9 @@ def _as_list(array: Array, ours: Array) -> Array:
 def _is_shifted(array: Array, ours: Array) -> bool:
     """Whether its mean is nearer to ours in the other signedness."""
     if not (array.size and ours.size and is_integer(array.dtype)):
-        return array.dtype in EIGHT_BIT
+        return array.dtype in EITHER_WIDTH
     gap = float(array.mean()) - float(ours.mean())
-    return gap < -64 if ours.dtype == UINT8 else gap > 64
+    return (-gap if ours.dtype.kind == "u" else gap) > sign_offset(ours.dtype) / 2
 
 
 def _undone(array: Array, ours: Array, move: Move | None) -> Array | None:

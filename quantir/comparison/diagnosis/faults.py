@@ -8,7 +8,7 @@ from functools import cached_property
 
 import numpy as np
 
-from quantir.comparison.baselines.conventions import shifted
+from quantir.comparison.baselines.conventions import shifted, sign_offset
 from quantir.comparison.bounds.lineage import Trace
 from quantir.comparison.bounds.tolerance import errors, float_tolerance, yardstick
 from quantir.comparison.diagnosis.causes import Diagnosis, Example, Heatmap, Symptom
@@ -72,7 +72,8 @@ def _conflict(expected: Array, found: Array) -> tuple[Symptom, str]:
         if text := _transposition(expected, found, _STRAYS * expected.size):
             return Symptom.LAYOUT, text
     elif (codes := shifted(found, expected.dtype)) is not None and np.array_equal(codes, expected):
-        return Symptom.OFFSET, "It is off by 128: this tensor alone has the other signedness."
+        offset = sign_offset(expected.dtype)
+        return Symptom.OFFSET, f"It is off by {offset}: this tensor alone has the other signedness."
     return Symptom.UNKNOWN, _types(expected, found)
 
 
@@ -226,8 +227,10 @@ class _Pattern:
         low, high = integer_range(self.expected.dtype)
         span, offset = high - low + 1.0, float(round(offset))
         rests = np.abs(self.errors - offset) % span
-        if span == 256 and np.all(np.abs(self.errors % span - 128) <= self.ties):
-            return "Every code is off by 128, as when int8 is read as uint8, or the reverse."
+        if span <= 2**16 and np.all(np.abs(self.errors % span - span / 2) <= self.ties):
+            name = f"int{8 * self.expected.itemsize}"
+            cause = f"as when {name} is read as u{name}, or the reverse"
+            return f"Every code is off by {span / 2:.0f}, {cause}."
         cut_short = (self.errors * offset >= 0) & (np.abs(self.errors) <= abs(offset))
         strays = np.count_nonzero((rests > self.ties) & (free | ~cut_short))
         if not offset or strays > _STRAYS * self.count:
@@ -241,7 +244,8 @@ class _Pattern:
         low, high = integer_range(self.expected.dtype)
         off = self.errors[self.wrong]
         if self.expected.itemsize > 2:
-            bits = next((n for n in range(31, 15, -1) if not (off % 2**n).any()), 0)
+            widths = range(min(8 * self.expected.itemsize, 48) - 1, 15, -1)
+            bits = next((n for n in widths if not (off % 2**n).any()), 0)
             return f"The errors are multiples of 2^{bits}: the sums have wrapped." * (bits > 0)
         clamped = np.isin(self.expected[self.wrong].astype(FLOAT64), (low, high))
         far = np.abs(off[clamped]).max(initial=0) > (high - low + 1) / 2

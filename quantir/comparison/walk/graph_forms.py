@@ -44,7 +44,7 @@ class _GraphForms(Forms):
         usual = fused_groups(written, optimized := optimize(written).graph)
         self._intervals = Intervals(usual.biases)  # a bias that some pass has changed is no excuse
         if self._dump:  # whose maker may have fused what the graph has not
-            self._groups = usual
+            self._groups = replace(usual, operators=self._groups.operators | usual.operators)
             self.known_names.update(every_tensor(optimized, self._dump.arrays))
         self._engine = engine
         self._outputs = set(graph.output_names)

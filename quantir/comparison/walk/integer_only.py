@@ -7,10 +7,11 @@ from quantir.lowering.lower import LoweredGraph
 from quantir.runtime import primitives as p
 from quantir.runtime.engine import Engine
 from quantir.runtime.ir.builder import Builder
-from quantir.runtime.ir.dtypes import EIGHT_BIT, FLOAT32, Array
+from quantir.runtime.ir.dtypes import FLOAT32, Array
 from quantir.runtime.ir.graph import Graph, Value
 from quantir.runtime.ir.patterns import Match, operation, rule
 from quantir.runtime.ir.rewriting import rewrite
+from quantir.runtime.passes.qdq.operands import EITHER_WIDTH
 
 
 def is_lowered(graph: Graph) -> bool:
@@ -46,6 +47,6 @@ def _swap_ties(b: Builder, match: Match) -> Value | None:
     op, blocks = match.root, match.root.attributes["blocks"]
     if op.primitive is p.QUANTIZE_AWAY:
         return b.emit(p.QUANTIZE, *op.inputs, blocks=blocks, saturate=True)
-    if op["x"].dtype == FLOAT32 and op.output.dtype in EIGHT_BIT:
+    if op["x"].dtype == FLOAT32 and op.output.dtype in EITHER_WIDTH:
         return b.emit(p.QUANTIZE_AWAY, *op.inputs, blocks=blocks)
     return None

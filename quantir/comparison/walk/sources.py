@@ -34,12 +34,19 @@ class Subject:
     """Whether `given` is, so that its codes are the only right ones."""
 
 
-def lowerings(subject: Subject, rounding: str, inputs: Mapping[str, Array]) -> list[Subject]:
+def lowerings(
+    subject: Subject, rounding: str, functions: str, inputs: Mapping[str, Array]
+) -> list[Subject]:
     """Where open sizes keep a layer in floats, the form with a chip's fixed sizes comes first."""
     source = subject.given or subject.written
-    graphs = [lower(source, rounding=rounding)]
+    graphs = [lower(source, rounding=rounding, functions=functions)]
     if graphs[0].floats:
-        fixed = lower(source, rounding=rounding, shapes={n: x.shape for n, x in inputs.items()})
+        fixed = lower(
+            source,
+            rounding=rounding,
+            functions=functions,
+            shapes={n: x.shape for n, x in inputs.items()},
+        )
         graphs = [fixed] * (len(fixed.floats) < len(graphs[0].floats)) + graphs
     return [
         replace(

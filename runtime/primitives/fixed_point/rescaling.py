@@ -157,7 +157,26 @@ RESCALE = Primitive(
 )
 
 
-def _table_type(x: Value, entries: Value) -> TensorType:
+@dataclass(frozen=True)
+class Builtin:
+    """The operators of TFLite whose results a table holds. No result depends on it."""
+
+    name: str
+    x_scale: float
+    x_zero_point: int
+    y_scale: float
+    y_zero_point: int
+    gain: float = 1
+    """The slope of a leaky_relu, or the signed scale of a line's weight of 127."""
+    bias: int = 0
+    low: int = -128
+    high: int = 127
+
+    def __str__(self) -> str:
+        return self.name
+
+
+def _table_type(x: Value, entries: Value, *, builtin: Builtin | None = None) -> TensorType:
     check_dtype(x, [INT8, INT16], "the input")
     if x.dtype == INT8 and shapes_conflict(entries.shape, (256,)):
         raise ModelError(f"a table has 256 entries, not {entries.type}")
@@ -167,7 +186,9 @@ def _table_type(x: Value, entries: Value) -> TensorType:
     return TensorType(entries.dtype, x.shape)
 
 
-def _decompose_table(b: Builder, x: Value, entries: Value) -> Value:
+def _decompose_table(
+    b: Builder, x: Value, entries: Value, *, builtin: Builtin | None = None
+) -> Value:
     places = b.sub(b.cast(x, INT32), integer_range(x.dtype)[0])
     if x.dtype == INT8 or (run := 2**16 // (entries.size(0) - 1)) == 1:
         return b.gather(entries, places, 0)
@@ -187,7 +208,8 @@ TABLE = Primitive(
     traits=Trait.ANY_ORDER,
     accuracy=Accuracy.EXACT,
     meaning="`entries[x + 128]` for int8. For int16, from 513 to 65,537 entries lie evenly from"
-    " -32,768 to 32,768, and the result is interpolated, with ties up.",
+    " -32,768 to 32,768, and the result is interpolated, with ties up. `builtin` only says where"
+    " the entries come from.",
 )
 
 

@@ -1,4 +1,4 @@
-"""Softmax in 32-bit fixed point, with the roundings of TFLite Micro and CMSIS-NN.
+"""Softmax and its kin in 32-bit fixed point, with the roundings of TFLite Micro and CMSIS-NN.
 
 A name such as Q5 is a number with that many bits before the point, and a sign, in 32 bits.
 """
@@ -34,10 +34,10 @@ def _halved(a: int, times: int) -> int:
     return (a + (1 << times - 1) - (a < 0)) >> times
 
 
-def _exp(argument: int) -> int:
-    """From a negative Q5 to Q0: a series around -1/8, times a factor for each whole quarter."""
-    quarters, rest = divmod(argument, 1 << 24)
-    x = (rest << 5) - _q0(1 / 8)
+def _exp(argument: int, bits: int = 5) -> int:
+    """From a negative Q`bits` to Q0: a series around -1/8, times a factor for each quarter."""
+    quarters, rest = divmod(argument, 1 << 29 - bits)
+    x = (rest << bits) - _q0(1 / 8)
     square = _times(x, x)
     higher = _halved(_times(square, square), 2) + _times(square, x)
     series = x + _halved(_times(higher, _q0(1 / 3)) + square, 1)
@@ -46,6 +46,27 @@ def _exp(argument: int) -> int:
         if (-1 - quarters) >> bit & 1:
             result = _times(result, _q0(math.exp(-(2**bit) / 4)))
     return result
+
+
+def _twice_over_one_plus(x: int) -> int:
+    """`2 / (1 + x)`, from Q0 to Q2, by Newton's method."""
+    half = (x + _ONE) // 2
+    inverse = _q0(48 / 17 / 4) + _times(half, _q0(-32 / 17 / 4))
+    for _ in range(3):
+        inverse += 4 * _times(inverse, _ONE // 4 - _times(half, inverse))
+    return inverse
+
+
+def logistic_in_q0(x: int) -> int:
+    """Of a Q4."""
+    above = min(2 * _twice_over_one_plus(_exp(-abs(x), 4)), _ONE - 1) if x else _ONE // 2
+    return above if x >= 0 else _ONE - 1 - above
+
+
+def tanh_in_q0(x: int) -> int:
+    """Of a Q4."""
+    size = min(4 * _twice_over_one_plus(_exp(-abs(x))) - _ONE, _ONE - 1) if x else 0
+    return size if x >= 0 else -size
 
 
 def exponentials(scale: float) -> Array:

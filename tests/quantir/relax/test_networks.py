@@ -9,7 +9,7 @@ import pytest
 from onnx.backend.test.loader import load_model_tests
 
 import quantir
-from tests.support.integer_networks import IntegerNetwork
+from tests.support.integer_networks import MORE_KINDS, IntegerNetwork
 from tests.support.quantized import Sampler
 from tests.support.random_graphs import RandomNetwork
 from tests.support.relax import SWEEP, assert_like_quantir, compiled, seeds
@@ -33,6 +33,13 @@ def test_a_lowered_network_gives_the_same_codes(seed):
     network = IntegerNetwork(seed)
     options = {"rounding": ("single", "double")[seed % 2], "layout": ("nchw", "nhwc")[seed % 4 > 0]}
     assert_like_quantir(quantir.lower(network.model, **options), network.inputs, fused=seed % 5 < 2)
+
+
+@pytest.mark.parametrize("seed", seeds(0, 4))
+def test_so_does_one_of_both_widths(seed):
+    kinds = ["conv", "attend", *MORE_KINDS[seed : seed + 2], "function"]
+    network = IntegerNetwork(seed, kinds, "random", bits=(16, 16, 8))
+    assert_like_quantir(quantir.lower(network.model), network.inputs)
 
 
 @cache

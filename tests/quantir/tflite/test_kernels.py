@@ -40,9 +40,18 @@ WINDOW = {"Padding": 1, "StrideH": 1, "StrideW": 1}
 def example(operator, x):
     """The stored operands that follow `x`, the result and the options."""
     zeros, whole, other = [0] * x.ndim, list(x.shape), np.flip(x)[..., :1]
-    bias = np.zeros(2, INT32 if x.dtype == np.int8 else x.dtype)
+    bias = np.zeros(2, {"int8": INT32, "int16": np.int64}.get(x.dtype.name, x.dtype))
     eye, filters = np.eye(2, dtype=x.dtype), {"FilterHeight": 1, "FilterWidth": 1, **WINDOW}
     depthwise = {"DepthMultiplier": 1, **WINDOW}
+    weights = eye.astype(np.int8) if x.dtype == np.int16 else eye
+    if operator in ("ADD", "SUB") and x.dtype == np.int16:
+        return [other], BINARY[operator](x, other), {"PotScaleInt16": False}
+    if operator in ("LOGISTIC", "TANH") and x.dtype == np.int8:
+        return (
+            [],
+            np.int8(np.rint(np.tanh(x / (1 + (operator == "LOGISTIC"))) * 128).clip(0, 127)),
+            {},
+        )
     if operator in UNARY:
         return [], UNARY[operator](x), {}
     if operator in BINARY:
@@ -57,12 +66,14 @@ def example(operator, x):
         "BROADCAST_TO": lambda: ([[2, *whole[1:]]], np.concatenate([x[:1]] * 2), {}),
         "CAST": lambda: ([], x.astype(np.int32 if x.dtype == np.float32 else np.float32), {}),
         "CONCATENATION": lambda: ([x[:1]], np.concatenate([x, x[:1]]), {"Axis": 0}),
-        "CONV_2D": lambda: ([eye[::-1, None, None], bias], x[..., ::-1], WINDOW),
+        "CONV_2D": lambda: ([weights[::-1, None, None], bias], x[..., ::-1], WINDOW),
         "CUMSUM": lambda: ([0], x.cumsum(0), {}),
-        "DEPTHWISE_CONV_2D": lambda: ([eye[None, None, :1], bias], x * eye[0], depthwise),
+        "DEPTHWISE_CONV_2D": lambda: ([weights[None, None, :1], bias], x * eye[0], depthwise),
         "FULLY_CONNECTED": lambda: ([eye[::-1], bias], x[..., ::-1], {}),
         "GATHER": lambda: ([[2, 0]], x[[2, 0]], {"Axis": 0}),
         "GATHER_ND": lambda: ([[[2], [0]]], x[[2, 0]], {}),
+        "HARD_SWISH": lambda: ([], x, {}),
+        "LEAKY_RELU": lambda: ([], x, {"Alpha": 0.5}),
         "MAX_POOL_2D": lambda: ([], x, filters),
         "PADV2": lambda: ([[[1, 0]] * x.ndim, x.dtype.type(0)], np.pad(x, (1, 0)), {}),
         "RESHAPE": lambda: ([whole[::-1]], x.reshape(whole[::-1]), {}),
@@ -92,6 +103,8 @@ def test_an_entry(operator, dtype, rng):
     scaled = has_sums and dtype != "float32"
     stated = [Quantization((1.0,)) if scaled else None] * len(operands)
     last = Quantization((1 / 256,), -128) if (operator, dtype) == ("SOFTMAX", "int8") else None
+    if dtype == "int8" and operator in ("LOGISTIC", "TANH"):
+        last = Quantization((1 / 128,)) if operator == "TANH" else Quantization((1 / 256,), -128)
     if operator == "QUANTIZE":
         last = Quantization((1.0,))
     if operator == "SOFTMAX":

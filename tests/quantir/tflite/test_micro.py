@@ -7,12 +7,14 @@ import pytest
 
 import quantir
 from tests.support import digits
-from tests.support.integer_networks import KINDS, IntegerNetwork
-from tests.support.microcontroller import operators, run_micro
+from tests.support.integer_networks import KINDS, MORE_KINDS, IntegerNetwork
+from tests.support.microcontroller import narrowed, operators, run_micro
 from tests.support.models import Case, assert_identical
 from tests.support.networks import Network
+from tests.support.odd_layers import odd_layers
 from tests.support.quantized import Sampler
 from tests.support.random_graphs import RandomNetwork
+from tests.support.wide_layers import WIDE_LAYERS, convolution
 
 f32, i8 = np.float32, np.int8
 EVERY_CODE = np.arange(-128, 128, dtype=i8)
@@ -25,10 +27,9 @@ def check(model, inputs):
     assert not reasons or "finer steps" in reasons or "too fine" in reasons  # extreme scales
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore" if lowered.floats else "error")
-        warnings.filterwarnings("ignore", r"(?s).*average pool")  # exact in floats too
         file = quantir.export_tflite(model, shapes=shapes)
     expected = quantir.load(lowered).run(inputs)
-    assert_identical(run_micro(file, inputs), expected.values())
+    assert_identical(run_micro(file, narrowed(inputs)), narrowed(expected).values())
     return file
 
 
@@ -41,6 +42,33 @@ def test_each_kind_of_layer(kind):
     for seed in range(9):
         network = IntegerNetwork(seed, [kind])
         check(network.model, network.inputs)
+
+
+@pytest.mark.parametrize("kind", [*dict.fromkeys(KINDS), *MORE_KINDS])
+def test_each_kind_of_layer_in_both_widths(kind):
+    for seed in range(3):
+        network = IntegerNetwork(seed, [kind], bits=(8, 16) if seed else (16,))
+        check(network.model, network.inputs)
+
+
+@pytest.mark.parametrize("name", sorted(WIDE_LAYERS.keys() - {"unsigned"}))
+def test_hard_layers_of_16_bits(name):
+    layer = WIDE_LAYERS[name]()
+    check(layer.model, layer.inputs)
+
+
+@pytest.mark.parametrize("y", [(1e-3, np.int16(-99)), (1e-10, np.int16(0))], ids=["zero", "fine"])
+def test_a_16_bit_layer_without_an_operator_is_listed_and_near(y):
+    layer = convolution(3, 1, y=y)
+    with pytest.warns(RuntimeWarning, match="node 'node'"):
+        file = quantir.export_tflite(layer.model)
+    assert layer.steps(*run_micro(file, layer.inputs)) <= 2
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.int16])
+def test_masks_tables_and_odd_shapes(dtype):
+    for case in odd_layers(dtype).values():
+        check(case.model, case.inputs)
 
 
 @pytest.mark.parametrize("seed", range(60))

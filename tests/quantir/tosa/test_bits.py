@@ -8,13 +8,15 @@ import quantir
 from quantir import ir
 from quantir.ir import primitives as p
 from tests.support import digits, fuzz_corpus, tosa
-from tests.support.integer_networks import KINDS, IntegerNetwork
+from tests.support.integer_networks import KINDS, MORE_KINDS, IntegerNetwork
 from tests.support.layers import HARD_LAYERS, Layer, codes
 from tests.support.microcontroller import narrowed
 from tests.support.models import Case, assert_close, assert_identical
+from tests.support.odd_layers import odd_layers
 from tests.support.quantized import Sampler
 from tests.support.random_graphs import RandomNetwork
 from tests.support.standard import normal
+from tests.support.wide_layers import WIDE_LAYERS
 
 f32, i8, u8, i16, i32, i64 = np.float32, np.int8, np.uint8, np.int16, np.int32, np.int64
 long = pytest.mark.compilers
@@ -31,7 +33,7 @@ def check(request, tmp_path):
             inputs, shapes = case.inputs, {name: x.shape for name, x in case.inputs.items()}
             graph = quantir.lower(case.model, layout="nhwc", shapes=shapes, **options)
             if "io" in options:
-                inputs = {x.name: rng.integers(-128, 128, x.shape, i8) for x in graph.inputs}
+                inputs = {x.name: random_codes(rng, x) for x in graph.inputs}
             expected = list(narrowed(quantir.load(graph).run(inputs)).values())
             text = quantir.export_tosa(case.model, shapes=shapes, **options)
             runs.append((text, inputs, expected, "io" in options and not graph.floats))
@@ -45,6 +47,10 @@ def check(request, tmp_path):
                 compare(function(inputs), expected)
 
     return check
+
+
+def random_codes(rng, x):
+    return rng.integers(np.iinfo(x.dtype).min, np.iinfo(x.dtype).max + 1, x.shape, x.dtype)
 
 
 class Given:
@@ -68,6 +74,30 @@ def test_each_kind_of_layer(check, rounding, start):
     kinds = list(dict.fromkeys(KINDS))[start::2]
     networks = IntegerNetwork(start, kinds[:5]), IntegerNetwork(6 + 7 * start, kinds[5:])
     check(*networks, rounding=rounding, io="int8")
+
+
+def test_layers_of_16_bits(check):
+    names = "full sums", "one tap", "strided groups", "product of both widths", "tanh", "softmax"
+    check(*(WIDE_LAYERS[name]() for name in names))
+
+
+@long
+@pytest.mark.parametrize("rounding", ["single", "double"])
+def test_hard_layers_of_16_bits(check, rounding):
+    check(*(make() for make in WIDE_LAYERS.values()), rounding=rounding)
+
+
+@long
+@pytest.mark.parametrize("dtype", [i8, i16])
+def test_masks_tables_and_odd_shapes(check, dtype):
+    check(*odd_layers(dtype).values())
+
+
+@long
+def test_each_kind_of_layer_in_both_widths(check):
+    kinds = [*dict.fromkeys(KINDS), *MORE_KINDS]
+    networks = (IntegerNetwork(n, kinds[n::6], "random", bits=(16, 16, 8)) for n in range(6))
+    check(*networks, io="int8")
 
 
 @long

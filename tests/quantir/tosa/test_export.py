@@ -44,8 +44,7 @@ def test_open_sizes_are_refused_with_the_remedy():
 
 
 def test_what_goes_into_floats_is_listed():
-    window = {"kernel_shape": [2, 2], "dilations": [2, 2], "pads": [1] * 4}
-    model = Layer("AveragePool", (codes(1, 2, 5, 5), 1, 0), y=(1, 0), **window).model
+    model = Layer("MatMul", (codes(2, 5), 1, np.int16(7)), (codes(5, 3), 1, 0), y=(99, 0)).model
     with pytest.warns(RuntimeWarning, match="node 'node'"):
         quantir.export_tosa(model)
     placement = quantir.check(model, target="tosa").placement
