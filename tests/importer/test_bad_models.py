@@ -52,6 +52,7 @@ def test_sources_that_cannot_be_read(tmp_path):
             graph("y = Add(x, w)", "float[2, 3] w = {1, 2}"),
             "tensor 'w'.*needs 24 bytes, but the data has 8",
         ),
+        (graph("y = Add(x, w)", f"float[0, {2**62}, 4] w = {{}}"), "'w'.*not a valid shape"),
         (graph("y = Add(x, w)", "float[2] w = {1, 2}"), "Add.*do not broadcast"),
         (graph("y = Add(x, w)", "int32 w = {1}"), "Add.*types differ"),
         (graph("y = Add(x)"), "Add.*required input"),
