@@ -34,6 +34,6 @@ def test_operands_of_one_type_are_listed_together():
     assert list(reference.type_lines(p.MATMUL_INTEGER, {})) == [
         "`x`, `x_zero_point`: int8, uint8, int16, uint16",
         "`w`, `w_zero_point`: int8, uint8, int16, uint16",
-        "`bias`: int32",
-        "Result: int32",
+        "`bias`: int32, int64",
+        "Result: the type of `bias`",
     ]

@@ -126,7 +126,8 @@ def _edge_rows(graph: Graph, edges: Mapping[str, Edge]) -> Iterator[tuple[str, .
     outputs = [("output", *pair) for pair in zip(graph.output_names, graph.outputs, strict=True)]
     for kind, name, value in inputs + outputs:
         edge = edges[name]
-        numbers = (str(np.float32(edge.scale)), str(edge.zero_point)) if edge.scale else ("", "")
+        scale = str(np.float32(edge.scale)) if edge.scale else ""
+        numbers = scale, str(edge.zero_point) if scale or edge.zero_point else ""
         layout = "channels last" if edge.channels_last else "the model's"
         yield kind, name, str(value.type), *numbers, layout
 

@@ -15,7 +15,7 @@ import numpy as np
 from quantir import UnsupportedError, ir
 from quantir.ir import primitives as p
 from quantir.legalizing.operands import require, sizes
-from quantir.runtime.ir.dtypes import INT32, INT64, integer_range
+from quantir.runtime.ir.dtypes import FLOAT32, INT32, INT64, integer_range
 from quantir.runtime.passes.dead_code import remove_dead_code
 from quantir.runtime.passes.driver import applying, run_passes, until_stable
 
@@ -112,12 +112,20 @@ def narrow(b: ir.Builder, match: ir.Match) -> ir.Value | None:
     ends, modular = found
     require(modular or all(_fits(ranges[name]) for name in wide.keys() & data), _UNPROVED)
     if op.primitive in (p.CAST, NARROWED):
-        y = b.cast(operands["x"], INT32)
+        y = _low_bits(b, operands["x"])
     else:
         y = b.emit(op.primitive, *operands.values(), **op.attributes)
     if op.output.dtype != INT64:
         return b.cast(y, op.output.dtype)
     return widened(b, y, ends) if y.dtype == INT32 else y
+
+
+def _low_bits(b: ir.Builder, x: ir.Value) -> ir.Value:
+    """A back end's own cast would saturate a large float."""
+    if x.dtype == FLOAT32:
+        x = b.sub(x, b.mul(b.emit(p.ROUND, b.mul(x, 2.0**-32)), 2.0**32))
+        x = b.where(b.less(x, 2.0**31), x, -(2.0**31))
+    return b.cast(x, INT32)
 
 
 def _fits(ends: tuple[int, int]) -> bool:

@@ -139,6 +139,9 @@ def _check_edges(graph: ir.Graph, backend: Backend) -> None:
             raise UnsupportedError(
                 f"'{name}' is {value.type}, in which {backend.name} does not compute"
             )
+        stored = value.constant if value.dtype == np.int64 else None
+        if stored is not None and (stored != stored.astype(np.int32)).any():
+            raise UnsupportedError(f"'{name}' holds numbers that do not fit int32")
         if 0 in (value.shape or ()):
             raise UnsupportedError(f"'{name}' is empty, which no tensor in {backend.name} can be")
 

@@ -13,6 +13,7 @@ from quantir.legalizing.operands import sizes, stored
 from quantir.runtime.ir.dtypes import FLOAT32, INT8, INT16, INT32
 
 _DIGITS = {"bool": 1, "uint8": 2, "int16": 3, "int32": 5}  # in base 128, with the number's sign
+_EXPONENT_BITS = 7  # which reach every power of 2 in float32
 _COMBINE = {
     p.Reduction.SUM: p.ADD,
     p.Reduction.PROD: p.MUL,
@@ -116,9 +117,25 @@ def _power(b: ir.Builder, match: ir.Match) -> ir.Value | None:
     base = b.where(b.emit(p.OR, is_whole, is_lowest), b.emit(p.ABS, x), x)
     size = b.emit(p.EXP, b.mul(b.emit(p.LOG, base), y))
     size = b.where(b.less(base, 0), b.like(np.nan, x), size)  # which a fast `exp` may lose
-    even = b.mul(b.emit(p.FLOOR, b.mul(y, 0.5)), 2)
-    negative = b.emit(p.AND, b.less(x, 0), b.equal(b.sub(y, even), 1))
-    return b.where(b.equal(y, 0), b.like(1, x), b.where(negative, b.emit(p.NEG, size), size))
+    if is_whole.constant is None or is_whole.constant.any():
+        is_small = b.emit(p.AND, is_whole, b.less(b.emit(p.ABS, y), 2**_EXPONENT_BITS))
+        size = b.where(is_small, _by_squaring(b, base, y), size)
+    size = b.where(b.equal(base, 1), b.like(1, x), size)
+    negative = b.emit(p.AND, b.less(x, 0), _is_odd(b, y))
+    return b.where(negative, b.emit(p.NEG, size), size)
+
+
+def _is_odd(b: ir.Builder, y: ir.Value) -> ir.Value:
+    return b.equal(b.sub(y, b.mul(b.emit(p.FLOOR, b.mul(y, 0.5)), 2)), 1)
+
+
+def _by_squaring(b: ir.Builder, x: ir.Value, y: ir.Value) -> ir.Value:
+    """For whole exponents. A logarithm would leave 2^15 just short of 32,768."""
+    power, rest = b.like(1, x), b.emit(p.ABS, y)
+    for _ in range(_EXPONENT_BITS):
+        power = b.where(_is_odd(b, rest), b.mul(power, x), power)
+        x, rest = b.mul(x, x), b.emit(p.FLOOR, b.mul(rest, 0.5))
+    return b.where(b.less(y, 0), b.div(1, power), power)
 
 
 substitutes = (

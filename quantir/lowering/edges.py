@@ -31,6 +31,7 @@ class Edge:
     scale: float | None = None
     """None unless the model has floats there, and the graph their codes."""
     zero_point: int = 0
+    """The code of 0. For unsigned integers, which become signed, it is the lowest."""
     channels_last: bool = False
 
 
@@ -124,7 +125,9 @@ def _with_parameters(edge: Edge, conversions: list[Match]) -> Edge:
         if "scale" in match.values:
             zero_point = int(match["zero point"].scalar() or 0)
             return replace(edge, scale=match["scale"].scalar(), zero_point=zero_point)
-    return edge
+    if not conversions:
+        return edge
+    return replace(edge, zero_point=-(2 ** (8 * conversions[0].root.output.dtype.itemsize - 1)))
 
 
 def _is_real(value: Value) -> bool:

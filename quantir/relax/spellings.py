@@ -13,6 +13,7 @@ from quantir.relax.export import is_narrow
 from quantir.relax.writer import Size, Tensor, Writer, carrier, choose, constant, known, product
 
 _OUT_OF_RANGE = "an index is out of range"
+_SEE_WRAPS = p.DIV, p.MOD, p.LESS, p.EQUAL, p.MIN, p.MAX
 
 
 def _is_float(x: Tensor) -> bool:
@@ -31,6 +32,7 @@ def guarded(w: Writer, *operands: Tensor) -> list[Tensor]:
         twice = primitive in (p.SUB, p.EQUAL) and n and operands[0].same_as(operands[1])
         near_end = value.dtype.kind == "i" and abs(value.scalar() or 0) >= 2**31 - 1
         wraps = primitive in (p.ADD, p.SUB, p.MUL) and (near_end or value.dtype in ("u4", "u8"))
+        wraps |= primitive in _SEE_WRAPS and value.dtype in ("i4", "i8") and value.constant is None
         if wraps or ((zero or twice or (primitive is p.POW and n)) and _is_float(tensors[n])):
             tensors[n] = w.opaque(tensors[n])
         elif primitive is p.EQUAL and value.dtype == bool:  # for which TVM writes invalid code
@@ -53,7 +55,7 @@ def divide(w: Writer, a: Tensor, b: Tensor) -> Tensor:
 
 def extreme(w: Writer, a: Tensor, b: Tensor) -> Tensor:
     """Relax's give their second operand if either is NaN."""
-    stored, (a, b) = w.op["b"].constant, w.aligned(a, b)
+    stored, (a, b) = w.op["b"].constant, guarded(w, a, b)
     y = (R.maximum if w.op.primitive is p.MAX else R.minimum)(b, a)
     may_be_nan = _is_float(b) and (stored is None or np.isnan(stored).any())
     return R.where(R.isnan(b), b, y) if may_be_nan else y
@@ -216,7 +218,10 @@ def gather_nd(w: Writer, x: Tensor, indices: Tensor, *, batch_dims: int) -> Tens
 
 def scatter_nd(w: Writer, x: Tensor, indices: Tensor, updates: Tensor, *, combine: Any) -> Tensor:
     *rows, depth = w.shape(indices)
-    updates, mode = w.fit(updates, [*rows, *w.shape(x)[int(depth) :]]), combine.value
+    sizes, mode = [*rows, *w.shape(x)[int(depth) :]], combine.value
+    for own, size in zip(w.shape(updates), sizes, strict=True):
+        w.require(own.equal(size), "sizes differ")
+    updates = w[R.reshape(updates, sizes)]  # TVM's passes would forget a `fit`
     return R.scatter_nd(x, _tuples(w, x, indices, 0), updates, mode.replace("none", "update"))
 
 
@@ -319,11 +324,13 @@ def reduce(w: Writer, x: Tensor, *listed: Tensor, kind: p.Reduction, keepdims: b
     if not axes:
         return x
     if kind.value in ("max", "min"):
+        x = w[R.astype(x, "int8")] if dtype.kind == "b" else x  # TVM knows no least boolean
         turn = R.negative if _is_float(x) else R.bitwise_not
         x = x if kind is p.Reduction.MAX else w[turn(x)]
-        lowest = -np.inf if _is_float(x) else dtype.kind != "b" and np.iinfo(dtype).min
+        lowest = -np.inf if _is_float(x) else np.iinfo(str(x.ty.dtype)).min
+        lowest = 0 if dtype.kind == "b" and kind is p.Reduction.MAX else lowest
         y = _unless_empty(w, _maximum(x, lambda x: R.max(x, axes, keepdims)), count, lowest)
-        return y if kind is p.Reduction.MAX else turn(y)
+        return R.astype(y if kind is p.Reduction.MAX else turn(y), dtype.name)
     if kind is p.Reduction.PROD:
         return _unless_empty(w, R.prod(x, axes, keepdims), count, 1)
     # TVM adds in order, so a long float32 sum would drift.

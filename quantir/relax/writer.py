@@ -21,11 +21,13 @@ Tensor: TypeAlias = Any
 Size: TypeAlias = Any  # a number, or a formula in the symbolic sizes
 
 _LARGEST = 2**31 - 1  # as in the IR, a size is taken to fit 32 bits
-_UNWIELDY = re.compile("Select|-|.{60}")  # formulas with which kernels take minutes to compile
+# With such formulas kernels take minutes to compile, or TVM allocates for a minimum's upper bound.
+_UNWIELDY = re.compile(r"Select|-|min\(|.{60}")
 _ON_SIZES: dict[ir.Primitive, Callable[..., Size]] = {
     p.ADD: operator.add, p.SUB: operator.sub, p.MUL: operator.mul, p.DIV: tirx.truncdiv,
-    p.MOD: tirx.floormod, p.MIN: tirx.min, p.MAX: tirx.max, p.EQUAL: tirx.EQ, p.LESS: tirx.LT,
-    p.WHERE: tirx.Select, p.AND: operator.and_, p.OR: operator.or_, p.CAST: lambda x: x,
+    p.MOD: tirx.floormod, p.MIN: tirx.min, p.MAX: tirx.max, p.LESS: tirx.LT, p.CAST: lambda x: x,
+    p.WHERE: tirx.Select, p.AND: operator.and_, p.OR: operator.or_,
+    p.EQUAL: lambda a, b: tirx.EQ(a.astype("int64"), b.astype("int64")),
 }  # fmt: skip
 
 

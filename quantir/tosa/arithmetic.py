@@ -65,11 +65,6 @@ def _where(b: ir.Builder, match: ir.Match) -> ir.Value:
     return emit(b, "select", match.root.inputs, match.root.output.type)
 
 
-@ir.rule(p.SQRT("x"))
-def _sqrt(b: ir.Builder, match: ir.Match) -> ir.Value:
-    return each(b, "reciprocal", each(b, "rsqrt", match["x"]))
-
-
 @ir.rule(ir.operation([p.SIN, p.COS], "x"))
 def _periodic(b: ir.Builder, match: ir.Match) -> ir.Value | None:
     """TOSA's are accurate only near 0. Whole turns go first, in products that are exact."""
@@ -159,6 +154,6 @@ def in_32_bits(b: ir.Builder, match: ir.Match) -> ir.Value | None:
 
 
 RULES = (
-    *(_clamp, _logical, _elementwise, _compare, _where, _sqrt, _periodic, _round, _cast),
+    *(_clamp, _logical, _elementwise, _compare, _where, _periodic, _round, _cast),
     *(_reduce, _argmax),
 )

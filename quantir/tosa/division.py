@@ -1,4 +1,4 @@
-"""A correctly rounded float32 division, from the reciprocal that is all that TOSA has.
+"""Float32 division and square roots, from the reciprocals that are all that TOSA has.
 
 A product with the reciprocal can be off by a last bit, which moves a code that lies at a tie. So
 this is a long division with digits of 12 bits, whose products are exact. For the same reason it
@@ -48,6 +48,18 @@ def divide(b: ir.Builder, match: ir.Match) -> ir.Value | None:
     exact = b.where(b.less(half_step, missed), long, short)
     smaller = b.binary(p.MIN, b.emit(p.ABS, x), b.emit(p.ABS, exact))
     return b.where(b.less(_TINY, smaller), exact, rough)  # also for infinity and NaN
+
+
+@ir.rule(p.SQRT("x"))
+def square_root(b: ir.Builder, match: ir.Match) -> ir.Value:
+    """One step of Newton's with an exact remainder, so that the root of a square is whole."""
+    x, inverse = match["x"], each(b, "rsqrt", match["x"])
+    rough = each(b, "reciprocal", inverse)
+    high = _first_digit(b, rough)
+    low = b.sub(rough, high)
+    rest = b.sub(b.sub(x, b.mul(high, high)), b.mul(b.add(high, rough), low))
+    is_usual = b.emit(p.AND, b.less(_TINY, x), b.less(x, 1 / _TINY))
+    return b.where(is_usual, b.add(rough, b.mul(b.mul(rest, inverse), 0.5)), rough)
 
 
 def _first_digit(b: ir.Builder, x: ir.Value) -> ir.Value:

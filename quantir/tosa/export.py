@@ -21,7 +21,7 @@ def export_tosa(
     """The graph of `lower` with the channels last, as the MLIR function @main in TOSA 1.0.
 
     `source` is what `load` takes. The function has the model's inputs and outputs in their order,
-    or with `io="int8"` their codes. A warning names the nodes that have to go into floats.
+    or with `io="int8"` their codes. A warning names the integer layers that go into floats.
     """
     selection = select(
         quantir.lower(source, rounding=rounding, layout="nhwc", io=io, shapes=shapes, limits=limits)
@@ -41,7 +41,8 @@ def select(graph: ir.Graph) -> legalizing.Selection:
         *(six_axes, legalizing.equal_ranks, two_d, legalizing.exact_strides),
         *(legalizing.at_most_parts(MOST_PARTS), legalizing.constant_pads, *legalizing.conversions),
         *wide_sums.RULES,
-        *(*moves.RULES, *layers.RULES, *fixed_point.RULES, division.divide, *arithmetic.RULES),
+        *(*moves.RULES, *layers.RULES, *fixed_point.RULES, division.divide, division.square_root),
+        *arithmetic.RULES,
         *(arithmetic.in_32_bits, legalizing.split_groups, legalizing.average_by_convolution),
         *(*legalizing.substitutes, legalizing.average_by_slices),
     )

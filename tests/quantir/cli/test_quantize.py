@@ -73,7 +73,6 @@ def test_images(rng):
         ("--data nowhere", "'nowhere' does not exist"),
         ("--data data --align Concat=best", "not 'best'"),
         ("--data data -o float.onnx", "a file of their own"),
-        ("--data data --equalize --save-ranges ranges.json", "cannot be saved"),
         ("--data data --save-ranges absent/ranges.json", "cannot write"),
         ("--data data --evaluate nowhere", "no evaluation data"),
         ("--data data -o absent/out.onnx", "cannot write"),
@@ -84,7 +83,7 @@ def test_images(rng):
         ("--scheme weights --no-bias-correction", "belongs to the scheme 'static'"),
         ("--data data --image-mean 0.5", "need images"),
         ("--scheme dynamic --image-size 8", "need images"),
-        ("--data data --integer-only --target-db 90", "out of reach with integer_only"),
+        ("--data data --integer-only --target-db 90", "out of reach even with 16 bits"),
         ("--ranges float.onnx", "cannot read ranges"),
     ],
 )

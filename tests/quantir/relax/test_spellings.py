@@ -230,6 +230,20 @@ def reductions(b, dtype):
     yield b.matmul(empty, b.numbers(0, 3, dtype=dtype))
 
 
+@probe()
+def booleans_and_wraps(b):
+    flags, none = (
+        b.feed([[False, True], [False, False], [True, True]]),
+        b.feed(np.ones((2, 0), "?")),
+    )
+    for kind in (p.Reduction.MAX, p.Reduction.MIN):
+        yield from (b.reduce(flags, kind, [1]), b.reduce(none, kind, [1]))
+    yield b.equal(b.less(b.dim(flags, 0), 4), b.less(b.dim(flags, 1), 4))
+    n = b.feed([2**30, 2**31 - 1, 5], np.int32)
+    yield from (b.div(b.mul(n, 4), 4), b.less(b.add(n, 4), n), b.binary(p.MAX, b.add(n, 4), n))
+    yield b.slice(b.numbers(3, 5000), 0, -1, -(2**63) + 1, -1)
+
+
 @probe(rtol=1e-6)
 def long_sums(b):
     yield b.reduce(b.feed(np.full(10**6, 0.1, f32)), p.Reduction.MEAN)

@@ -15,7 +15,7 @@ from tests.support.models import Case, assert_close, assert_identical
 from tests.support.odd_layers import odd_layers
 from tests.support.quantized import Sampler
 from tests.support.random_graphs import RandomNetwork
-from tests.support.standard import normal
+from tests.support.standard import normal, parse
 from tests.support.wide_layers import WIDE_LAYERS
 
 f32, i8, u8, i16, i32, i64 = np.float32, np.int8, np.uint8, np.int16, np.int32, np.int64
@@ -249,6 +249,17 @@ def test_floats_that_iree_would_get_wrong(check, rng):
         Case("MaxPool", special, kernel_shape=[2], pads=[1, 1]),
         Case("Pow", special, f32([[-1], [1.5], [-0.5], [3]]), fed=(0, 1)),
         compare=near,
+    )
+
+
+def test_whole_roots_and_powers_are_whole(check):
+    k, large = np.arange(-20, 40, dtype=f32), f32([3e9, -3e9 - 768, 2**31, 2**31 - 128, -7.9])
+    wrapped = parse("g (float[5] x) => (y) { wide = Cast<to = 7>(x)  y = Cast<to = 6>(wide) }")
+    check(
+        Case("Sqrt", np.arange(300, dtype=f32) ** 2),
+        Case("Pow", np.full_like(k, 2), k, fed=(0, 1)),
+        Case("Pow", f32([1, -1, 1, -3, 0]), f32([np.inf, np.inf, np.nan, 5, 0]), fed=(0, 1)),
+        Given(wrapped, {"x": large}),
     )
 
 

@@ -6,7 +6,7 @@ from quantir.cli.main import main
 from tests.support import digits
 from tests.support.layers import Layer, codes
 from tests.support.models import Case
-from tests.support.standard import normal
+from tests.support.standard import normal, parse
 
 f32, i64 = np.float32, np.int64
 FLAGS = "--dim", "batch=1", "--io", "int8"
@@ -85,3 +85,18 @@ def test_a_flag_of_another_format_is_refused(flags, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert main(["export", digits.MODEL, *flags.split(), *FLAGS]) == 2
     assert not list(tmp_path.iterdir())
+
+
+def test_a_stored_output_beyond_int32_is_refused_by_coverage_too():
+    model = parse(
+        f"g (float[2] x) => (y, k) <int64 c = {{{2**40}}}> {{ y = Neg(x) k = Identity(c) }}"
+    )
+    for attempt in (quantir.export_tosa, lambda model: quantir.check(model, target="tosa")):
+        with pytest.raises(quantir.UnsupportedError, match="'k' holds numbers"):
+            attempt(model)
+
+
+def test_an_unsigned_edge_says_how_it_is_shifted():
+    codes = np.ones((2, 2), np.uint8), f32(1), np.uint8(3)
+    graph = quantir.lower(Case("QLinearMatMul", *codes, *codes, *codes[1:]).model, io="int8")
+    assert {(edge.scale, edge.zero_point) for edge in graph.edges.values()} == {(None, -128)}
