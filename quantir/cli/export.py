@@ -2,6 +2,7 @@
 
 import argparse
 from collections.abc import Iterator, Mapping
+from itertools import groupby
 from pathlib import Path
 
 import numpy as np
@@ -88,7 +89,8 @@ def _write_tflite(arguments: argparse.Namespace) -> None:
     converted = convert(graph := _lowered(arguments, "double"))
     program, edges = converted.program, dict(graph.edges)
     for name, place in (program.inputs | program.outputs).items():
-        if codes := program.tensors[place].quantization:  # which the model's own codes have too
+        codes = program.tensors[place].quantization  # which the model's own codes have too
+        if codes and not codes.zero_points:
             edges[name] = Edge(codes.scales[0], codes.zero_point, edges[name].channels_last)
     _write(arguments, converted.serialize(), len(program.operators))
     _describe(arguments, graph, converted.selection, edges)
@@ -126,10 +128,16 @@ def _edge_rows(graph: Graph, edges: Mapping[str, Edge]) -> Iterator[tuple[str, .
     outputs = [("output", *pair) for pair in zip(graph.output_names, graph.outputs, strict=True)]
     for kind, name, value in inputs + outputs:
         edge = edges[name]
-        scale = str(np.float32(edge.scale)) if edge.scale else ""
-        numbers = scale, str(edge.zero_point) if scale or edge.zero_point else ""
         layout = "channels last" if edge.channels_last else "the model's"
-        yield kind, name, str(value.type), *numbers, layout
+        if edge.scale is None:
+            yield kind, name, str(value.type), "", str(edge.zero_point or ""), layout
+            continue
+        axes, start = int(np.argmax(np.shape(edge.scale) or [1])), 0
+        for (scale, zero), run in groupby(np.broadcast(edge.scale, edge.zero_point)):
+            end = start + len(list(run))
+            part = f"[{':, ' * axes}{start}:{end}]" if np.ndim(edge.scale) else ""
+            yield kind, name + part, str(value.type), str(np.float32(scale)), str(zero), layout
+            start = end
 
 
 def _write_onnx(arguments: argparse.Namespace) -> None:

@@ -28,6 +28,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="standard or fused operators (qdq, but for 4 bits)",
     )
     add("--integer-only", action="store_true", help="leave nothing in floats, as TFLite needs")
+    add(
+        "--state",
+        metavar="OUTPUT=INPUT",
+        action="append",
+        default=[],
+        help="an output that feeds an input in a stream, whose steps are the batches in order",
+    )
 
     add = parser.add_argument_group("calibration").add_argument
     add("--data", metavar="FOLDER", help=".npz, .npy or image files, each one batch")
@@ -96,7 +103,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def execute(arguments: argparse.Namespace) -> int:
     _check(arguments)
-    given = {**vars(arguments), "align": _policies(arguments.align)}
+    states = dict(text.partition("=")[::2] for text in arguments.state)
+    given = {**vars(arguments), "align": _policies(arguments.align), "states": states}
     options = Options(**{each.name: given.get(each.name, each.default) for each in fields(Options)})
     data, evaluation = _folders(arguments)
     limits = limits_of(arguments)

@@ -5,17 +5,21 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from quantir.lowering.rescaler import NEEDS_SIZES, Codes
 from quantir.lowering.signs import SIGNED, UNSIGNED
 from quantir.runtime import primitives as p
 from quantir.runtime.errors import UnsupportedError
 from quantir.runtime.ir.builder import Builder
-from quantir.runtime.ir.dtypes import BOOL, is_integer
+from quantir.runtime.ir.dtypes import BOOL, FLOAT32, INT32, Array, is_integer
 from quantir.runtime.ir.graph import Graph, Op, Value
-from quantir.runtime.ir.patterns import Match, operation, rule, scalar
-from quantir.runtime.ir.types import Ints
+from quantir.runtime.ir.patterns import Match, NoMatchError, operation, rule, scalar
+from quantir.runtime.ir.primitive import Trait
+from quantir.runtime.ir.types import Ints, static_shape
 from quantir.runtime.ir.uses import Uses
 from quantir.runtime.passes.dead_code import remove_dead_code
 from quantir.runtime.passes.driver import applying, run_passes
+from quantir.runtime.passes.qdq.moves import collapsed, moved, on_codes
+from quantir.runtime.passes.qdq.requantizing import stored
 
 _PARAMETERS = scalar("scale"), scalar("zero point")
 _ENTRY = operation([p.QUANTIZE, p.QUANTIZE_AWAY], "x", *_PARAMETERS) | SIGNED
@@ -28,9 +32,12 @@ _REMEDY = "quantize the whole model, or keep io='original'"
 class Edge:
     """How an input or an output of a lowered graph differs from the model's."""
 
-    scale: float | None = None
-    """None unless the model has floats there, and the graph their codes."""
-    zero_point: int = 0
+    scale: float | Array | None = None
+    """None unless the model has floats there, and the graph their codes.
+
+    Where the parts of an output have their own, an array that broadcasts against the codes.
+    """
+    zero_point: int | Array = 0
     """The code of 0. For unsigned integers, which become signed, it is the lowest."""
     channels_last: bool = False
 
@@ -48,9 +55,11 @@ def cut_edges(
         cut.update(replaced)
         edges[x.name] = _with_parameters(edges[x.name], conversions)
     for name, y in zip(graph.output_names, graph.outputs, strict=True):
-        codes, conversions = _exit(back, name, y, name in images, uses)
+        if found := _exit(back, y, name in images, uses):
+            codes, edges[name] = found[0], _with_parameters(edges[name], found[1])
+        else:
+            codes, edges[name] = _exit_in_parts(back, name, y, name in images, uses)
         results.append(codes)
-        edges[name] = _with_parameters(edges[name], conversions)
     ops = *front.ops, *(op for op in (*graph.ops, *back.ops) if cut.isdisjoint(op.outputs))
     new = front.finish(dict(zip(graph.output_names, results, strict=True)))
     tensors = {**graph.tensors, **new.tensors}
@@ -89,19 +98,75 @@ def _entry(b: Builder, given: Value, is_image: bool, uses: Uses) -> tuple[list[V
     return way, conversions
 
 
-def _exit(
-    b: Builder, name: str, given: Value, is_image: bool, uses: Uses
-) -> tuple[Value, list[Match]]:
+def _exit(b: Builder, given: Value, is_image: bool, uses: Uses) -> tuple[Value, list[Match]] | None:
     value, after = _MOVE.trace(given, uses, 1)
     value, conversions = _EXIT.trace(value, uses, 1)
     value, before = _MOVE.trace(value, uses, int(not after))
     if _is_real(value):
-        raise UnsupportedError(f"output '{name}' is not dequantized by one scale: {_REMEDY}")
+        return None
     for op in (move.root for move in (*before, *after)):
         if is_image and _reorders(op, (0, given.rank - 1, *range(1, given.rank - 1))):
             return value, conversions
         value = b.emit(op.primitive, value, *op.inputs[1:], **op.attributes)
     return b.move_axis(value, 1, -1) if is_image else value, conversions
+
+
+def _exit_in_parts(
+    b: Builder, name: str, given: Value, is_image: bool, uses: Uses
+) -> tuple[Value, Edge]:
+    """For an output whose scale varies along one axis, as with a detector's boxes and scores."""
+    refusal = UnsupportedError(f"output '{name}' is not just dequantized: {_REMEDY}")
+
+    def parts(value: Value) -> tuple[Value, list[Array]]:
+        """Its codes, and their scale and zero point."""
+        if (op := uses.producers.get(value)) is None or value.shape is None:
+            raise refusal
+        if op.primitive is p.DEQUANTIZE:
+            source = Codes.of(b, op)
+            return source.value, [source.scale, stored(source.zero_point)]
+        if op.primitive is p.CONCAT:
+            return _joined(b, list(map(parts, op.inputs)), op.attributes["axis"])
+        if Trait.SELECTS not in op.primitive.traits:
+            raise refusal
+        codes, before = parts(op.inputs[0])
+        after = [x for each in before if (x := moved(each, op)) is not None]
+        if len(after) < len(before):
+            raise refusal
+        return on_codes(b, op, codes), after
+
+    last = uses.producers.get(given)
+    is_turned = (
+        is_image and last and _reorders(last, (0, given.rank - 1, *range(1, given.rank - 1)))
+    )
+    try:
+        codes, parameters = parts(last["x"] if last and is_turned else given)
+    except NoMatchError as reason:
+        raise refusal from reason
+    scale, zero_point = np.broadcast_arrays(*parameters, np.empty([1] * codes.rank))[:2]
+    if sum(size > 1 for size in scale.shape) > 1:
+        raise UnsupportedError(f"output '{name}' has scales along several axes: keep io='original'")
+    if is_image and not is_turned:
+        codes = b.move_axis(codes, 1, -1)
+        scale, zero_point = (np.moveaxis(x, 1, -1) for x in (scale, zero_point))
+    if scale.size == 1:
+        return codes, Edge(scale.item(), zero_point.item(), is_image)
+    return codes, Edge(scale.astype(FLOAT32), zero_point.astype(INT32), is_image)
+
+
+def _joined(
+    b: Builder, parts: list[tuple[Value, list[Array]]], axis: int
+) -> tuple[Value, list[Array]]:
+    dtype = np.result_type(*(codes.dtype for codes, _ in parts))
+    joined = b.concat([b.cast(codes, dtype) for codes, _ in parts], axis)
+    if (lengths := static_shape(tuple(codes.dim(axis) for codes, _ in parts))) is None:
+        raise NoMatchError(NEEDS_SIZES)
+    # An axis of unknown length has one scale all along.
+    outline = [size if isinstance(size, int) else 1 for size in joined.shape or ()]
+    pieces = []
+    for (_, parameters), length in zip(parts, lengths, strict=True):
+        outline[axis] = length
+        pieces.append([np.broadcast_to(x, outline) for x in parameters])
+    return joined, [collapsed(np.concatenate(each, axis)) for each in zip(*pieces, strict=True)]
 
 
 @rule(p.TRANSPOSE("x"))

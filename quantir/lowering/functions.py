@@ -76,6 +76,26 @@ def interpolated_table(r: Rescaler, b: Rewriter, match: Match) -> Value | None:
     return _table(r, b, match, INT16)
 
 
+@rule(operation([p.EQUAL, p.LESS, p.LESS_EQUAL, p.CAST]))
+def compare_codes(b: Rewriter, match: Match) -> Value | None:
+    """A test of one code, which a single run of codes passes, or a single run fails."""
+    op = match.root
+    if op.output.dtype != BOOL or op.inputs[0].dtype != FLOAT32:
+        return None
+    found = function_of_codes(op, b.uses, LONGEST_FUNCTION)
+    if found is None or found[1].dtype not in (INT8, INT16) or may_divide_by_zero(found[0]):
+        return None
+    ops, codes = found
+    every = every_code(codes.dtype)
+    passes = run_ops(ops, {codes: every})
+    if len(changes := every[1:][np.diff(passes)]) > 2:
+        raise NoMatchError("the codes that pass its test are not one range")
+    low, high = (*changes.tolist(), 2**15, 2**15)[:2]
+    x = b.cast(codes, INT32)
+    between = b.emit(p.AND, b.less(low - 1, x), b.less(x, high))
+    return b.emit(p.NOT, between) if passes[0] else between
+
+
 def _knots(results: Array, tolerance: int) -> Array:
     """The fewest entries that give every code's result to within the tolerance."""
     beyond = np.clip(2 * int(results[-1]) - int(results[-2]), *integer_range(INT16))

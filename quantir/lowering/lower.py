@@ -13,7 +13,7 @@ from quantir.lowering import moves, rows, signs, transposed, unfusing
 from quantir.lowering.arithmetic import FixedPoint
 from quantir.lowering.codes import MOST_STEPS
 from quantir.lowering.edges import Edge, cut_edges
-from quantir.lowering.functions import cast_as_dequantize, clamp_wide_integers
+from quantir.lowering.functions import cast_as_dequantize, clamp_wide_integers, compare_codes
 from quantir.lowering.layout import (
     CHANNELS_FIRST,
     image_edges,
@@ -135,6 +135,7 @@ def _to_integers(
         return [applying(*rules, missed=missed), remove_dead_code]
 
     signed = [applying(signs.make_signed), _named_inside(signs.UNSIGNED, given)]
+    ties = [_round_ties_away] * (arithmetic.rounding == "double")
     return [
         *(fold_constants, widen_groups(missed), share_common_subexpressions, remove_dead_code),
         *step(transposed.as_convolution, transposed.crop_by_padding_less),
@@ -146,7 +147,7 @@ def _to_integers(
         *(*signed, remove_dead_code),
         applying(*arithmetic.rules, missed=missed),
         *signed,
-        *step(_wide_layer_in_floats, *[_round_ties_away] * (arithmetic.rounding == "double")),
+        *step(compare_codes, _wide_layer_in_floats, *ties),
         saturate_rescales(overflowing),
     ]
 

@@ -2,6 +2,7 @@
 
 import math
 from contextlib import suppress
+from dataclasses import replace
 
 import numpy as np
 
@@ -82,19 +83,21 @@ def _mean(x: Pattern | str, axes: str) -> Pattern:
     return p.REDUCE(x, constant(axes), kind=p.Reduction.MEAN, keepdims=True)
 
 
-def _over_deviation(x: Pattern, name: str) -> Pattern:
-    variance = _mean(p.MUL(name, name) | p.POW(name, 2), "axes")
-    root = p.SQRT(p.ADD(variance, scalar("epsilon", rank=8)))
-    return p.DIV(x, root) | p.MUL(x, p.DIV(1, root))
+def _over_deviation(x: Pattern) -> Pattern:
+    variance = p.ADD(_mean(p.MUL(x, x) | p.POW(x, 2), "axes"), scalar("epsilon", rank=8))
+    root = p.SQRT(variance)
+    return p.DIV(x, root) | p.MUL(x, p.DIV(1, root) | p.POW(variance, -0.5))
 
 
-_CENTERED = p.SUB(real("x"), _mean("x", "centered axes")).named("centered")
+def spelled_normalization(x: Pattern) -> Pattern:
+    """As exporters write it."""
+    centered = p.SUB(x, _mean(x, "centered axes"))
+    return (_over_deviation(centered) | _over_deviation(x)).shared()
 
 
-@rule((_over_deviation(_CENTERED, "centered") | _over_deviation(real("x"), "x")).shared())
+@rule(spelled_normalization(real("x")))
 def join_normalization(b: Builder, match: Match) -> Value | None:
-    """As exporters spell it out."""
-    x, center = match["x"], "centered" in match.values
+    x, center = match["x"], "centered axes" in match.values
     axes = match["axes"].ints()
     if not axes or (center and axes != match["centered axes"].ints()):
         return None
@@ -181,6 +184,11 @@ def _normalized(b: Rewriter, op: Op) -> tuple[Value, Array]:
     axes, center, codes = op.attributes["axes"], op.attributes["center"], x.value
     if not (lengths := static_shape(codes.shape and tuple(map(codes.dim, axes)))) or 0 in lengths:
         raise NoMatchError(NEEDS_SIZES)
+    if len(axes) == 1 and lengths[0] > rows.LONGEST_AXIS:  # as a group normalization is exported
+        axis = axes[0] % codes.rank
+        inner = next(n for n in range(rows.LONGEST_AXIS, 0, -1) if lengths[0] % n == 0)
+        axes, lengths = (axis, axis + 1), (lengths[0] // inner, inner)
+        codes = b.reshape(codes, [b.shape(codes, 0, axis), *lengths, b.shape(codes, axis + 1)])
     if max(lengths) > rows.LONGEST_AXIS or math.prod(lengths) > rows.MOST_ELEMENTS:
         raise NoMatchError("its rows are too long for sums in 32-bit fixed point")
     if not 0 <= (epsilon := op.attributes["epsilon"] / float(x.scale) ** 2) <= rows.LARGEST_EPSILON:
@@ -190,6 +198,8 @@ def _normalized(b: Rewriter, op: Op) -> tuple[Value, Array]:
     if not center and stored(x.zero_point).any():
         if x.is_wide:
             raise NoMatchError("the squares of 16-bit codes with a zero point overflow int32")
-        codes = b.cast(_centered(b, x), INT16)
+        codes = b.cast(_centered(b, replace(x, value=codes)), INT16)
     numbers = b.emit(p.INTEGER_NORMALIZE, codes, axes=axes, epsilon=epsilon, center=center)
+    if numbers.rank != x.value.rank:
+        numbers = b.reshape(numbers, b.shape(x.value))
     return numbers, np.asarray(0.5 ** rows.normalized_bits(math.prod(lengths)))

@@ -39,7 +39,7 @@ class Fed:
 
 
 def feed(scheme: Scheme[Plan], batches: Data | None, *, evaluated: bool, summarized: bool) -> Fed:
-    options, graph = scheme.options, scheme.root.graph
+    options = scheme.options
     compensates = options.compensates(batches is not None)
     observes = isinstance(scheme, Static) and options.ranges is None
     if batches is None and (compensates or observes):
@@ -49,13 +49,12 @@ def feed(scheme: Scheme[Plan], batches: Data | None, *, evaluated: bool, summari
     if not (compensates or observes):
         if batches is not None and evaluated:
             raise InputError("nothing is calibrated, so give either data or evaluation data")
-        samples = [] if batches is None else list(islice(Batches(batches, graph), MOST_SCORED))
+        samples = [] if batches is None else list(islice(scheme.read(batches), MOST_SCORED))
         return Fed(samples, ScoredOn.CALIBRATION if options.ranges else ScoredOn.EVALUATION)
     # Ranges take in more data at little cost. Compensation or a search would start again.
     for_good = not evaluated and ((options.target_db or 0) > FLOOR or (compensates and summarized))
-    data = Split(
-        batches, graph, _SHARE_KEPT if for_good else _SHARE_LENT, holds_back=observes or for_good
-    )
+    source = None if batches is None else scheme.read(batches)
+    data = Split(source, _SHARE_KEPT if for_good else _SHARE_LENT, holds_back=observes or for_good)
     seen = list(data) if compensates else data
     trial = None
     if observes and isinstance(scheme, Static):
@@ -79,7 +78,7 @@ def _calibrate_on_one(scheme: Static, batch: Batch) -> None:
     graph = scheme.root.graph
     if (pieces := pieces_of(batch, graph))[1:] and scheme.options.may_choose:
         with suppress(InputError):
-            data = Split(pieces, graph, _SHARE_LENT, holds_back=True)
+            data = Split(Batches(pieces, graph), _SHARE_LENT, holds_back=True)
             scheme.calibrate(data, None)
             _tune(scheme, data.kept, scored=False)
     scheme.forget()

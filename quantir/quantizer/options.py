@@ -24,7 +24,7 @@ CHOICES = {
 }
 _STATIC = (
     *("method", "percentile", "per_channel_activations", "activations", "sixteen_bit", "align"),
-    *("equalize", "ranges", "integer_only", "bias_correction"),
+    *("equalize", "ranges", "integer_only", "bias_correction", "states"),
 )
 _SCHEMES_OF = {
     **dict.fromkeys(_STATIC, ("static",)),
@@ -58,6 +58,7 @@ class Options:
     reduce_range: bool = False
     full_range: bool = False
     integer_only: bool = False
+    states: Mapping[str, str] | None = None
     exclude: Iterable[str] = ()
     target_db: float | None = None
     metric: Callable[[Model], float] | None = None
@@ -96,6 +97,8 @@ class Options:
             raise InputError(f"target_db must be a number of decibels, not {target!r}")
         if drop is not None and not (isinstance(drop, Real) and 0 <= drop < np.inf):
             raise InputError(f"max_drop must be a number of 0 or more, not {drop!r}")
+        if not isinstance(self.states, Mapping | None):
+            raise InputError(f"states must be a dict from output to input, not {self.states!r}")
         if not (self.metric is None or callable(self.metric)):
             raise InputError(f"metric must be a function of a model, not {self.metric!r}")
 

@@ -12,10 +12,11 @@ from quantir.data.array_files import FilePath
 from quantir.exporter.serializing import Serializer
 from quantir.importer.files.loading import Source
 from quantir.model import Model
-from quantir.quantizer.calibration.data import Batches, Data, Spooled
+from quantir.quantizer.calibration.data import Data, Spooled, first_shapes
 from quantir.quantizer.calibration.ranges import Range
 from quantir.quantizer.feeding import feed
 from quantir.quantizer.options import Options
+from quantir.quantizer.planning.lengths import open_loops, with_fixed_lengths
 from quantir.quantizer.planning.network import Network
 from quantir.quantizer.planning.plan import Plan
 from quantir.quantizer.report.ratios import POOR
@@ -70,6 +71,7 @@ def quantize(
     integer_only: bool = False,
     metric: Callable[[Model], float] | None = None,
     max_drop: float | None = None,
+    states: Mapping[str, str] | None = None,
 ) -> onnx.ModelProto:
     """A quantized model. The source is not changed. docs/quantizing.md explains every option.
 
@@ -79,7 +81,8 @@ def quantize(
     The result is scored on `evaluation`, on a share of `batches`, or on made-up inputs. If an
     output is below `target_db`, or 10 dB without one, the worst layers keep more precision, or else
     it is an error. So it is if `metric`, or the accuracy on folders of classes, falls by more than
-    `max_drop`. `report=print` prints a summary.
+    `max_drop`. `states` maps outputs to the inputs that they feed in a stream. `report=print`
+    prints a summary.
     """
     given = locals()
     options = Options(**{each.name: given[each.name] for each in fields(Options)})
@@ -111,6 +114,10 @@ def prepare(
     with enforcing(limits), ExitStack() as stack:
         root = Network.read(source, options.opset)
         float_bytes = source_bytes(root) if summarized else 0
+        excluded = root.select(options.exclude, "exclude")
+        if options.integer_only and batches is not None and open_loops(root.graph, excluded):
+            shapes, batches = first_shapes(batches, root.graph)
+            root = with_fixed_lengths(root, shapes, excluded)
         scheme = _SCHEMES[options.scheme](respelled(root, options), options)
         scorer = None if evaluation is None else stack.enter_context(_evaluator(scheme, evaluation))
         if options.max_drop is not None and not (options.metric or (scorer and scorer.folders[1:])):
@@ -138,7 +145,7 @@ def prepare(
 
 @contextmanager
 def _evaluator(scheme: Scheme[Plan], evaluation: Data) -> Iterator[Scorer]:
-    data = Batches(evaluation, scheme.root.graph, "evaluation")
+    data = scheme.read(evaluation, "evaluation")
     if data.serves_once:
         with TemporaryFile() as file:
             yield Scorer(scheme, Spooled(data, file), ScoredOn.EVALUATION)

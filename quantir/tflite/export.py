@@ -5,6 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 import quantir
 from quantir import Limits, QuantirError
 from quantir.legalizing import Selection
@@ -53,8 +55,12 @@ def convert(graph: Any) -> Conversion:
     selection = select(graph)
     selection.check()
     names = *(value.name for value in graph.inputs), *graph.output_names
-    stated = [
-        None if edge.scale is None else Quantization((edge.scale,), edge.zero_point)
-        for edge in map(graph.edges.get, names)
-    ]
+    stated = [_quantization(graph.edges[name]) for name in names]
     return Conversion(selection, arrange(selection.graph, stated))
+
+
+def _quantization(edge: Any) -> Quantization | None:
+    if not isinstance(edge.scale, np.ndarray):
+        return None if edge.scale is None else Quantization((edge.scale,), edge.zero_point)
+    scales, zero_points = (tuple(x.ravel().tolist()) for x in (edge.scale, edge.zero_point))
+    return Quantization(scales, axis=int(np.argmax(edge.scale.shape)), zero_points=zero_points)

@@ -64,7 +64,7 @@ class _Writer:
         return self.table(
             "QuantizationParameters",
             Scale=np.array(given.scales, FLOAT32),
-            ZeroPoint=np.full(len(given.scales), given.zero_point, INT64),
+            ZeroPoint=np.full(len(given.scales), given.zero_points or given.zero_point, INT64),
             QuantizedDimension=given.axis,
         )
 

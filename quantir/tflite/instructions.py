@@ -23,11 +23,13 @@ _WITH_A_BIAS = "CONV_2D", "DEPTHWISE_CONV_2D"
 
 @dataclass(frozen=True)
 class Quantization:
-    """What a TFLite tensor's codes stand for. Only a weight or a bias has several scales."""
+    """What a tensor's codes stand for. Only weights, biases and outputs have several scales."""
 
     scales: tuple[float, ...]
     zero_point: int = 0
     axis: int = 0
+    zero_points: tuple[int, ...] = ()
+    """Of an output that has one for each scale."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -90,7 +90,7 @@ class _Families:
         self._found: dict[ir.Value, Quantization] = {}
         stated = [pair for op in graph.ops for pair in _stated(op)]
         for value, each in (*zip((*graph.inputs, *graph.outputs), edges, strict=True), *stated):
-            if each and value.constant is None and value.dtype in _CODES:
+            if each and not each.zero_points and value.constant is None and value.dtype in _CODES:
                 self._found.setdefault(self._root(value), _offset(each, value, -128))
 
     @staticmethod

@@ -97,6 +97,17 @@ class Batches:
         return ((f"batch {index}", batch, "") for index, batch in enumerate(_iterable(data)))
 
 
+def first_shapes(data: Data, graph: Graph) -> tuple[dict[str, tuple[int, ...]], Data]:
+    """Those of the first batch, and the data with that batch still in it."""
+    batches = Batches(data, graph)
+    rest = (inputs for _, inputs, _ in batches._labelled())
+    first = list(islice(rest, 1))
+    shapes = {
+        k: np.shape(x) for each in first if isinstance(each, Mapping) for k, x in each.items()
+    }
+    return shapes, chain(first, rest) if batches.serves_once else data
+
+
 class Spooled:
     """Batches that come only once, kept in a temporary file to be read many times."""
 
@@ -195,12 +206,11 @@ def _read(file: Path, folder: DataFolder, graph: Graph) -> Mapping[str, Array]:
 class Split:
     """Reads the data once, and keeps a `share` of it, up to 16 batches, for measuring."""
 
-    def __init__(self, data: Data | None, graph: Graph, share: float, *, holds_back: bool) -> None:
+    def __init__(self, data: Batches | None, share: float, *, holds_back: bool) -> None:
         """With `holds_back`, iteration leaves those out."""
-        self.all = None if data is None else Batches(data, graph)
-        self.total = self.all.total if self.all else None
+        self.total = data.total if data else None
         self._share, self._holds_back = min(share, MOST_SCORED / (self.total or 1)), holds_back
-        rest = iter(self.all or ())
+        rest = iter(data or ())
         self.first = list(islice(rest, 2))
         self._batches = chain(self.first, rest)
         self.kept: list[Batch] = []

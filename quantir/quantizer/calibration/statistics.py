@@ -11,6 +11,8 @@ from quantir.runtime.errors import InputError
 from quantir.runtime.ir.dtypes import FLOAT64, Array
 
 METHODS = ("minmax", "percentile", "entropy", "mse")
+MASKED = -50
+"""Below this, a mask's value is no bias. The mildest in use is -100."""
 _PERCENTILE = 99.999
 _TENSOR_BINS = 4096
 _CHANNEL_BINS = 1024
@@ -49,9 +51,13 @@ class Probe:
     axis: int | None
     """The channel axis, counted from the end."""
     per_channel: bool
+    is_masked: bool = False
+    """Then what is masked counts as 0."""
 
     def rows(self, tensor: Array) -> Array:
         """A row of values for each channel."""
+        if self.is_masked:
+            tensor = np.where(tensor < MASKED, 0, tensor)
         if self.axis is None:
             return tensor.reshape(1, -1)
         if -self.axis > tensor.ndim:

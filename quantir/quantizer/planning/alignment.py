@@ -124,6 +124,11 @@ class Alignment:
         for step in filter(lambda step: step.keeps_ratios, plan.steps.values()):
             selects = step.kind is Role.SELECTION
             self._align(step, "largest_input" if selects else policies.get(step.kind, "none"))
+        quantized = set(plan.quantized)
+        for pair in filter(quantized.issuperset, plan.shared):
+            self._ties.append(_Tie(*pair, None))
+            self._scales.join(*pair)
+            self._deciders |= {name: self._deciders.get(name, name) for name in pair}
         related, self._slots = _Sets[str](), _Sets[tuple[str, int]]()
         for first, second, pairs in self._ties:
             related.join(first, second)
@@ -189,7 +194,7 @@ class Alignment:
             strict=True,
         )
         copies = (name for name, step in makers.items() if step and step.kind in COPIES)
-        rounded = sorted({*members} - self.aligned.intersection(copies))
+        rounded = sorted({*members} - self.aligned.intersection(copies) - self._plan.unrounded)
         last = self._early.isdisjoint(members)
         return Group(members, deciders, rounded, (min(lows), max(highs)), last)
 

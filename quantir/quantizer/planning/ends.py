@@ -6,7 +6,7 @@ import numpy as np
 
 from quantir.quantizer.calibration.ranges import Range
 from quantir.quantizer.planning.layers import Layer
-from quantir.quantizer.planning.network import Network, SourceNode
+from quantir.quantizer.planning.network import SourceNode
 from quantir.quantizer.planning.steps import StaticPlan
 from quantir.runtime import primitives as p
 from quantir.runtime.ir.dtypes import FLOAT32, is_float
@@ -18,8 +18,7 @@ _NOTABLE = 1 / 16  # of a layer's channels. Among many, a few may rightly carry 
 
 def uneven_layers(plan: StaticPlan) -> dict[str, Layer]:
     """The last layers whose channels differ much, by their results. None has a Relu or a Clip."""
-    ends = {name for node in _last_moves(plan.network) for name in node.proto.input}
-    ends.update(plan.network.outputs)
+    ends = {name for node in _last_moves(plan) for name in node.proto.input} | _free_outputs(plan)
     last = (x for x in plan.layers.values() if x.product and x.output in ends & plan.coded)
     return {layer.output: layer for layer in last if _has_quiet_channels(layer)}
 
@@ -31,16 +30,21 @@ def with_parts_apart(plan: StaticPlan, ranges: Mapping[str, Range], *, coded: bo
     """
     layers = uneven_layers(plan)
     apart, floats = set(layers), {}
-    for node in _last_moves(plan.network):
+    for node in _last_moves(plan):
         if not apart.isdisjoint(node.proto.input) or _joins_uneven_parts(node, ranges):
             apart.update(node.proto.output)
             floats[node] = "the parts of an output have very different ranges"
     return plan.without(floats, apart - layers.keys() if coded else apart)
 
 
-def _last_moves(network: Network) -> list[SourceNode]:
+def _free_outputs(plan: StaticPlan) -> set[str]:
+    """A state has one scale."""
+    return set(plan.network.outputs).difference(*plan.shared)
+
+
+def _last_moves(plan: StaticPlan) -> list[SourceNode]:
     """The nodes that only carry values to the outputs."""
-    ends, found = set(network.outputs), []
+    network, ends, found = plan.network, _free_outputs(plan), []
     for node in reversed(network.nodes):
         moves = (Trait.MOVES in op.primitive.traits for op in node.ops if is_float(op.output.dtype))
         if (

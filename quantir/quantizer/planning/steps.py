@@ -7,12 +7,15 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Self
 
+import numpy as np
+
 from quantir.quantizer.planning.layers import Layer, StaysFloatError
 from quantir.quantizer.planning.network import Network, SourceNode
 from quantir.quantizer.planning.plan import Plan
 from quantir.runtime import primitives as p
+from quantir.runtime.ir.dtypes import Array
 from quantir.runtime.ir.graph import Op
-from quantir.runtime.ir.patterns import Match, operation, scalar
+from quantir.runtime.ir.patterns import Match, constant, operation, scalar
 from quantir.runtime.ir.primitive import Trait
 from quantir.runtime.ir.types import normalize_axes
 from quantir.runtime.passes.qdq.quantized import CLAMP
@@ -31,6 +34,8 @@ class Role(StrEnum):
     SELECTION = "selection"
     RECTIFIER = "rectifier"
     FUNCTION = "function of one tensor"
+    NORMALIZATION = "normalization"
+    PRODUCT = "product of two activations"
     OTHER = "other"
 
 
@@ -63,6 +68,7 @@ _PATTERNS = {
     Role.MUL: p.MUL(),
 }
 _RECTIFIER = p.MAX("x", 0) | p.WHERE(p.LESS("x", 0), p.MUL("x", scalar()), "x")
+_SCALING = operation([p.MUL, p.DIV], "x", scalar("factor", rank=8))
 
 
 @dataclass(eq=False)
@@ -79,6 +85,10 @@ class Step:
     """Nodes between the inputs and `node`, whose results get no scale."""
     clamps: list[SourceNode] = field(default_factory=list)
     bounds: tuple[float, float] = (-math.inf, math.inf)
+
+    @property
+    def nodes(self) -> list[SourceNode]:
+        return [*self.before, self.node]
 
     @property
     def unclamped(self) -> str:
@@ -112,6 +122,24 @@ def read_step(node: SourceNode) -> Step | None:
     return None
 
 
+def factor_of(node: SourceNode) -> float | None:
+    """The positive number that the node multiplies by, if it does nothing else."""
+    match = node.match(_SCALING)
+    if match is None or not node.name_of(match["x"]) or match["x"].shape != match.root.output.shape:
+        return None
+    number = float(match["factor"].scalar() or 0)
+    if not 0 < number < math.inf:
+        return None
+    return number if match.root.primitive is p.MUL else 1 / number
+
+
+def looked_up(node: SourceNode) -> Array | None:
+    """The stored numbers that it picks from, as an embedding does."""
+    match = node.match(p.GATHER(constant("table")))
+    table = match["table"].constant if match else None
+    return table if table is not None and table.size and np.isfinite(table).all() else None
+
+
 class StaticPlan(Plan):
     """Only a layer is worth quantizing a tensor for. Other nodes use the codes there are."""
 
@@ -122,6 +150,14 @@ class StaticPlan(Plan):
         self.steps: dict[SourceNode, Step] = {}
         self.coded: set[str] = set()
         """Tensors that a step makes as codes. A float node that reads one dequantizes it."""
+        self.makers: dict[str, Step] = {}
+        """By their outputs."""
+        self.decisions: dict[SourceNode, list[str]] = {}
+        """Nodes that make integers or truth values from codes, with the tensors that they read."""
+        self.shared: list[tuple[str, str]] = []
+        """Pairs of tensors that must have one scale, though no step copies their codes."""
+        self.unrounded: set[str] = set()
+        """Tensors whose codes add no noise."""
         self._layer_inputs = {layer.input for layer in self.layers.values()}
         for node in network.nodes:
             if node not in self.absorbed and node not in excluded:
@@ -133,7 +169,8 @@ class StaticPlan(Plan):
     @property
     def quantized(self) -> list[str]:
         """The tensors that get a scale."""
-        return sorted(self.coded.union(*(step.inputs for step in self.steps.values())))
+        read = (step.inputs for step in self.steps.values())
+        return sorted(self.coded.union(*read, *self.decisions.values()))
 
     def without(self, moves: Mapping[SourceNode, str], codes: set[str]) -> Self:
         """With some nodes that only move values, each for a reason, and some results in floats."""
@@ -180,7 +217,7 @@ class StaticPlan(Plan):
         return not (is_mean and any(x.match(p.SUB()) for x in readers))
 
     def _add(self, step: Step) -> None:
-        self.steps[step.node] = step
+        self.steps[step.node] = self.makers[step.output] = step
         self.coded.add(step.output)
         self.absorbed.update(step.clamps)
 

@@ -1,6 +1,7 @@
 """Measures a quantized model's error, and each layer's part in it."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
@@ -16,9 +17,11 @@ from quantir.quantizer.calibration.made_up import made_up
 from quantir.quantizer.calibration.progress import progress_bar
 from quantir.quantizer.calibration.taps import Listener, Tapped
 from quantir.quantizer.calibration.workers import each_batch
+from quantir.quantizer.planning.integer_plan import IntegerPlan
 from quantir.quantizer.planning.layers import Layer
 from quantir.quantizer.planning.network import SourceNode
 from quantir.quantizer.planning.plan import Plan
+from quantir.quantizer.planning.steps import COPIES
 from quantir.quantizer.report.classes import Classes, Tally
 from quantir.quantizer.report.ratios import Output, Ratios, read_outputs, worst
 from quantir.quantizer.rounding.parameters import Parameters
@@ -31,6 +34,7 @@ from quantir.runtime.ir.graph import Graph
 from quantir.runtime.limits import active_limits
 
 _RANKING_WORK = 3e11  # multiply-adds: ranking runs the float model once for each layer
+_WORK_OF_A_TAP = 10**6  # as many take as long
 _SAMPLES = 4
 
 
@@ -157,35 +161,40 @@ class Scorer:
     def rank(self, built: Built, *, always: bool) -> dict[SourceNode, float] | None:
         """The worst output's ratio with each layer quantized alone, from the lowest up.
 
-        None if that is much work, unless it is `always` wanted.
+        In an integer-only model every node that computes is ranked. None if that is much work,
+        unless it is `always` wanted.
         """
         layers = [layer for layer in layers_of(built.plans) if layer.product]
-        names = {layer: self._names(layer, built) for layer in layers}
+        names = {layer.node: self._names(layer, built) for layer in layers}
+        listeners = {layer.node: self._alone(layer, *names[layer.node]) for layer in layers}
+        for node, tensors in _other_steps(built).items():
+            names[node], listeners[node] = tensors, _rounding(tensors, built)
         model = Tapped(
             self.scheme.root, {n for each in names.values() for n in each}, self._watched
         )
-        ratios = {layer: Ratios(self._outputs) for layer in layers}
+        ratios = {node: Ratios(self._outputs) for node in names}
         work, sizes = 0, dict[str, int]()
         for index, batch in enumerate(self.samples):
             sizes.clear()
             expected = model.run(batch, lambda name, x: sizes.update({name: x.size}))
-            reached = [layer for layer in layers if names[layer][1] in sizes]
-            work += len(reached) * sum(sizes[names[x][1]] * x.weight[0].size for x in reached)
+            reached = [node for node in names if names[node][-1] in sizes]
+            products = (sizes.get(names[x.node][-1], 0) * x.weight[0].size for x in layers)
+            work += len(reached) * (sum(products) + _WORK_OF_A_TAP * len(sizes))
             if work > _RANKING_WORK and index:
                 break
             if work > _RANKING_WORK and not always:
                 return None
             with progress_bar("Ranking", len(reached), self.scheme.options.progress) as advance:
-                for layer in reached:
-                    ratios[layer].add(model.run(batch, self._alone(layer, *names[layer])), expected)
+                for node in reached:
+                    ratios[node].add(model.run(batch, listeners[node]), expected)
                     advance(1)
-        found = {layer.node: worst(each.decibels().values()) for layer, each in ratios.items()}
+        found = {node: worst(each.decibels().values()) for node, each in ratios.items()}
         return dict(sorted(found.items(), key=lambda item: item[1]))
 
-    def _names(self, layer: Layer, built: Built) -> tuple[str, str]:
+    def _names(self, layer: Layer, built: Built) -> list[str]:
         network = layer.node.network
         plan = next(plan for plan in built.plans if plan.network is network)
-        return network.prefix + layer.input, network.prefix + plan.result_of(layer)
+        return [network.prefix + layer.input, network.prefix + plan.result_of(layer)]
 
     def _alone(self, layer: Layer, source: str, result: str) -> Listener:
         inputs: list[Array] = []
@@ -196,3 +205,19 @@ class Scorer:
             return self.scheme.simulate(layer, inputs.pop()) if name == result else None
 
         return listener
+
+
+def _other_steps(built: Built) -> dict[SourceNode, list[str]]:
+    """The tensors that each reads and makes. The parts of one of the user's nodes count as one."""
+    firsts: dict[object, SourceNode] = {}
+    found: dict[SourceNode, list[str]] = defaultdict(list)
+    for plan in (plan for plan in built.plans if isinstance(plan, IntegerPlan)):
+        for node, step in plan.steps.items():
+            if step.kind not in COPIES and not (step.layer and step.layer.product):
+                first = firsts.setdefault(node.whole or node, node)
+                found[first] += [plan.network.prefix + x for x in (*step.inputs, step.output)]
+    return found
+
+
+def _rounding(names: Collection[str], built: Built) -> Listener:
+    return lambda name, x: built.activations[name].rounded(x) if name in names else None

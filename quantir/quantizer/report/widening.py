@@ -14,8 +14,8 @@ from quantir.runtime.errors import InputError
 
 _FLOOR_ON_NOISE = 1  # dB: a sound language model of 4 bits keeps little more on random tokens
 _GOOD = 20  # dB
-_DOMINANT = 0.2  # of the noise
-_LITTLE_WORK = 0.05  # of the multiply-adds
+_DOMINANT, _NOTABLE = 0.2, 0.002  # of the noise
+_LITTLE_WORK, _SOME_WORK = 0.05, 0.15  # of the multiply-adds
 _SPARE = 2  # dB, since a higher target is measured on other batches
 _SLACK = 1e-9  # a drop of just max_drop, between two sums of floats
 
@@ -61,15 +61,22 @@ class Search:
         return None
 
     def _worth_widening(self) -> int:
-        """Unasked, only the few tensors that give much of a mediocre model's noise."""
+        """Unasked, only the few tensors that give much of a mediocre model's noise.
+
+        An integer-only model has many more tensors that no layer reads, so it takes any that help.
+        """
         options, decibels = self._options, self._tried[0, 0].worst
         is_free = options.target_db is None and options.max_drop is None and options.clips
-        if not is_free or options.scheme != "static" or options.integer_only or decibels > _GOOD:
+        if not is_free or options.scheme != "static" or decibels > _GOOD:
             return 0
         count, noise, work = 0, 1.0, 0.0
         for each in self._widenings:
             work += each.work
-            if not each.noise > _DOMINANT * noise or work > _LITTLE_WORK:
+            if options.integer_only:
+                is_good = noise < 10 ** ((decibels - _GOOD) / 10)
+                if is_good or each.noise < _NOTABLE * noise or work > _SOME_WORK:
+                    break
+            elif not each.noise > _DOMINANT * noise or work > _LITTLE_WORK:
                 break
             count, noise = count + 1, noise - each.noise
         return count

@@ -35,6 +35,12 @@ class Parameters:
     def is_wide(self) -> bool:
         return self.zero_point.itemsize > 1
 
+    @property
+    def reach(self) -> float:
+        """The largest magnitude that the codes stand for."""
+        ends = np.subtract(integer_range(self.zero_point.dtype), int(self.zero_point))
+        return float(np.abs(ends).max() * self.scale)
+
     def clipped(self, x: Array) -> Array:
         """What is left of `x` within the range of the codes, without any rounding."""
         ends = (end - int(self.zero_point) for end in integer_range(self.zero_point.dtype))

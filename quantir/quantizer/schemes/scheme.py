@@ -9,7 +9,8 @@ from typing import Generic, NamedTuple, TypeVar
 from quantir.exporter.editing import Editor
 from quantir.exporter.patterns import COMMON
 from quantir.exporter.serializing import Serializer
-from quantir.quantizer.calibration.data import Batch
+from quantir.quantizer.calibration.data import Batch, Batches, Data
+from quantir.quantizer.calibration.streams import Stream, check_states
 from quantir.quantizer.options import Options
 from quantir.quantizer.planning.layers import Layer, Table
 from quantir.quantizer.planning.network import Network, SourceNode
@@ -67,9 +68,15 @@ class Built:
 class Scheme(ABC, Generic[_Plan]):
     def __init__(self, root: Network, options: Options) -> None:
         self.root, self.options = root, options
+        check_states(root, options.states or {})
         self.excluded = dict.fromkeys(root.select(options.exclude, "exclude"), "it is excluded")
         self.batches: Sequence[Batch] = ()
         """With these, rounding compensates its errors."""
+
+    def read(self, data: Data, purpose: str = "calibration") -> Batches:
+        if self.options.states:
+            return Stream(data, self.root, self.options.states, purpose)
+        return Batches(data, self.root.graph, purpose)
 
     @abstractmethod
     def plan(self, network: Network, excluded: Mapping[SourceNode, str]) -> _Plan: ...

@@ -2,12 +2,15 @@
 
 from quantir.exporter.editing import Editor, origins_of
 from quantir.exporter.patterns import resize_along_all_axes
+from quantir.legalizing.loops import unroll_loops
 from quantir.quantizer.options import Options
+from quantir.quantizer.planning.integer_plan import IntegerPlan
 from quantir.quantizer.planning.network import Network, SourceNode
 from quantir.quantizer.planning.plan import Plan
 from quantir.quantizer.planning.steps import Role
-from quantir.quantizer.schemes.integer_only import IntegerPlan
+from quantir.quantizer.schemes.integer_only import NO_INTEGER_FORM
 from quantir.runtime import primitives as p
+from quantir.runtime.errors import UnsupportedError
 from quantir.runtime.ir.builder import Builder
 from quantir.runtime.ir.dtypes import is_float
 from quantir.runtime.ir.graph import Graph, Op, Value
@@ -35,8 +38,12 @@ def respelled(network: Network, options: Options) -> Network:
     if options.scheme == "static":
         graphs |= {node: _graph(node) for node in network.nodes if _lists_axes(node)}
     if options.integer_only:
-        for node, step in IntegerPlan(network, excluded).steps.items():
-            if step.kind in (Role.OTHER, Role.AVERAGE_POOL) and (parts := _parts(node)):
+        plan = IntegerPlan(network, excluded)
+        kinds = Role.OTHER, Role.AVERAGE_POOL
+        steps = (node for node, step in plan.steps.items() if step.kind in kinds)
+        several = (node for node in plan.float_nodes() if node.result is None)
+        for node in (*steps, *several):
+            if node not in excluded and (parts := _parts(node)):
                 graphs.setdefault(node, parts)
     if not graphs:
         return network
@@ -45,7 +52,13 @@ def respelled(network: Network, options: Options) -> Network:
         w.origin = node.origin
         if graph := graphs.get(node):
             operands = [w.tensor(str(node.name_of(value))) for value in graph.inputs]
-            w.define(node.key, *w.inline(graph, operands))
+            taken = set(operands)
+            for name, value in zip(graph.output_names, w.inline(graph, operands), strict=True):
+                is_new = value not in taken and value.constant is None
+                w.define(
+                    name, value if is_new else w.nodes("Identity", value, types=[value.type])[0]
+                )
+                taken.add(value)
         else:
             w.keep(node.proto)
     serializer = w.serializer(network.graph)
@@ -65,7 +78,10 @@ def _lists_axes(node: SourceNode) -> bool:
 def _graph(node: SourceNode) -> Graph:
     operands = (value for op in node.ops for value in op.inputs if value.constant is None)
     inputs = tuple(dict.fromkeys(value for value in operands if value not in node.uses.producers))
-    return Graph(inputs, tuple(node.ops), (node.network.tensors[node.key],))
+    network = node.network
+    names = [x for x in node.proto.output if x and (network.readers[x] or x in network.outputs)]
+    outputs = tuple(network.tensors[name] for name in names)
+    return Graph(inputs, tuple(node.ops), outputs, tuple(names))
 
 
 def _with_layer(node: SourceNode) -> Graph | None:
@@ -90,9 +106,15 @@ def _einsum_in_parts(b: Builder, match: Match) -> tuple[Value, ...] | None:
 
 
 def _parts(node: SourceNode) -> Graph | None:
+    """A loop is unrolled, so that each of its steps has its own scales."""
     simpler = applying(_in_parts, _by_reciprocal, _as_two_halves, _padded_first)
-    graph = until_stable(simpler)(whole := _graph(node))
-    return graph if graph is not whole or sum(map(_computes, graph.ops)) > 1 else None
+    graph = until_stable(unroll_loops, simpler)(whole := _graph(node))
+    if any(op.primitive is p.LOOP for op in graph.ops):
+        reason = "its number of steps depends on the data, or is too large to unroll"
+        raise UnsupportedError(NO_INTEGER_FORM, f"{node.origin}: {reason}")
+    if graph is whole and node.result and sum(map(_computes, graph.ops)) < 2:
+        return None
+    return run_passes(graph, [fold_constants, remove_dead_code])
 
 
 def _computes(op: Op) -> bool:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
@@ -11,23 +12,24 @@ from quantir.exporter.saturation import can_saturate
 from quantir.quantizer.calibration.data import Batch
 from quantir.quantizer.calibration.observation import Gathered, Observer
 from quantir.quantizer.calibration.ranges import Range, Ranges
-from quantir.quantizer.calibration.statistics import Method, Probe
+from quantir.quantizer.calibration.statistics import MASKED, Method, Probe
 from quantir.quantizer.options import Options
 from quantir.quantizer.planning.alignment import Alignment, Family, read_policies
 from quantir.quantizer.planning.channels import find_channels
 from quantir.quantizer.planning.ends import uneven_layers, with_parts_apart
+from quantir.quantizer.planning.integer_plan import IntegerPlan
 from quantir.quantizer.planning.layers import Layer
 from quantir.quantizer.planning.network import Network, SourceNode
 from quantir.quantizer.planning.steps import StaticPlan
 from quantir.quantizer.rounding.compensation import with_moments
 from quantir.quantizer.rounding.parameters import Parameters, along
+from quantir.quantizer.rounding.pinning import pinned
 from quantir.quantizer.rounding.weights import (
     IntegerWeight,
     WeightRange,
     quantize_bias,
     quantize_weight,
 )
-from quantir.quantizer.schemes.integer_only import IntegerPlan
 from quantir.quantizer.schemes.scheme import Built, Precision, Scheme, Widening, layers_of
 from quantir.quantizer.schemes.static_writer import Solution, StaticWriter
 from quantir.quantizer.tuning.tuner import Tuner
@@ -58,7 +60,10 @@ class Static(Scheme[StaticPlan]):
         self._solutions: dict[Network, Solution] = {}
 
     def plan(self, network: Network, excluded: Mapping[SourceNode, str]) -> StaticPlan:
-        return (IntegerPlan if self.options.integer_only else StaticPlan)(network, excluded)
+        plan = (IntegerPlan if self.options.integer_only else StaticPlan)(network, excluded)
+        if network is self.root and self.options.states:
+            plan.shared += self.options.states.items()
+        return plan
 
     def calibrate(self, batches: Iterable[Batch], count: int | None) -> None:
         """Take in more data."""
@@ -77,6 +82,10 @@ class Static(Scheme[StaticPlan]):
             raise InputError(
                 f"ranges must come from calibrate, or be a path, not {type(given).__name__}"
             )
+        ranges = dict(ranges)
+        for name in (x.prefix + name for x, plan in self.plans.items() for name in _masked(plan)):
+            if isinstance(entry := ranges.get(name), Range) and entry.low.min() < MASKED:
+                ranges[name] = Range(np.zeros(()), entry.high.max(initial=0))
         self.ranges = self._observed = Ranges(ranges)
         alignment, options = self._alignment(self.plans[self.root]), self.options
         seen = self._seen(self.root, alignment.deciders.values()).values()
@@ -128,13 +137,15 @@ class Static(Scheme[StaticPlan]):
         probes = {}
         for network, plan in self.plans.items():
             alignment, channels = self._alignment(plan), self._channels[network]
+            masked = _masked(plan)
             for family in alignment.families:
                 # Each channel's extremes are always seen, but a histogram of its own is large.
                 apart = family.size > 1 and self.options.needs_ratios(folded=family.is_folded)
                 for group in family.groups:
                     # Layers that go back to floats break groups up, so any member may decide.
                     for owner in group.members:
-                        probe = Probe(channels[owner].axis if owner in channels else None, apart)
+                        axis = channels[owner].axis if owner in channels else None
+                        probe = Probe(axis, apart, owner in masked)
                         for name in (owner, group.deciders.get(owner, owner)):
                             probes[network.prefix + name] = probe
         order = (network.prefix + name for network in self.plans for name in network.tensors)
@@ -144,10 +155,11 @@ class Static(Scheme[StaticPlan]):
         found = {k: x for k, x in network.own(self.ranges).items() if isinstance(x, Range)}
         for name in needed:
             if name not in found:
-                raise InputError(
-                    f"the ranges lack tensor '{network.prefix}{name}':"
-                    " calibrate this model, all of it"
-                )
+                node = next((x for x in network.nodes if x.key == name), None)
+                remedy = "calibrate this model, all of it"
+                if node and node.whole and node.whole.output != name:
+                    remedy = f"it lies inside {node.whole}, so use ranges that quantize has saved"
+                raise InputError(f"the ranges lack tensor '{network.prefix}{name}': {remedy}")
         return found
 
     def _fitted(self, plan: StaticPlan) -> StaticPlan:
@@ -205,14 +217,28 @@ class Static(Scheme[StaticPlan]):
         wide = {name for step in steps for name in (*step.inputs, step.output)}
         wide.update(name for name in plan.quantized if network.prefix + name in widened)
         seen = self._seen(network, alignment.deciders.values())
-        parameters: dict[str, Parameters] = {}
+        groups = [group for family in alignment.families for group in family.groups]
+        wide.update(*(group.members for group in groups if not wide.isdisjoint(group.members)))
+        ends, ratios = dict[str, tuple[float, float]](), dict[str, Array]()
+        for group in groups:
+            ranges = [seen[name] for name in group.deciders.values()]
+            union = (
+                min(float(x.low.min()) for x in ranges),
+                max(float(x.high.max()) for x in ranges),
+            )
+            ends |= dict.fromkeys(group.members, union)
         for family in alignment.families:
-            ratios = self._ratios(family, seen)
-            for group in family.groups:
-                codes = options.codes if wide.isdisjoint(group.members) else options.wide_codes
-                ranges = [seen[name] for name in group.deciders.values()]
-                ends = min(x.low.min() for x in ranges), max(x.high.max() for x in ranges)
-                parameters |= {name: codes.solve(*ends, ratios.get(name)) for name in group.members}
+            ratios |= self._ratios(family, seen)
+        parameters: dict[str, Parameters] = {}
+        for group in groups:
+            first = group.members[0]
+            if isinstance(plan, IntegerPlan):
+                scores = (x for name in group.members for x in plan.masking.masks.get(name, ()))
+                codes = options.codes if wide.isdisjoint([first, *scores]) else options.wide_codes
+                found = pinned(plan, group, ends, codes)
+            else:
+                found = (options.wide_codes if first in wide else options.codes).solve(*ends[first])
+            parameters |= {name: replace(found, ratios=ratios.get(name)) for name in group.members}
         for name, layer in self._apart(plan).items():
             low, high = seen[name].channels()
             if seen[name].axis == layer.writes.axis and low.size == layer.writes.size:
@@ -261,3 +287,7 @@ class Static(Scheme[StaticPlan]):
         return (
             solution.parameters[step.output].rounded(y) if step.output in solution.plan.coded else y
         )
+
+
+def _masked(plan: StaticPlan) -> set[str]:
+    return plan.masking.masked if isinstance(plan, IntegerPlan) else set()

@@ -15,16 +15,17 @@ from quantir.exporter.editing import Editor
 from quantir.exporter.operators import on_codes, write_qgemm, write_qlinear_operator
 from quantir.exporter.products import misread_by_openvino, write_in_floats, write_qlinear
 from quantir.quantizer.planning.alignment import Alignment
+from quantir.quantizer.planning.integer_plan import IntegerPlan
 from quantir.quantizer.planning.layers import Layer, swap_channels
 from quantir.quantizer.planning.network import SourceNode
-from quantir.quantizer.planning.steps import COPIES, Role, StaticPlan, Step
+from quantir.quantizer.planning.steps import COPIES, Role, StaticPlan, Step, looked_up
 from quantir.quantizer.rounding.parameters import Activations, Parameters
 from quantir.quantizer.rounding.weights import IntegerWeight
-from quantir.quantizer.schemes.integer_only import IntegerPlan, stored_operands
 from quantir.quantizer.schemes.scheme import by_channel, integer_product, write_lookup
 from quantir.runtime import primitives as p
-from quantir.runtime.ir.dtypes import FLOAT32, INT32, Array, DType, integer_range
+from quantir.runtime.ir.dtypes import FLOAT32, INT32, Array, DType, integer_range, is_float
 from quantir.runtime.ir.graph import Value
+from quantir.runtime.ir.patterns import operation
 from quantir.runtime.ir.primitive import Primitive
 from quantir.runtime.ir.types import TensorType
 from quantir.runtime.primitives.quantized.quantization import quantize
@@ -69,6 +70,8 @@ class StaticWriter:
                 self._restore(step.output)
         elif table := plan.tables.get(node):
             write_lookup(w, table)
+        elif read := plan.decisions.get(node):
+            w.keep(node.proto, operands={name: self._real(name) for name in read})
         elif node.origin.operator == "Shape" and (x := node.proto.input[0]) in plan.coded:
             w.keep(node.proto, operands={x: self._codes[x]})
         else:
@@ -145,9 +148,10 @@ class StaticWriter:
             read = self._dequantized if is_tied else self._real
             operands = {name: read(name) for name in step.inputs}
             if step.kind is Role.OTHER:
-                operands |= {name: self._constant(name, dtype) for name in stored_operands(node)}
-            for each in (*step.before, node):
-                operands[each.key] = y = self._copy(each, operands, FLOAT32)
+                operands |= {name: self._constant(name, step) for name in _stored_operands(node)}
+            for each in step.nodes:
+                is_real = self.plan.network.is_activation(each.key)
+                operands[each.key] = y = self._copy(each, operands, FLOAT32 if is_real else None)
             self._quantize_result(step, y, has_ratios=not is_tied)
 
     def _has_qlinear_form(self, step: Step) -> bool:
@@ -169,7 +173,7 @@ class StaticWriter:
         known = self.plan.network.tensors[name].type
         return known if dtype is None else replace(known, dtype=dtype)
 
-    def _copy(self, node: SourceNode, operands: Mapping[str, Value], dtype: DType) -> Value:
+    def _copy(self, node: SourceNode, operands: Mapping[str, Value], dtype: DType | None) -> Value:
         types = [self._type(node.key, dtype)]
         return self.w.copy(node.proto, operands, types)[0]
 
@@ -216,10 +220,15 @@ class StaticWriter:
         zero_points = w.constant(np.full(ratios.size, parameters.zero_point))
         return w.dequantize(self._codes_of(name), scales, zero_points, ((-ratios.ndim, 1),))
 
-    def _constant(self, name: str, dtype: DType) -> Value:
+    def _constant(self, name: str, step: Step) -> Value:
         w, array = self.w, np.asarray(self.plan.network.tensors[name].constant)
-        codes = Activations(dtype, symmetric=dtype.itemsize > 1)
-        chosen = codes.solve(array.min(initial=0), array.max(initial=0))
+        chosen = self.parameters[step.output]
+        if step.node.match(operation([p.ADD, p.SUB])):  # beyond this, as in a mask, sums saturate
+            reach = sum(self.parameters[x].reach for x in (*step.inputs, step.output))
+            array = array.clip(-reach, reach)
+        if looked_up(step.node) is None:
+            codes = Activations(chosen.zero_point.dtype, symmetric=chosen.is_wide)
+            chosen = codes.solve(array.min(initial=0), array.max(initial=0))
         stored = w.weight(f"{name}_codes", quantize(array, chosen.scale, chosen.zero_point))
         return w.dequantize(stored, w.constant(chosen.scale), w.constant(chosen.zero_point))
 
@@ -249,6 +258,14 @@ class StaticWriter:
     def _restore(self, name: str) -> None:
         """Give a tensor that was made as codes its floats back. They go if nothing reads them."""
         self.w.define(name, self.w.cast(self._real(name), self._type(name).dtype))
+
+
+def _stored_operands(node: SourceNode) -> list[str]:
+    """The constants that a node computes with, unlike those that only set it up."""
+    arithmetic = (p.ADD, p.SUB, p.MUL, p.MATMUL, p.CONCAT, p.GATHER)
+    values = (value for op in node.ops if op.primitive in arithmetic for value in op.inputs)
+    stored = (value for value in values if value.constant is not None and is_float(value.dtype))
+    return list(filter(None, map(node.name_of, stored)))
 
 
 def _clamped(w: Editor, primitive: Primitive, codes: Value, limit: Array, wide: bool) -> Value:

@@ -13,14 +13,14 @@ _POINTS = 4096
 _FLAT = 2.0**-10  # of the function's span, or of 1 if that is less
 
 
+@np.errstate(all="ignore")
 def useful_range(network: Network, name: str, low: float, high: float) -> tuple[float, float]:
     """The part of a range beyond which no reader would notice that the tensor was clipped."""
     value = network.tensors[name]
     if value.dtype != FLOAT32 or not low < high:
         return low, high
     points = np.linspace(low, high, _POINTS, dtype=FLOAT32)
-    with np.errstate(all="ignore"):
-        results = _results(network, value, points)
+    results = _results(network, value, points)
     first, last = _POINTS - 1, 0
     for y in results:
         y = np.ravel(y).astype(float)

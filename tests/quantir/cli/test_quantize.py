@@ -9,6 +9,8 @@ from PIL import Image
 import quantir
 from quantir.cli.main import main
 from quantir.quantizer import DataFolder
+from tests.support.float_networks import Net
+from tests.support.models import make_model
 
 DIGITS = Path(__file__).parents[3] / "examples" / "digits"
 
@@ -123,3 +125,21 @@ def test_skipped_files_are_named(capsys):
 def test_the_schemes_and_their_flags(flags, options):
     assert quantize(flags) == 0
     assert onnx.load("out.onnx") == quantir.quantize("float.onnx", **options)
+
+
+def test_a_stream_into_a_file_with_several_scales(capsys):
+    net, x = Net(), np.ones((1, 4), np.float32)
+    net("Add", "next", "state", net("MatMul", "a", "x", np.eye(4)))
+    net("Concat", "y", net("Mul", "boxes", "next", 100.0), net("Sigmoid", "scores", "a"), axis=1)
+    onnx.save(make_model(net.nodes, {"x": x, "state": x}, ["y", "next"], net.stored), "in.onnx")
+    Path("steps").mkdir()
+    for step in range(5):
+        np.savez(f"steps/{step}.npz", x=x)
+    flags = "--data", "steps", "--integer-only", "--state", "next=state", "--method", "minmax"
+    assert main(["quantize", "in.onnx", *flags, "-o", "q.onnx"]) == 0
+    assert main(["export", "q.onnx", "--io", "int8", "-o", "q.tflite"]) == 0
+    lines = capsys.readouterr().out.replace(", ", ",").splitlines()
+    rows = (words for words in map(str.split, lines) if words[:1] in (["input"], ["output"]))
+    spans = {row[1]: float(row[3]) * 255 for row in rows}
+    expected = {"x": 1, "state": 5, "next": 5, "y[:,0:4]": 500, "y[:,4:8]": 1 / (1 + np.exp(-1))}
+    assert spans == pytest.approx(expected)

@@ -9,6 +9,7 @@ from onnx import helper
 import quantir
 from quantir import InputError
 from tests.support.float_networks import PLAIN, Net, decibels, in_onnxruntime, joined, summarized
+from tests.support.microcontroller import lite_runner, run_micro
 from tests.support.models import make_model, relative_error
 
 
@@ -133,6 +134,33 @@ def test_scores_beside_boxes_keep_their_own_scale(kind, integer_only):
     for ours in (quantir.load(quantir.lower(model)).run(inputs), in_onnxruntime(model, inputs)):
         for part in (slice(4), slice(4, 6)):  # a few roundings of 1% to 2% each
             assert relative_error(ours["y"][..., part], exact[..., part]) < 0.05
+
+
+@pytest.mark.parametrize("options", [{}, {"sixteen_bit": "Conv"}])
+@pytest.mark.parametrize("kind", ["one layer", "probabilities"])
+@pytest.mark.parametrize("output", ["joined", "y"])
+def test_the_codes_of_boxes_and_scores_leave_together(kind, output, options):
+    net = detector(kind)
+    net.nodes = net.nodes if output == "y" else net.nodes[:-2]
+    (inputs,) = net.batches(1, 2)
+    options = {**PLAIN, **options, "integer_only": True}
+    model = quantir.quantize(net.model(output), [inputs], **options)
+    settings = {"io": "int8", "shapes": {"batch": 2}}
+    graph = quantir.lower(model, layout="nhwc", **settings)
+    entry, edge, chip = graph.edges["x"], graph.edges[output], quantir.load(graph)
+    codes = np.rint(np.moveaxis(inputs["x"], 1, -1) / entry.scale) + entry.zero_point
+    fed = {"x": codes.astype(chip.inputs[0].dtype)}
+    real = (chip.run(fed)[output] - edge.zero_point) * edge.scale
+    whole = quantir.load(quantir.lower(model)).run(inputs)[output]
+    np.testing.assert_allclose(
+        np.moveaxis(real, -1, 1) if edge.channels_last else real, whole, 1e-6
+    )
+    file = quantir.export_tflite(model, **settings)
+    np.testing.assert_array_equal(run_micro(file, fed)[0], chip.run(fed)[output])
+    stated = lite_runner(file).get_output_details()[output]["quantization_parameters"]
+    assert stated["quantized_dimension"] == real.ndim - 1
+    assert stated["scales"].tolist() == edge.scale.ravel().tolist()
+    assert stated["zero_points"].tolist() == edge.zero_point.ravel().tolist()
 
 
 def test_quiet_channels_that_share_a_scale_get_16_bits():

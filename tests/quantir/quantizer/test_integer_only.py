@@ -111,7 +111,7 @@ def test_what_has_no_integer_form_is_refused_unless_it_is_excluded():
 def in_a_loop(net):
     body = onnx.parser.parse_graph(
         "body(int64 i, bool go, float[N, 8] before) => (bool on, float[N, 8] after)"
-        " {on = Identity(go) [inner] after = Tanh(before)}"
+        " {[inner] after = Tanh(before) top = ReduceMax<keepdims=0>(after) on = IsNaN(top)}"
     )
     net("Loop", "t", 2, True, "a", body=body)
 

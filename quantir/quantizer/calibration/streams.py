@@ -1,0 +1,63 @@
+"""Takes a streaming model through its batches, with each state fed back."""
+
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from quantir.quantizer.calibration.data import Batch, Batches, Data
+from quantir.quantizer.calibration.taps import Tapped
+from quantir.quantizer.planning.network import Network
+from quantir.runtime.errors import InputError
+from quantir.runtime.ir.dtypes import Array
+from quantir.runtime.ir.types import static_shape
+
+
+def check_states(root: Network, states: Mapping[str, str]) -> None:
+    inputs = {value.name: value for value in root.graph.inputs}
+    for output, name in states.items():
+        if output not in root.outputs or name not in inputs:
+            raise InputError(
+                f"states must map an output ({', '.join(root.outputs)}) to the input that it feeds"
+                f" ({', '.join(inputs)}), not {output!r} to {name!r}"
+            )
+        if list(states.values()).count(name) > 1:
+            raise InputError(f"states has several outputs that feed '{name}'")
+        if root.tensors[output].dtype != inputs[name].dtype:
+            raise InputError(f"output '{output}' cannot feed '{name}', which has another type")
+
+
+class Stream(Batches):
+    """A batch that leaves a state out, or only repeats the last one given, continues the stream."""
+
+    def __init__(self, data: Data, root: Network, states: Mapping[str, str], purpose: str) -> None:
+        super().__init__(data, root.graph, purpose)
+        self._states, self._model = states, Tapped(root, (), list(states))
+        self._carried: dict[str, Array] = {}
+
+    def __iter__(self) -> Iterator[Batch]:
+        self._carried = {}
+        for batch in super().__iter__():
+            results = self._model.run(batch, lambda name, x: None)
+            self._carried = {name: results[output] for output, name in self._states.items()}
+            yield batch
+
+    def _labelled(self) -> Iterator[tuple[str, Mapping[str, ArrayLike], str]]:
+        before: dict[str, Array] = {}
+        for label, inputs, folder in super()._labelled():
+            if not isinstance(inputs, Mapping):
+                raise InputError(f"{label} must be a dict from input name to array")
+            names = self._states.values()
+            given = {name: np.array(inputs[name]) for name in names if name in inputs}
+            is_new = any(not np.array_equal(x, before.get(k, [])) for k, x in given.items())
+            carried = {} if is_new else self._carried
+            states, before = {**self._zeros(), **given, **carried}, given
+            yield label, {**inputs, **states}, folder
+
+    def _zeros(self) -> dict[str, Array]:
+        """For the states whose sizes are fixed."""
+        states = (x for x in self._graph.inputs if x.name in self._states.values())
+        shapes = {x: static_shape(x.shape) for x in states}
+        return {
+            x.name: np.zeros(shape, x.dtype) for x, shape in shapes.items() if shape is not None
+        }

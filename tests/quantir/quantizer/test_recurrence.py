@@ -1,0 +1,113 @@
+"""Recurrent layers in integers, and states that are fed back."""
+
+import numpy as np
+import pytest
+
+import quantir
+from quantir import InputError, UnsupportedError
+from tests.support.float_networks import PLAIN, Net, summarized
+from tests.support.integer_road import arrives
+from tests.support.models import make_model, relative_error
+
+GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
+
+
+def recurrent(kind, steps=3, lengths=(), **attributes):
+    net, ways = Net(), 1 + (attributes.get("direction") == "bidirectional")
+    rows = 8 * GATES[kind]
+    weights = (
+        net.random(ways, rows, 6) / 3,
+        net.random(ways, rows, 8) / 3,
+        net.random(ways, 2 * rows) / 4,
+    )
+    net(kind, "all", "x", *weights, *lengths, hidden_size=8, **attributes)
+    net.nodes[-1].output.append("last")
+    batches = [
+        {"x": np.float32(net.random(steps, 4, 6)), **dict.fromkeys(lengths, np.int32([steps] * 4))}
+        for _ in range(4)
+    ]
+    shapes = {"x": ["time", "batch", 6]}
+    return make_model(
+        net.nodes, batches[0], ["all", "last"], net.stored, opset=17, shapes=shapes
+    ), batches
+
+
+@pytest.mark.parametrize(
+    ("kind", "attributes", "options"),
+    [
+        ("RNN", {"activations": ["Relu"]}, {}),
+        ("GRU", {"direction": "reverse"}, {}),
+        ("GRU", {"linear_before_reset": 1, "steps": 1}, {"activations": "int16"}),
+        ("LSTM", {"direction": "bidirectional", "clip": 3.0, "steps": 2}, {}),
+        ("LSTM", {"steps": 2}, {"activations": "int16"}),
+    ],
+)
+def test_a_recurrent_layer_is_unrolled(kind, attributes, options):
+    original, batches = recurrent(kind, **attributes)
+    model, decibels = arrives(original, batches, **PLAIN, **options)
+    assert decibels > (40 if options else 28)
+    time, batch, _ = quantir.load(model).inputs[0].shape
+    assert (time, str(batch)) == (len(batches[0]["x"]), "batch")
+
+
+def test_its_parts_are_ranked_and_saved_under_its_name():
+    original, batches = recurrent("GRU", 2)
+    model, summary = summarized(original, iter(batches), integer_only=True)
+    assert {layer.name for layer in summary.layers} == {"all"}
+    assert quantir.quantize(original, batches, ranges=summary.ranges, integer_only=True) == model
+    with pytest.raises(
+        InputError, match=r"inside node 'all' \(GRU-14\), so use ranges that quantize"
+    ):
+        quantir.quantize(
+            original, batches, ranges=quantir.calibrate(original, batches), integer_only=True
+        )
+
+
+def test_lengths_that_are_fed_are_refused():
+    with pytest.raises(UnsupportedError, match=r"'all' \(LSTM\).*depends on"):
+        quantir.quantize(*recurrent("LSTM", lengths=["lengths"]), integer_only=True)
+
+
+def leaky_sum():
+    """Its state grows to ten times what one step adds."""
+    net, x = Net(), np.zeros((1, 4), np.float32)
+    net("Add", "next", net("Mul", "kept", "state", 0.9), net("MatMul", "a", "x", np.eye(4)))
+    net("MatMul", "y", "next", net.random(4, 4))
+    model = make_model(net.nodes, {"x": x, "state": x}, ["y", "next"], net.stored)
+    return model, [{"x": np.float32(net.rng.uniform(0.5, 1.5, x.shape))} for _ in range(30)]
+
+
+@pytest.mark.parametrize("given", [{}, {"state": np.zeros((1, 4), np.float32)}])
+@pytest.mark.parametrize("options", [{}, {"sixteen_bit": "y"}])
+def test_a_state_is_fed_back_as_codes(given, options):
+    original, steps = leaky_sum()
+    batches = (step | given for step in steps)
+    model = quantir.quantize(
+        original, batches, integer_only=True, states={"next": "state"}, **options
+    )
+    graph = quantir.lower(model, io="int8")
+    edges, chip, exact = graph.edges, quantir.load(graph), quantir.load(original)
+    assert edges["next"] == edges["state"]
+    state = np.zeros((1, 4), np.float32)
+    codes = np.full(state.shape, edges["state"].zero_point, chip.inputs[1].dtype)
+    for step in steps:
+        x = np.rint(step["x"] / edges["x"].scale + edges["x"].zero_point).clip(-128, 127)
+        codes = chip.run({"x": x.astype(np.int8), "state": codes})["next"]
+        state = exact.run(step | {"state": state})["next"]
+    assert state.min() > 8
+    real = (codes.astype(int) - edges["next"].zero_point) * edges["next"].scale
+    assert relative_error(real, state) < 0.03  # a step of 0.4%, which lasts ten steps
+
+
+def test_a_state_that_is_given_anew_starts_a_stream():
+    original, steps = leaky_sum()
+    for step in steps[::2]:
+        step["state"] = np.zeros((1, 4), np.float32)
+    ranges = summarized(original, steps, states={"next": "state"}, method="minmax")[1].ranges
+    assert 2 < ranges["next"].high.max() < 3
+
+
+@pytest.mark.parametrize("states", [{"state": "next"}, {"y": "state", "next": "state"}, ["next"]])
+def test_states_must_map_outputs_to_inputs(states):
+    with pytest.raises(InputError, match="states"):
+        quantir.quantize(*leaky_sum(), states=states)

@@ -1,0 +1,210 @@
+"""With `integer_only`: masks, normalizations, embeddings and softmaxes."""
+
+import numpy as np
+import pytest
+
+import quantir
+from tests.support.float_networks import Net, in_onnxruntime, scale_of, summarized
+from tests.support.integer_road import arrives
+from tests.support.models import make_model, relative_error
+
+LOWEST, LENGTH = float(np.finfo(np.float32).min), 8
+FUTURE = np.triu(np.ones((LENGTH, LENGTH), bool), 1)
+WIDTHS = pytest.mark.parametrize(("activations", "least"), [("uint8", 26), ("int16", 36)])
+
+
+def stored(value):
+    return lambda net: net("Add", "masked", "scores", np.where(FUTURE, value, 0.0))
+
+
+def as_in_bert(net):
+    net("Mul", "mask", net("Sub", "inverted", 1.0, net("Cast", "real", "kept", to=1)), LOWEST)
+    return net("Add", "masked", "scores", "mask")
+
+
+def filled_from_floats(net):
+    net("Sub", "inverted", 1.0, net("Expand", "wide", "kept", [1, LENGTH, LENGTH]))
+    net("Where", "mask", net("Cast", "hidden", "inverted", to=9), LOWEST, "inverted")
+    return net("Max", "masked", net("Add", "sum", "scores", "mask"), LOWEST)
+
+
+def filled_and_scaled(net):
+    net("Where", "filled", net("Equal", "hidden", "kept", 0.0), -1e20, "scores")
+    return net("Div", "masked", "filled", 2.0)
+
+
+def chosen(net):
+    return net("Add", "masked", net("Where", "mask", "kept", 0.0, -np.inf), "scores")
+
+
+def with_a_bias(net):
+    net("Add", "both", net("Where", "mask", "kept", 0.0, LOWEST), net.random(LENGTH, LENGTH))
+    return net("Add", "masked", "scores", "both")
+
+
+def twice(net):
+    net("Where", "causal", FUTURE, LOWEST, "scores")
+    net("Add", "sum", net("Reshape", "heads", "causal", [1, 1, LENGTH, LENGTH]), "kept")
+    return net("Reshape", "masked", "sum", [1, LENGTH, LENGTH])
+
+
+MASKS = {
+    "stored -100": (stored(-100), None),
+    "stored infinity": (stored(-np.inf), None),
+    "subtracted": (lambda net: net("Sub", "masked", "scores", FUTURE * 1e4), None),
+    "from integers": (as_in_bert, np.int64),
+    "from floats": (as_in_bert, np.float32),
+    "filled from floats": (filled_from_floats, np.float32),
+    "filled and scaled": (filled_and_scaled, np.float32),
+    "chosen": (chosen, np.asarray),
+    "with a bias": (with_a_bias, np.asarray),
+    "fed, and causal": (twice, lambda kept: np.float32(np.where(kept, 0, -np.inf))),
+}
+
+
+def attention(kind, count=4):
+    """The model, batches without any padding, and then one with some."""
+    net, (mask, feed) = Net(), MASKS[kind]
+    q, k = (net("MatMul", name, "x", net.random(16, 16) / 4) for name in "qk")
+    net("Transpose", "keys", k, perm=[0, 2, 1])
+    net("MatMul", "scores", net("Mul", "a", q, 0.5), net("Mul", "b", "keys", 0.5))
+    net("Softmax", "shares", mask(net))
+    net("Where", "y", net("IsNaN", "nan", "shares"), 0.0, "shares")
+    batches = [{"x": np.float32(net.random(1, LENGTH, 16))} for _ in range(count)]
+    padded = dict(batches[0])
+    for batch, length in (
+        [*zip(batches, [LENGTH] * count, strict=True), (padded, 3)] if feed else ()
+    ):
+        batch["kept"] = feed(np.arange(LENGTH).reshape(1, 1, -1) < length)
+    return make_model(net.nodes, padded, ["y"], net.stored, opset=17), batches, padded
+
+
+@WIDTHS
+@pytest.mark.parametrize("kind", MASKS)
+def test_a_mask_stays_out_of_the_range_of_the_scores(kind, activations, least):
+    original, batches, padded = attention(kind)
+    model, decibels = arrives(original, batches, inputs=padded, activations=activations)
+    assert decibels > least
+    exact = quantir.load(original).run(padded)["y"]
+    assert relative_error(in_onnxruntime(model, padded)["y"], exact) < 10 ** (-least / 20)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"symmetric": True, "activations": "int8"},
+        {"format": "qoperator", "method": "percentile"},
+        {"align": "largest_input", "error_compensation": True},
+        {"sixteen_bit": "masked", "per_channel_activations": True},
+        {"target_db": 36},
+    ],
+)
+def test_masks_go_with_other_options(options):
+    original, batches, padded = attention("from integers")
+    assert arrives(original, [padded, *batches], in_micro=False, **options)[1] > 22
+
+
+def test_saved_ranges_give_the_same_model():
+    original, batches, padded = attention("from integers")
+    model, summary = summarized(original, [padded, *batches], integer_only=True)
+    again = quantir.quantize(original, ranges=summary.ranges, integer_only=True)
+    assert again.graph == model.graph
+    ranges = quantir.calibrate(original, [padded, *batches])  # which have the mask in them
+    assert arrives(original, [padded], ranges=ranges)[1] > 26
+
+
+def test_an_addend_that_a_layer_reads_too_is_no_mask():
+    net = Net(8)
+    net("Softmax", "shares", net("Add", "sum", net("MatMul", "a", "x", net.random(8, 8)), "x"))
+    net("MatMul", "y", "x", net.random(8, 8))
+    batches = [{"x": batch["x"] * 100} for batch in net.batches()]
+    assert arrives(net.model("y", "shares"), batches)[1] > 30
+
+
+def test_the_attention_operator():
+    net = Net(2, LENGTH, 8)
+    net(
+        "Attention", "y", *(net("MatMul", x, "x", net.random(8, 8) / 3) for x in "qkv"), is_causal=1
+    )
+    assert arrives(net.model(opset=23), net.batches(4, 2))[1] > 26
+
+
+def spelled_out(net, center=True, inverse=False):
+    def centered(name):
+        return net("Sub", name, "a", "mean") if center else "a"
+
+    net("ReduceMean", "mean", "a", [-1]) if center else None
+    net("ReduceMean", "variance", net("Pow", "square", centered("first"), 2.0), [-1])
+    net("Sqrt", "root", net("Add", "safe", "variance", 1e-5))
+    if inverse:
+        net("Mul", "normal", centered("second"), net("Reciprocal", "inverse", "root"))
+    else:
+        net("Div", "normal", centered("second"), "root")
+    net("Mul", "y", net.rng.uniform(0.5, 1, 32), net("Cast", "same", "normal", to=1))
+
+
+def in_groups(net):
+    net("Reshape", "groups", "a", [0, 8, -1])
+    net("InstanceNormalization", "normal", "groups", np.ones(8), np.zeros(8))
+    net("Mul", "scaled", net("Reshape", "back", "normal", [-1, 8, 32]), net.random(8, 1))
+    net("Add", "y", "scaled", net.random(8, 1))
+
+
+NORMALIZATIONS = {
+    "layer": lambda net: net("LayerNormalization", "y", "a", np.ones(32), net.random(32) / 4),
+    "rms": lambda net: net("RMSNormalization", "y", "a", np.ones(32)),
+    "spelled out": spelled_out,
+    "rms spelled out": lambda net: spelled_out(net, center=False, inverse=True),
+    "in groups": in_groups,
+    "with a sum": lambda net: net(
+        "SkipLayerNormalization", "y", "a", "a", np.ones(32), domain="com.microsoft"
+    ),
+}
+
+
+@pytest.mark.parametrize("kind", NORMALIZATIONS)
+def test_a_normalization_keeps_its_quiet_rows(kind):
+    net = Net(8, 32)
+    net("MatMul", "a", "x", np.eye(32))
+    NORMALIZATIONS[kind](net)
+    loudness = np.float32([6] + [1] * 7)[:, None]
+    batches = [{"x": batch["x"] * loudness} for batch in net.batches(4, 2)]
+    model, decibels = arrives(net.model(opset=23), batches)
+    assert decibels > 24  # the codes of a quiet row have 28
+    assert sum(op.primitive.name == "integer_normalize" for op in quantir.lower(model).ops) == 1
+
+
+def test_a_group_may_be_longer_than_an_axis_of_sums():
+    net = Net(2, 200, 200)
+    net("Reshape", "groups", net.conv("a", "x", 2, 2, size=1), [0, 1, -1])
+    net("InstanceNormalization", "y", "groups", np.ones(1), np.zeros(1))
+    assert arrives(net.model(), net.batches(1, 1), in_micro=False)[1] > 30
+
+
+def test_every_node_that_computes_is_ranked():
+    net = Net(32)
+    net("MatMul", "y", net("LayerNormalization", "normal", "x", np.ones(32)), net.random(32, 8))
+    (batch,) = net.batches(1, 32)
+    batch["x"][0, 0] = 100
+    summary = summarized(net.model(), [batch], integer_only=True)[1]
+    assert [layer.name for layer in summary.layers] == ["normal", "y"]
+    assert summary.widened == ["normal"]
+
+
+@WIDTHS
+def test_an_embedding_keeps_the_rows_that_calibration_did_not_see(activations, least):
+    net = Net()
+    table = net.random(20, 8) * np.repeat([1, 3], 10)[:, None]
+    net("MatMul", "other", net("Gather", "y", table, "ids"), net.random(8, 8))
+    seen, unseen = ({"ids": np.arange(10) + start} for start in (0, 10))
+    original = make_model(net.nodes, seen, ["y", "other"], net.stored)
+    assert arrives(original, [seen], inputs=unseen, activations=activations)[1] > least + 10
+
+
+@pytest.mark.parametrize(("length", "is_standard"), [(10, True), (5000, False)])
+def test_only_a_long_flat_softmax_has_a_scale_of_its_own(length, is_standard):
+    net = Net(4)
+    net("Softmax", "y", net("MatMul", "a", "x", net.random(4, length) / 8))
+    model, decibels = arrives(net.model(), net.batches(2, 2), in_micro=is_standard)
+    assert (scale_of(model, "y") == 1 / 256) == is_standard
+    assert decibels > 30
