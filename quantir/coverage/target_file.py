@@ -70,7 +70,8 @@ def read_file(path: str | os.PathLike[str]) -> TargetFile:
         raise InputError(f"target '{path}' is not TOML in UTF-8: {error}") from error
     except (OSError, ValueError) as error:
         reason = getattr(error, "strerror", error)
-        raise InputError(f"cannot read target '{path}': {reason}") from error
+        hint = "" if Path(path).suffix else ". The built-in ones are relax, tflite and tosa"
+        raise InputError(f"cannot read target '{path}': {reason}{hint}") from error
     return read_mapping(content, f"target '{path}'")
 
 

@@ -14,6 +14,7 @@ import numpy as np
 
 from quantir import UnsupportedError, ir
 from quantir.ir import primitives as p
+from quantir.legalizing.bounding import bound_early
 from quantir.legalizing.operands import require, sizes
 from quantir.runtime.ir.dtypes import FLOAT32, INT32, INT64, integer_range
 from quantir.runtime.passes.dead_code import remove_dead_code
@@ -28,7 +29,7 @@ _MODULAR: dict[ir.Primitive, Callable[..., int]] = {
 }
 _NO_LARGER = p.MOD, p.FMOD, p.DIV, p.SIGN, p.LESS, p.LESS_EQUAL
 _EXTREMES = p.Reduction.MIN, p.Reduction.MAX
-_UNPROVED = "its int64 numbers may not fit int32"
+_UNPROVED = "its int64 numbers may not fit int32: compute them in int32 in the model"
 
 WIDENED = ir.Primitive(
     "widened",
@@ -73,6 +74,7 @@ def narrow_indices(graph: ir.Graph) -> ir.Graph:
 
 
 def int32_edges(graph: ir.Graph) -> ir.Graph:
+    graph = bound_early(graph)
     front, back, makers = ir.Builder(), ir.Builder(), ir.Uses(graph).producers
 
     def entering(x: ir.Value) -> ir.Value:
@@ -156,6 +158,8 @@ def _result(op: ir.Op, ranges: list[tuple[int, int]]) -> tuple[tuple[int, int], 
         modular = primitive is not p.CAST or (
             op.output.dtype.kind in "iu" and op.output.dtype != np.uint64
         )
+    elif primitive is p.MOD and ranges[1][0] > 0:
+        ends = [0, ranges[1][1] - 1]
     elif primitive is p.EQUAL:
         modular = all(abs(first - second) < 2**32 for first, second in product(*ranges))
     elif primitive is p.ABS or (primitive is p.DIV and ranges[1][0] < 0):

@@ -145,7 +145,8 @@ def in_32_bits(b: ir.Builder, match: ir.Match) -> ir.Value | None:
     """Most of TOSA's arithmetic has no narrower types. The result wraps or rounds as it would."""
     op, traits = match.root, match.root.primitive.traits
     narrow = op.inputs[0].dtype
-    widens = ir.Trait.WIDENS in traits or op.primitive in (p.CUMULATE, p.GATHER, p.CONCAT)
+    moves = op.primitive in (p.GATHER, p.CONCAT) and narrow != np.int8  # or digits would come back
+    widens = ir.Trait.WIDENS in traits or op.primitive is p.CUMULATE or moves
     if not widens or narrow.kind not in "biuf" or narrow.itemsize > 2 or op.primitive is p.WHERE:
         return None
     wide = FLOAT32 if narrow == FLOAT16 else INT32

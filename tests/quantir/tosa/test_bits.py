@@ -263,6 +263,24 @@ def test_whole_roots_and_powers_are_whole(check):
     )
 
 
+INDICES = [
+    "s = Add(i, one) j = Clip(s, zero, eight)",
+    "s = Mul(i, eight) t = Add(s, one) j = Mod(t, nine)",
+    "m = Clip(i, zero, nine) s = Sub(m, one) j = Abs(s)",
+    "s = Sub(i, one) low = Less(s, zero) high = Less(eight, s) out = Or(low, high)"
+    " j = Where(out, zero, s)",
+]
+
+
+def test_indices_that_are_clamped_or_wrapped_are_right_for_every_int32(check):
+    stored = "int64 zero = {0}, int64 one = {1}, int64 eight = {8}, int64 nine = {9}"
+    text = "g (int64[6] i, int8[9] table) => (y) <%s> { %s y = Gather(table, j) }"
+    inputs = {"i": i64([2**31 - 1, -(2**31), -1, 0, 3, 9]), "table": np.arange(9, dtype=i8)}
+    check(*(Given(parse(text % (stored, nodes)), inputs) for nodes in INDICES))
+    with pytest.raises(quantir.UnsupportedError, match="may not fit int32"):
+        quantir.export_tosa(parse(text % (stored, "s = Mul(i, i) j = Div(s, nine)")))
+
+
 def test_a_name_stays_text(check):
     name = 'a"}) {\n  return\\22 // é\0 @main('
     b = ir.Builder(ir.Origin("Abs", name=name))
