@@ -5,20 +5,21 @@ from dataclasses import dataclass
 from itertools import islice
 
 from quantir.quantizer.calibration.data import MOST_SCORED, Batch, Batches, Data, Split, pieces_of
+from quantir.quantizer.calibration.ranges import Precision
 from quantir.quantizer.planning.plan import Plan
 from quantir.quantizer.report.ratios import FLOOR
 from quantir.quantizer.report.scoring import ScoredOn, Scorer, Scores
-from quantir.quantizer.schemes.scheme import Built, Precision, Scheme
+from quantir.quantizer.schemes.scheme import Built, Scheme
 from quantir.quantizer.schemes.static import Static
 from quantir.runtime.errors import InputError
 
-_SHARE_LENT = 1 / 3  # held back from calibration until it has been measured on
-_SHARE_KEPT = 1 / 5  # held back for good
+_SHARE = 2 / 5  # of the batches, which are held back to tune on or to judge by
+_HARM = 2  # dB, that more data may cost before it is taken for an outlier
 
 
 @dataclass(frozen=True)
 class Trial:
-    """Of a model that had not yet been calibrated on the batches that it was scored on."""
+    """Of a model that had been neither calibrated nor tuned on the batches that scored it."""
 
     layer_count: int
     scores: Scores
@@ -31,11 +32,12 @@ class Fed:
     scored_on: ScoredOn
     trial: Trial | None = None
 
-    def scores_of(self, built: Built) -> Scores | None:
-        """Those of the trial, if that was the same model but for the last of the data."""
+    def scores_of(self, built: Built, seen: Scores) -> Scores | None:
+        """The trial's, if it was this model but for the last of the data, and no better."""
         trial = self.trial
         same = trial and trial.layer_count == built.layer_count and built.precision == Precision()
-        return trial.scores if trial and same and trial.scores.worst >= FLOOR else None
+        is_fair = trial and FLOOR <= trial.scores.worst <= seen.worst + _HARM
+        return trial.scores if trial and same and is_fair else None
 
 
 def feed(scheme: Scheme[Plan], batches: Data | None, *, evaluated: bool, summarized: bool) -> Fed:
@@ -54,7 +56,9 @@ def feed(scheme: Scheme[Plan], batches: Data | None, *, evaluated: bool, summari
     # Ranges take in more data at little cost. Compensation or a search would start again.
     for_good = not evaluated and ((options.target_db or 0) > FLOOR or (compensates and summarized))
     source = None if batches is None else scheme.read(batches)
-    data = Split(source, _SHARE_KEPT if for_good else _SHARE_LENT, holds_back=observes or for_good)
+    tunes = observes and options.may_choose
+    share = _SHARE / 2 if for_good and not tunes else _SHARE
+    data = Split(source, share, holds_back=observes or for_good)
     seen = list(data) if compensates else data
     trial = None
     if observes and isinstance(scheme, Static):
@@ -62,15 +66,39 @@ def feed(scheme: Scheme[Plan], batches: Data | None, *, evaluated: bool, summari
             _calibrate_on_one(scheme, data.first[0])
         else:
             scheme.calibrate(seen, data.total)
-            trial = _tune(scheme, data.kept, scored=summarized and not evaluated)
-            if not for_good:
-                scheme.calibrate(data.kept, None)
-        scheme.settle()
+            trial = _finish(scheme, data, for_good=for_good, scored=summarized and not evaluated)
+    tuning, judging = _roles(data, tunes=tunes, for_good=for_good)
     if compensates:
-        scheme.batches = [*seen, *data.kept * (observes and not for_good)]
-    if for_good and data.kept and options.ranges is None:
-        return Fed(data.kept, ScoredOn.HELD_BACK)
+        scheme.batches = [*seen, *(tuning if for_good else data.kept * observes)]
+    if for_good and judging and options.ranges is None:
+        return Fed(judging, ScoredOn.HELD_BACK)
     return Fed([*data.first[:1], *data.kept], ScoredOn.CALIBRATION, trial)
+
+
+def _roles(data: Split, *, tunes: bool, for_good: bool) -> tuple[list[Batch], list[Batch]]:
+    """The held-back batches to tune on, and others to judge the result by."""
+    kept = data.kept
+    if not tunes or (for_good and len(kept) == 1):
+        return [], kept
+    period = 2 if for_good else 3
+    return [x for n, x in enumerate(kept) if n % period != 1], kept[1::period]
+
+
+def _finish(scheme: Static, data: Split, *, for_good: bool, scored: bool) -> Trial | None:
+    """Tunes, and then calibrates on the held-back batches too, unless an outlier does harm."""
+    tuning, judging = _roles(data, tunes=scheme.options.may_choose, for_good=for_good)
+    judges = judging or tuning or data.first[:1]
+    trial = _tune(scheme, tuning or data.first[:1], judges, scored=scored, unseen=bool(tuning))
+    before = scheme.ranges
+    if more := tuning if for_good else data.kept:
+        scheme.calibrate(more, None)
+        scheme.settle()
+        after = _try(scheme, judges) if trial and scheme.options.clips else None
+        # A held-back batch may also have taken a new branch, with more layers.
+        is_alike = trial and after and after.layer_count == trial.layer_count
+        if trial and after and is_alike and after.scores.worst < trial.scores.worst - _HARM:
+            scheme.ranges = before
+    return trial if judging else None
 
 
 def _calibrate_on_one(scheme: Static, batch: Batch) -> None:
@@ -78,33 +106,39 @@ def _calibrate_on_one(scheme: Static, batch: Batch) -> None:
     graph = scheme.root.graph
     if (pieces := pieces_of(batch, graph))[1:] and scheme.options.may_choose:
         with suppress(InputError):
-            data = Split(Batches(pieces, graph), _SHARE_LENT, holds_back=True)
+            data = Split(Batches(pieces, graph), _SHARE, holds_back=True)
             scheme.calibrate(data, None)
-            _tune(scheme, data.kept, scored=False)
-    scheme.forget()
+            tuning, judging = _roles(data, tunes=True, for_good=False)
+            if tuning:
+                _tune(scheme, tuning, judging or tuning, scored=False, unseen=True)
+    scheme.forget()  # the samples may act on each other in the whole batch
     scheme.calibrate([batch], 1)
-    if not (scheme.tuner and scheme.tuner.has_measured):
-        _tune(scheme, [batch], scored=False, unseen=False)
+    if scheme.tuner and scheme.tuner.has_measured:
+        scheme.settle()
+    else:
+        _tune(scheme, [batch], [batch], scored=False, unseen=False)
+
+
+def _try(scheme: Static, batches: list[Batch]) -> Trial:
+    built = scheme.build(Precision())
+    scores = Scorer(scheme, batches, ScoredOn.HELD_BACK).score(built, by_metric=False)
+    return Trial(built.layer_count, scores)
 
 
 def _tune(
-    scheme: Static, batches: list[Batch], *, scored: bool, unseen: bool = True
+    scheme: Static, batches: list[Batch], judges: list[Batch], *, scored: bool, unseen: bool
 ) -> Trial | None:
     """The tuner only estimates, so its choices must also beat plain ranges in the real model."""
-    scorer = Scorer(scheme, batches, ScoredOn.HELD_BACK)
-
-    def trial() -> Trial:
-        scheme.settle()
-        built = scheme.build(Precision())
-        return Trial(built.layer_count, scorer.score(built, by_metric=False))
-
     scheme.tuner = tuner = scheme.new_tuner()
+    tuner.is_plain = scheme.options.may_choose
+    scheme.settle()
     if not scheme.options.may_choose:
-        return trial() if scored else None
-    tuner.is_plain = True
-    plain = trial()
-    tuner.measure(scheme.root, scorer.judged, batches, unseen=unseen)
+        return _try(scheme, judges) if scored else None
+    plain, outputs = _try(scheme, judges), Scorer(scheme, judges, ScoredOn.HELD_BACK).judged
+    tuner.measure(scheme.root, outputs, batches, unseen=unseen)
     tuner.is_plain = False
-    tuned = trial()
+    scheme.settle()
+    tuned = _try(scheme, judges)
     tuner.is_plain = plain.scores.worst > tuned.scores.worst
+    scheme.settle()
     return plain if tuner.is_plain else tuned

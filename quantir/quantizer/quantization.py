@@ -132,7 +132,7 @@ def prepare(
             check_integer_only(built, scorer.samples)
         if not summarized:
             return Outcome(built.serializer, None)
-        if evaluation is None and (unseen := fed.scores_of(built)):
+        if evaluation is None and (unseen := fed.scores_of(built, scores)):
             scores = replace(unseen, metric=scores.metric)
         has_data = scorer.on is not ScoredOn.MADE_UP
         if has_data and scores.worst < POOR and options.scheme != "weights":

@@ -21,9 +21,11 @@ class Recorder:
 
     def __init__(self, top: FilePath, model: Model, path: str | None) -> None:
         # Files of different models often have one name, and a model given as bytes has none.
-        digest = hashlib.blake2b(str(model.graph).encode(), digest_size=4).hexdigest()
+        digest = hashlib.blake2b(str(model.graph).encode(), digest_size=4)
+        for value in (x for op in model.graph.walk() for x in op.inputs):
+            digest.update(b"" if value.constant is None else value.constant.tobytes())
         stem = Path(path or "model").stem.lstrip(".")[:100]
-        self._folder, self._graph = Path(top, f"{stem}-{digest}"), model._whole_graph
+        self._folder, self._graph = Path(top, f"{stem}-{digest.hexdigest()}"), model._whole_graph
         self._session, self._runs = uuid.uuid4().hex[:12], count()
 
     def save(self, feed: Mapping[str, Any]) -> None:
@@ -31,7 +33,8 @@ class Recorder:
             names = [value.name for value in self._graph.inputs]
             arrays = checked_inputs(self._graph, {x: feed[x] for x in names if x in feed})
             make_folder(self._folder)
-            file = self._folder / f"{self._session}-{run:03}.npz"
+            own = uuid.uuid4().hex[:8]  # forked workers share the session and its count
+            file = self._folder / f"{self._session}-{run:03}-{own}.npz"
             write_arrays(file, dict(zip(names, handed_back(arrays), strict=True)))
 
 

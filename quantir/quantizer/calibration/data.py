@@ -75,7 +75,7 @@ class Batches:
                 raise InputError(f"'{top}' has no images for a size, a mean or a deviation")
         batches = self._files or _iterable(data)
         self.total = len(batches) if isinstance(batches, Sequence | dict) else None
-        self.serves_once = isinstance(batches, Iterator)
+        self.serves_once = self.total is None
         self.folders = sorted({*self._files.values()})
 
     def __iter__(self) -> Iterator[Batch]:
@@ -219,11 +219,16 @@ class Split:
         for index, batch in enumerate(self._batches):
             # From the second on, evenly, and in step with no period that the data may have.
             chosen = (index - 1) * _GOLDEN_RATIO % 1 < self._share
-            if index and chosen and len(self.kept) < MOST_SCORED:
+            if index and chosen and len(self.kept) < MOST_SCORED and not _is_blank(batch):
                 self.kept.append(batch)
                 if self._holds_back:
                     continue
             yield batch
+
+
+def _is_blank(batch: Batch) -> bool:
+    """Empty, or a warm-up run on zeros: nothing can be measured on it."""
+    return not any(x.dtype.hasobject or x.any() for x in batch.inputs.values())
 
 
 def pieces_of(batch: Batch, graph: Graph) -> list[Mapping[str, Array]]:

@@ -15,7 +15,7 @@ from quantir.runtime.ir.dtypes import FLOAT32, Array
 
 _ARRAYS = "low", "high", "mean", "extremes", "ratios"
 _FORMAT = "quantir-ranges"
-_VERSIONS = 1, 2  # the second added extremes and ratios
+_VERSIONS = 1, 2  # the second added extremes, ratios and what was chosen
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,11 +65,22 @@ class Range:
         return isinstance(other, Range) and _plain(self) == _plain(other)
 
 
+@dataclass(frozen=True)
+class Precision:
+    """Where a model gets more than the options give it."""
+
+    wide: frozenset[str] = frozenset()
+    """The names of some of the scheme's `widenings`."""
+    floats: frozenset[str] = frozenset()
+    """The paths of layers."""
+
+
 class Ranges(Mapping[str, Range]):
     """Ranges by the name of the ONNX tensor."""
 
-    def __init__(self, ranges: Mapping[str, Range]) -> None:
-        self._ranges = dict(ranges)
+    def __init__(self, ranges: Mapping[str, Range], chosen: Precision | None = None) -> None:
+        self._ranges, self.chosen = dict(ranges), chosen
+        """For those that `quantize` has chosen, what it has widened."""
 
     def __getitem__(self, name: str) -> Range:
         return self._ranges[name]
@@ -85,7 +96,9 @@ class Ranges(Mapping[str, Range]):
 
     def save(self, path: FilePath) -> None:
         tensors = {name: _plain(entry) for name, entry in self.items()}
-        document = {"format": _FORMAT, "version": _VERSIONS[-1], "tensors": tensors}
+        document: dict[str, Any] = {"format": _FORMAT, "version": _VERSIONS[-1], "tensors": tensors}
+        if self.chosen:
+            document["chosen"] = {key: sorted(names) for key, names in vars(self.chosen).items()}
         with atomic_write(path) as file:
             file.write(json.dumps(document, indent=1).encode() + b"\n")
 
@@ -116,4 +129,9 @@ def _from_document(document: Any) -> Ranges:
             ranges[name] = Range(**fields)
         except (InputError, *DATA_ERRORS) as error:
             raise InputError(f"tensor '{name}': {error}") from error
-    return Ranges(ranges)
+    match document.get("chosen"):
+        case None:
+            return Ranges(ranges)
+        case {"wide": list(wide), "floats": list(floats)}:
+            return Ranges(ranges, Precision(frozenset(map(str, wide)), frozenset(map(str, floats))))
+    raise InputError("'chosen' must have the lists 'wide' and 'floats'")

@@ -62,9 +62,9 @@ def _picked(y: object) -> Array | None:
         return None
     if not is_float(y.dtype):
         return np.atleast_1d(y).astype(INT64)
-    rows = np.atleast_2d(y)
-    axis = 1 if rows.ndim > 3 and rows.shape[1] > 1 else -1
-    return np.asarray(rows.argmax(axis)) if rows.shape[axis] > 1 else None
+    axis = 1 if y.ndim > 3 and y.shape[1] > 1 else -1
+    # A vector may as well hold a number for each sample.
+    return np.asarray(y.argmax(axis)) if y.ndim > 1 and y.shape[axis] > 1 else None
 
 
 class Classes:
@@ -84,9 +84,10 @@ class Classes:
             raise InputError("no output has a class, or two or more scores, for each sample")
         count, last = len(self._numbers), max(self._numbers.values())
         if tally.classes and (last >= tally.classes if self._numbered else count != tally.classes):
+            many = "" if self._numbered else "be as many, or "
             raise InputError(
-                f"the model has {tally.classes} classes, so the {count} folders must be as many,"
-                f" or be named by numbers from 0 to {tally.classes - 1}"
+                f"the model has {tally.classes} classes, so the {count} folders must {many}be named"
+                f" by numbers from 0 to {tally.classes - 1}"
             )
         hits = np.zeros(2)
         for (folder, *picks), samples in tally.picks.items():

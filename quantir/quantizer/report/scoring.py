@@ -29,7 +29,7 @@ from quantir.quantizer.schemes.scheme import Built, Scheme, layers_of
 from quantir.quantizer.schemes.static import Static
 from quantir.runtime.engine import Engine
 from quantir.runtime.errors import InputError
-from quantir.runtime.ir.dtypes import Array
+from quantir.runtime.ir.dtypes import Array, is_float
 from quantir.runtime.ir.graph import Graph
 from quantir.runtime.limits import active_limits
 
@@ -75,6 +75,8 @@ class _Pair:
 
     def compare(self, batch: Batch) -> tuple[Ratios, Tally]:
         expected, actual = self.original.run(batch, self._clip), self.changed.run(batch.inputs)
+        if all(map(_is_void, expected.values())):
+            raise InputError(f"{batch.label}: the float model gives only NaN")
         ratios = Ratios(self.outputs)
         ratios.add(actual, expected)
         return ratios, Tally.of(self.outputs, actual, expected, batch.folder)
@@ -82,6 +84,10 @@ class _Pair:
     def _clip(self, name: str, x: Array) -> Array | None:
         """Made-up inputs leave the ranges of real data, so then only rounding counts."""
         return self.clipped[name].clipped(x) if name in self.clipped else None
+
+
+def _is_void(y: object) -> bool:
+    return isinstance(y, np.ndarray) and is_float(y.dtype) and 0 < np.isnan(y).sum() == y.size
 
 
 class Scorer:

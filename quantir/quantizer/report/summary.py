@@ -9,7 +9,7 @@ import onnx
 
 from quantir.exporter.editing import graphs_within
 from quantir.quantizer.calibration.data import Batch
-from quantir.quantizer.calibration.ranges import Ranges
+from quantir.quantizer.calibration.ranges import Precision, Ranges
 from quantir.quantizer.planning.network import Network
 from quantir.quantizer.planning.plan import Plan
 from quantir.quantizer.report.normalization import normalization_warning
@@ -130,7 +130,7 @@ def summarize(
         floats,
         scores.decibels,
         scores.batches,
-        scheme.ranges if isinstance(scheme, Static) else Ranges({}),
+        _ranges(scheme, built),
         scores.scored_on.value,
         [RankedLayer(node.label, node.origin.operator, ratio) for node, ratio in ranking],
         [node.label for node in built.widened],
@@ -139,6 +139,13 @@ def summarize(
         metric=scores.metric if scheme.options.metric else None,
         accuracy=None if scheme.options.metric else scores.metric,
     )
+
+
+def _ranges(scheme: Scheme[Plan], built: Built) -> Ranges:
+    if not isinstance(scheme, Static):
+        return Ranges({})
+    has_choices = scheme.options.may_choose or built.precision != Precision()
+    return Ranges(scheme.ranges, built.precision if has_choices else None)
 
 
 def _warnings(

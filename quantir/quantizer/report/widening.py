@@ -6,10 +6,11 @@ from collections.abc import Callable
 from functools import cached_property, partial
 
 from quantir.quantizer.calibration.made_up import takes_tokens
+from quantir.quantizer.calibration.ranges import Precision
 from quantir.quantizer.planning.network import SourceNode
 from quantir.quantizer.report.ratios import FLOOR, worst
 from quantir.quantizer.report.scoring import ScoredOn, Scorer, Scores
-from quantir.quantizer.schemes.scheme import Built, Precision, Widening
+from quantir.quantizer.schemes.scheme import Built, Widening
 from quantir.runtime.errors import InputError
 
 _FLOOR_ON_NOISE = 1  # dB: a sound language model of 4 bits keeps little more on random tokens
@@ -92,8 +93,9 @@ class Search:
     def _scores(self, wide: int, floats: int) -> tuple[Built, Scores]:
         """With so many of the widenings, and so many layers in floats."""
         widened = frozenset(each.name for each in (self._widenings[:wide] if wide else ()))
-        precision = Precision(widened, frozenset(self._ranked()[:floats] if floats else ()))
-        built = self._scheme.build(precision) if wide or floats else self._plain
+        kept = frozenset(self._ranked()[:floats] if floats else ())
+        precision = Precision(widened | self._scheme.given.wide, kept | self._scheme.given.floats)
+        built = self._plain if precision == Precision() else self._scheme.build(precision)
         return built, self._scorer.score(built)
 
     def _suffices(self, wide: int, floats: int, least: float = -math.inf) -> bool:

@@ -5,6 +5,7 @@ from functools import partial
 
 from quantir.exporter.editing import Editor
 from quantir.exporter.saturation import can_saturate
+from quantir.quantizer.calibration.ranges import Precision
 from quantir.quantizer.options import Options
 from quantir.quantizer.planning.layers import Layer
 from quantir.quantizer.planning.network import Network, SourceNode
@@ -13,7 +14,6 @@ from quantir.quantizer.rounding.compensation import with_moments
 from quantir.quantizer.rounding.weights import IntegerWeight, quantize_weight
 from quantir.quantizer.schemes.scheme import (
     Built,
-    Precision,
     Scheme,
     by_channel,
     integer_product,

@@ -10,6 +10,7 @@ from quantir.exporter.editing import Editor
 from quantir.exporter.patterns import COMMON
 from quantir.exporter.serializing import Serializer
 from quantir.quantizer.calibration.data import Batch, Batches, Data
+from quantir.quantizer.calibration.ranges import Precision
 from quantir.quantizer.calibration.streams import Stream, check_states
 from quantir.quantizer.options import Options
 from quantir.quantizer.planning.layers import Layer, Table
@@ -37,16 +38,6 @@ class Widening(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Precision:
-    """Where a model gets more than the options give it."""
-
-    wide: frozenset[str] = frozenset()
-    """The names of some of the scheme's `widenings`."""
-    floats: frozenset[str] = frozenset()
-    """The paths of layers."""
-
-
-@dataclass(frozen=True)
 class Built:
     """A quantized model, not yet protobuf."""
 
@@ -70,6 +61,8 @@ class Scheme(ABC, Generic[_Plan]):
         self.root, self.options = root, options
         check_states(root, options.states or {})
         self.excluded = dict.fromkeys(root.select(options.exclude, "exclude"), "it is excluded")
+        self.given = Precision()
+        """What an earlier search has widened."""
         self.batches: Sequence[Batch] = ()
         """With these, rounding compensates its errors."""
 

@@ -11,7 +11,7 @@ from quantir.data.array_files import FilePath
 from quantir.exporter.saturation import can_saturate
 from quantir.quantizer.calibration.data import Batch
 from quantir.quantizer.calibration.observation import Gathered, Observer
-from quantir.quantizer.calibration.ranges import Range, Ranges
+from quantir.quantizer.calibration.ranges import Precision, Range, Ranges
 from quantir.quantizer.calibration.statistics import MASKED, Method, Probe
 from quantir.quantizer.options import Options
 from quantir.quantizer.planning.alignment import Alignment, Family, read_policies
@@ -30,7 +30,7 @@ from quantir.quantizer.rounding.weights import (
     quantize_bias,
     quantize_weight,
 )
-from quantir.quantizer.schemes.scheme import Built, Precision, Scheme, Widening, layers_of
+from quantir.quantizer.schemes.scheme import Built, Scheme, Widening, layers_of
 from quantir.quantizer.schemes.static_writer import Solution, StaticWriter
 from quantir.quantizer.tuning.tuner import Tuner
 from quantir.runtime.errors import InputError, UnsupportedError
@@ -56,7 +56,7 @@ class Static(Scheme[StaticPlan]):
         self._channels = {network: find_channels(network) for network in root.walk()}
         self._gathered: Gathered = {}
         self._observed = Ranges({})
-        self._weights: dict[SourceNode, tuple[bytes, IntegerWeight]] = {}
+        self._weights: dict[SourceNode, tuple[object, IntegerWeight]] = {}
         self._solutions: dict[Network, Solution] = {}
 
     def plan(self, network: Network, excluded: Mapping[SourceNode, str]) -> StaticPlan:
@@ -82,14 +82,16 @@ class Static(Scheme[StaticPlan]):
             raise InputError(
                 f"ranges must come from calibrate, or be a path, not {type(given).__name__}"
             )
-        ranges = dict(ranges)
+        chosen, ranges = getattr(ranges, "chosen", None), dict(ranges)
         for name in (x.prefix + name for x, plan in self.plans.items() for name in _masked(plan)):
             if isinstance(entry := ranges.get(name), Range) and entry.low.min() < MASKED:
                 ranges[name] = Range(np.zeros(()), entry.high.max(initial=0))
         self.ranges = self._observed = Ranges(ranges)
         alignment, options = self._alignment(self.plans[self.root]), self.options
         seen = self._seen(self.root, alignment.deciders.values()).values()
-        if any(entry.ratios is not None for entry in seen):
+        if chosen:
+            self.given = replace(chosen, floats=frozenset()) if options.integer_only else chosen
+        if chosen or any(entry.ratios is not None for entry in seen):
             return  # `quantize` has chosen them
         wanted = any(
             x.size > 1 and options.needs_ratios(folded=x.is_folded) for x in alignment.families
@@ -183,7 +185,9 @@ class Static(Scheme[StaticPlan]):
         solutions = {network: self._solve(plan, precision.wide) for network, plan in plans.items()}
         layers = list(layers_of(plans.values()))
         sources = {x: solutions[x.node.network].parameters[x.input] for x in layers}
-        keys = {layer: source.steps.tobytes() for layer, source in sources.items()}
+        keys = {
+            layer: (source.steps.tobytes(), len(self.batches)) for layer, source in sources.items()
+        }
         new = (x for x in layers if self._weights.get(x.node, [None])[0] != keys[x])
         for layer, moments in with_moments(self.root, new, self.batches, self.options.progress):
             self._weights[layer.node] = keys[layer], self._round(layer, sources[layer], moments)

@@ -12,13 +12,14 @@ from quantir.exporter.blockwise import (
 )
 from quantir.exporter.editing import Editor
 from quantir.quantizer.calibration.data import Batch
+from quantir.quantizer.calibration.ranges import Precision
 from quantir.quantizer.options import Options
 from quantir.quantizer.planning.layers import Layer, StaysFloatError
 from quantir.quantizer.planning.network import Network, SourceNode
 from quantir.quantizer.planning.plan import Plan
 from quantir.quantizer.rounding.blocks import BlockScheme
 from quantir.quantizer.rounding.compensation import with_moments
-from quantir.quantizer.schemes.scheme import Built, Precision, Scheme, Widening, layers_of
+from quantir.quantizer.schemes.scheme import Built, Scheme, Widening, layers_of
 from quantir.runtime.ir.dtypes import Array
 
 

@@ -78,7 +78,8 @@ def _slots(
     for name, observed in group.deciders.items():
         entry = seen[observed]
         low, high = entry.channels()
-        if not group.members[1:]:  # or its range would have to serve other readers too
+        # A shared range serves other readers too. And at the end, nearly equal scores still rank.
+        if not (group.members[1:] or group.is_last):
             low, high = np.clip([low, high], *limits(observed, entry))
         if family.size == 1 or (entry.axis, low.size) != family.channels[name]:
             low, high = low.min(), high.max()

@@ -32,7 +32,7 @@ def test_it_writes_the_model_and_a_summary(capsys):
     assert quantize("--data data") == 0
     assert onnx.load("out.onnx") == quantir.quantize("float.onnx", "data")
     text = capsys.readouterr().out
-    for part in ("Size: 15.9 kB ->", "2 Conv", "Stayed in float: nothing", "1 batch held", " dB"):
+    for part in ("Size: 15.9 kB ->", "2 Conv", "Stayed in float: nothing", "2 batches of", " dB"):
         assert part in text
 
 

@@ -142,3 +142,16 @@ def test_an_application_s_inputs_are_recorded_as_data(tmp_path, monkeypatch):
     assert quantir.quantize(net.model(), ours) == quantir.quantize(net.model(), saved)
     with pytest.raises(InputError, match="cannot record in"):
         quantir.patch_onnxruntime(record=next(ours.iterdir()))
+
+
+def test_no_recording_takes_another_s_place(tmp_path):
+    nets = [Net(4, seed=seed) for seed in (1, 2)]
+    with quantir.patch_onnxruntime(record=tmp_path):
+        for net in nets:
+            net("MatMul", "y", "x", net.random(4, 40))
+            session = onnxruntime.InferenceSession(net.model().SerializeToString())
+            recorder = session._InferenceSession__recorder
+            for _ in range(2):  # as two forked workers would, each from the same count
+                recorder._runs = iter(range(9))
+                session.run(None, net.batches(1)[0])
+    assert [len(list(folder.iterdir())) for folder in tmp_path.iterdir()] == [2, 2]

@@ -121,7 +121,7 @@ def test_channels_with_one_value_for_each_sample_do_not_clip_on_new_ones(per_cha
 def test_a_long_tail_is_clipped_but_not_an_output_s():
     net = Net(4, 32, 32)
     net.conv("y", "x", 4, 4)
-    batches = [{"x": np.float32(net.rng.standard_t(5, (16, *net.shape)))} for _ in range(6)]
+    batches = [{"x": np.float32(net.rng.standard_t(5, (8, *net.shape)))} for _ in range(12)]
     seen, chosen = (
         quantir.calibrate(net.model(), batches),
         summarized(net.model(), batches)[1].ranges,
@@ -184,9 +184,55 @@ def test_an_executor_also_tunes_and_scores_and_changes_nothing(kind):
         model, summary = summarized(net.model(), batches, evaluation=evaluation, executor=executor)
         count = len(tasks)
         quantir.quantize(net.model(), scheme="dynamic", evaluation=evaluation, executor=executor)
-    assert (count, len(tasks) - count) == (
-        8,
-        3,
-    )  # two to calibrate, and three each to tune and score
-    expected, alone = summarized(net.model(), batches, evaluation=evaluation)
+    assert (count, len(tasks) - count) == (9, 3)  # two calibrate, four tune and three score
     assert (model, summary.decibels) == (expected, alone.decibels)
+
+
+def test_scores_behind_a_last_sigmoid_keep_their_order():
+    net = Net(16, 1, 1)
+    net("Flatten", "y", net("Sigmoid", "s", net.conv("last", "x", 16, 30, gain=5, size=1)))
+    (fresh,), model = net.batches(1, 500), net.model()
+    expected = quantir.load(model).run(fresh)["y"]
+    actual = quantir.load(quantir.quantize(model, net.batches(12, 32))).run(fresh)["y"]
+    assert np.mean(actual.argmax(1) == expected.argmax(1)) > 0.9
+
+
+@pytest.mark.parametrize("place", [1, 4, 6])
+def test_the_summary_does_not_flatter_a_model_that_saw_an_outlier(place):
+    net = Net(8, 16, 16)
+    net.conv("y", net("Tanh", "t", net.conv("a", "x", 8, 8, size=1)), 8, 4, size=1)
+    batches, model = net.batches(12, 1), net.model()
+    batches[place]["x"][0, :, 0, 0] = 300
+    quantized, summary = summarized(model, batches)
+    assert summary.decibels["y"] < decibels(quantized, model, *net.batches(1)) + 5
+
+
+def test_a_blank_batch_is_not_measured_on():
+    net = branching_net()
+    first, second = net.batches(2)
+    _, summary = summarized(net.model(), [first, {"x": first["x"][:0]}, second])
+    assert np.isfinite(summary.decibels["y"])
+    with pytest.raises(quantir.InputError, match="only NaN"):
+        quantir.quantize(net.model(), [first], evaluation=[{"x": first["x"] * np.nan}])
+
+
+def test_compensation_reaches_layers_that_a_trial_has_rounded():
+    net = branching_net()
+    batches = net.batches(6)
+    plain, compensated = (
+        stored_arrays(quantir.quantize(net.model(), batches, target_db=11, error_compensation=flag))
+        for flag in (False, True)
+    )
+    assert not np.array_equal(plain["y_weight"], compensated["y_weight"])
+
+
+@pytest.mark.parametrize("options", [{}, {"per_channel_activations": True}, {"equalize": True}])
+def test_saved_ranges_give_the_widened_model_again(options, tmp_path):
+    net = branching_net()
+    batches = net.batches(8)
+    target = summarized(net.model(), batches, **options)[1].decibels["y"] + 4
+    quantized, summary = summarized(net.model(), batches, target_db=target, **options)
+    assert summary.widened
+    summary.ranges.save(tmp_path / "ranges.json")
+    again = quantir.quantize(net.model(), ranges=tmp_path / "ranges.json", **options)
+    assert again.SerializeToString() == quantized.SerializeToString()
