@@ -121,7 +121,7 @@ def test_channels_with_one_value_for_each_sample_do_not_clip_on_new_ones(per_cha
 def test_a_long_tail_is_clipped_but_not_an_output_s():
     net = Net(4, 32, 32)
     net.conv("y", "x", 4, 4)
-    batches = [{"x": np.float32(net.rng.standard_t(5, (8, *net.shape)))} for _ in range(12)]
+    batches = [{"x": np.float32(net.rng.standard_t(5, (32, *net.shape)))} for _ in range(12)]
     seen, chosen = (
         quantir.calibrate(net.model(), batches),
         summarized(net.model(), batches)[1].ranges,
@@ -185,6 +185,7 @@ def test_an_executor_also_tunes_and_scores_and_changes_nothing(kind):
         count = len(tasks)
         quantir.quantize(net.model(), scheme="dynamic", evaluation=evaluation, executor=executor)
     assert (count, len(tasks) - count) == (9, 3)  # two calibrate, four tune and three score
+    expected, alone = summarized(net.model(), batches, evaluation=evaluation)
     assert (model, summary.decibels) == (expected, alone.decibels)
 
 
