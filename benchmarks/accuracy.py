@@ -42,9 +42,9 @@ def batches(path):
 
 
 def has_attention(model):
-    """A softmax whose result is multiplied. The other two quantizers must be told of it."""
-    softmaxes = {node.output[0] for node in model.graph.node if node.op_type == "Softmax"}
-    return any(node.op_type == "MatMul" and node.input[0] in softmaxes for node in model.graph.node)
+    """A softmax inside the model. The other two quantizers must be told of it."""
+    read = {name for node in model.graph.node for name in node.input}
+    return any(node.op_type == "Softmax" and node.output[0] in read for node in model.graph.node)
 
 
 def by_nncf(model, calibration):

@@ -88,7 +88,9 @@ def _finish(scheme: Static, data: Split, *, for_good: bool, scored: bool) -> Tri
     """Tunes, and then calibrates on the held-back batches too, unless an outlier does harm."""
     tuning, judging = _roles(data, tunes=scheme.options.may_choose, for_good=for_good)
     judges = judging or tuning or data.first[:1]
-    trial = _tune(scheme, tuning or data.first[:1], judges, scored=scored, unseen=bool(tuning))
+    trial = _tune(
+        scheme, tuning or data.first[:1], judges, scored=scored, others=data.passed * bool(tuning)
+    )
     before = scheme.ranges
     if more := tuning if for_good else data.kept:
         scheme.calibrate(more, None)
@@ -110,13 +112,13 @@ def _calibrate_on_one(scheme: Static, batch: Batch) -> None:
             scheme.calibrate(data, None)
             tuning, judging = _roles(data, tunes=True, for_good=False)
             if tuning:
-                _tune(scheme, tuning, judging or tuning, scored=False, unseen=True)
+                _tune(scheme, tuning, judging or tuning, scored=False, others=data.passed)
     scheme.forget()  # the samples may act on each other in the whole batch
     scheme.calibrate([batch], 1)
     if scheme.tuner and scheme.tuner.has_measured:
         scheme.settle()
     else:
-        _tune(scheme, [batch], [batch], scored=False, unseen=False)
+        _tune(scheme, [batch], [batch], scored=False, others=0)
 
 
 def _try(scheme: Static, batches: list[Batch]) -> Trial:
@@ -126,7 +128,7 @@ def _try(scheme: Static, batches: list[Batch]) -> Trial:
 
 
 def _tune(
-    scheme: Static, batches: list[Batch], judges: list[Batch], *, scored: bool, unseen: bool
+    scheme: Static, batches: list[Batch], judges: list[Batch], *, scored: bool, others: int
 ) -> Trial | None:
     """The tuner only estimates, so its choices must also beat plain ranges in the real model."""
     scheme.tuner = tuner = scheme.new_tuner()
@@ -135,7 +137,7 @@ def _tune(
     if not scheme.options.may_choose:
         return _try(scheme, judges) if scored else None
     plain, outputs = _try(scheme, judges), Scorer(scheme, judges, ScoredOn.HELD_BACK).judged
-    tuner.measure(scheme.root, outputs, batches, unseen=unseen)
+    tuner.measure(scheme.root, outputs, batches, others=others)
     tuner.is_plain = False
     scheme.settle()
     tuned = _try(scheme, judges)

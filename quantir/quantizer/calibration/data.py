@@ -214,6 +214,8 @@ class Split:
         self.first = list(islice(rest, 2))
         self._batches = chain(self.first, rest)
         self.kept: list[Batch] = []
+        self.passed = 0
+        """How many batches iteration has given."""
 
     def __iter__(self) -> Iterator[Batch]:
         for index, batch in enumerate(self._batches):
@@ -223,6 +225,7 @@ class Split:
                 self.kept.append(batch)
                 if self._holds_back:
                     continue
+            self.passed += 1
             yield batch
 
 

@@ -23,7 +23,7 @@ from quantir.runtime.primitives.casting import packed_bytes
 
 _LISTED = 5
 _PHRASES = {
-    ScoredOn.EVALUATION: "that calibration did not see",
+    ScoredOn.EVALUATION: "of the evaluation data",
     ScoredOn.HELD_BACK: "held back from calibration",
     ScoredOn.CALIBRATION: "of the calibration data",
     ScoredOn.MADE_UP: "of made-up inputs",
@@ -76,8 +76,7 @@ class Summary:
         lines = [f"Size: {sizes} ({self.quantized_bytes / self.float_bytes:.0%})"]
         lines.append(f"Quantized: {_counted(self.quantized)}")
         if self.widened:
-            more = f" and {len(self.widened) - _LISTED} more" * (len(self.widened) > _LISTED)
-            lines.append(f"With more bits: {', '.join(self.widened[:_LISTED])}{more}")
+            lines.append(f"With more bits: {', '.join(self.widened)}")
         lines.append("Stayed in float:" if self.floats else "Stayed in float: nothing")
         by_reason: dict[str, Counter[str]] = defaultdict(Counter)
         for node in self.floats:
@@ -144,7 +143,8 @@ def summarize(
 def _ranges(scheme: Scheme[Plan], built: Built) -> Ranges:
     if not isinstance(scheme, Static):
         return Ranges({})
-    has_choices = scheme.options.may_choose or built.precision != Precision()
+    is_measured = scheme.options.ranges is None and scheme.options.may_choose
+    has_choices = is_measured or scheme.given or built.precision != Precision()
     return Ranges(scheme.ranges, built.precision if has_choices else None)
 
 
@@ -167,9 +167,12 @@ def _warnings(
         yield "a branch of an If stayed in floats: calibrate on data that takes each branch"
     if scores.decibels and scores.scored_on is ScoredOn.CALIBRATION:
         yield "new data may score lower: give data that calibration did not see (--evaluate)"
+    if scores.scored_on is ScoredOn.MADE_UP and built.precision != (scheme.given or Precision()):
+        yield "made-up inputs have decided what is widened. Data may need less: give --evaluate"
     if scores.unlabelled:
         yield f"there is no accuracy, since {scores.unlabelled}"
-    if scores.worst < POOR and scheme.options.scheme != "weights":
+    is_proven = scheme.given and scores.scored_on is ScoredOn.MADE_UP
+    if scores.worst < POOR and scheme.options.scheme != "weights" and not is_proven:
         yield "the error is large" + _remedy(scores)
 
 

@@ -94,7 +94,8 @@ class Search:
         """With so many of the widenings, and so many layers in floats."""
         widened = frozenset(each.name for each in (self._widenings[:wide] if wide else ()))
         kept = frozenset(self._ranked()[:floats] if floats else ())
-        precision = Precision(widened | self._scheme.given.wide, kept | self._scheme.given.floats)
+        given = self._scheme.given or Precision()
+        precision = Precision(widened | given.wide, kept | given.floats)
         built = self._plain if precision == Precision() else self._scheme.build(precision)
         return built, self._scorer.score(built)
 
@@ -142,6 +143,8 @@ def _target(scorer: Scorer) -> float:
         return FLOOR if target is None else target
     if (target or 0) > FLOOR:
         raise InputError("a target needs data to measure on: give batches or evaluation")
+    if scheme.given and target is None:  # they have passed on data, which says more
+        return -math.inf
     noisy = scheme.options.weight_bits == 4 and takes_tokens(scheme.root.graph)
     return (_FLOOR_ON_NOISE if noisy else FLOOR) if target is None else target
 

@@ -61,8 +61,8 @@ class Scheme(ABC, Generic[_Plan]):
         self.root, self.options = root, options
         check_states(root, options.states or {})
         self.excluded = dict.fromkeys(root.select(options.exclude, "exclude"), "it is excluded")
-        self.given = Precision()
-        """What an earlier search has widened."""
+        self.given: Precision | None = None
+        """With the ranges of an earlier search, what that has widened."""
         self.batches: Sequence[Batch] = ()
         """With these, rounding compensates its errors."""
 

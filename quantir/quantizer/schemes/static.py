@@ -120,7 +120,7 @@ class Static(Scheme[StaticPlan]):
         tuner = self.tuner
         if not (tuner and tuner.has_measured):
             tuner = self.new_tuner()
-            tuner.measure(self.root, outputs, samples, unseen=False)
+            tuner.measure(self.root, outputs, samples, others=0)
         return tuner.widenings()
 
     @cached_property

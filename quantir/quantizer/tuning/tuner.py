@@ -60,7 +60,7 @@ class Tuner:
             for family in families
         }
         self._effects: dict[str, Effect] = {}
-        self._count, self._unseen = 0, False
+        self._count = self._others = 0
         self.is_plain = False
         """Whether to set the choices aside, for one scale and no clipping."""
         self._choices = {
@@ -93,8 +93,9 @@ class Tuner:
         return found
 
     def measure(
-        self, root: Network, outputs: Collection[str], batches: Sequence[Batch], *, unseen: bool
+        self, root: Network, outputs: Collection[str], batches: Sequence[Batch], *, others: int
     ) -> None:
+        """The ranges are from so many `others`, or with 0 from these batches themselves."""
         axes, candidates = {}, defaultdict(list)
         for family, fits in self._fits.items():
             prefix = family.network.prefix
@@ -117,7 +118,7 @@ class Tuner:
                 advance(1)
                 if sum(effect.size for effect in self._effects.values()) > _ELEMENTS:
                     break
-        self._unseen = unseen
+        self._others = others
         self._choose()
 
     def widenings(self) -> list[Widening]:
@@ -177,7 +178,7 @@ class Tuner:
     def _is_trusted(self, family: Family, softening: Softening) -> bool:
         """On the samples that it was calibrated on, the closest fit would always win."""
         sizes = (x.size // len(x.gain) for x in self._measured(family, family.places))
-        return self._unseen or softening.power <= (min(sizes, default=0) >= _ENOUGH) / 2
+        return bool(self._others) or softening.power <= (min(sizes, default=0) >= _ENOUGH) / 2
 
     def _judge(self, family: Family, index: int, softening: Softening) -> Choice:
         ratios, bounds = self._fits[family][softening]
@@ -195,12 +196,14 @@ class Tuner:
         """The best factors for the ends of a group's range, and the noise with those."""
         effects = self._measured(family, group.rounded)
         rounding = sum(effect.rounding[index] for effect in effects)
-        if not (rounding and self._options.clips and self._unseen):
+        if not (rounding and self._options.clips and self._others):
             return (1, 1), rounding
         low, high, *_ = self._candidate(*ends, None)
         clipping = sum(effect.clipping[index] for effect in effects)
-        # Calibration has seen a value at each end, which the batches here may lack.
+        # Calibration has seen a value at each end, which the batches here may lack. It counts
+        # twice as often as it came, since new data will have worse ones.
         usual = sum(effect.gain.sum() / effect.size for effect in effects)
+        usual *= min(2 * self._count / self._others, 1)
         clipping += usual * np.square(np.outer([low, high], np.maximum(1 - FACTORS, 0)))
         widths = np.add.outer(-low * FACTORS, high * FACTORS) / (high - low)
         noise = rounding * np.square(widths) + np.add.outer(*clipping)

@@ -1,12 +1,14 @@
 """The defaults choose ranges and ratios by their effect on the outputs."""
 
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from dataclasses import replace
 from multiprocessing import get_context
 
 import numpy as np
 import pytest
 
 import quantir
+from quantir.quantizer import Ranges
 from quantir.quantizer.calibration.data import Batch
 from quantir.quantizer.calibration.taps import Tapped
 from quantir.quantizer.planning.network import Network
@@ -121,10 +123,10 @@ def test_channels_with_one_value_for_each_sample_do_not_clip_on_new_ones(per_cha
 def test_a_long_tail_is_clipped_but_not_an_output_s():
     net = Net(4, 32, 32)
     net.conv("y", "x", 4, 4)
-    batches = [{"x": np.float32(net.rng.standard_t(5, (32, *net.shape)))} for _ in range(12)]
+    batches = [{"x": np.float32(net.rng.standard_t(5, (16, *net.shape)))} for _ in range(6)]
     seen, chosen = (
         quantir.calibrate(net.model(), batches),
-        summarized(net.model(), batches)[1].ranges,
+        summarized(net.model(), batches, per_channel_activations=False)[1].ranges,
     )
     assert chosen["x"].high - chosen["x"].low < 0.9 * (seen["x"].high - seen["x"].low)
     assert chosen["y"].low <= seen["y"].low < seen["y"].high <= chosen["y"].high
@@ -237,3 +239,16 @@ def test_saved_ranges_give_the_widened_model_again(options, tmp_path):
     summary.ranges.save(tmp_path / "ranges.json")
     again = quantir.quantize(net.model(), ranges=tmp_path / "ranges.json", **options)
     assert again.SerializeToString() == quantized.SerializeToString()
+
+
+def test_ranges_that_passed_on_data_are_not_judged_on_made_up_inputs():
+    net = Net(8)
+    net("MatMul", "y", net("MatMul", "a", "x", net.random(8, 8)), net.random(8, 8))
+    quantized, summary = summarized(net.model(), net.batches(8))
+    coarse = {k: replace(x, low=x.low * 300, high=x.high * 300) for k, x in summary.ranges.items()}
+    coarse["x"] = summary.ranges["x"]
+    assert quantir.quantize(net.model(), ranges=summary.ranges) == quantized
+    assert not summarized(net.model(), ranges=Ranges(coarse, summary.ranges.chosen))[1].widened
+    unproven = summarized(net.model(), ranges=coarse)[1]
+    assert unproven.widened
+    assert "made-up inputs have decided" in str(unproven)
