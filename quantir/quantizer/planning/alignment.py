@@ -223,6 +223,7 @@ class Alignment:
     def _without_usable_channels(self) -> Iterator[str]:
         channels = self._channels
         yield from (name for name in self._plan.quantized if name not in channels)
+        yield from (name for name, each in channels.items() if not each.size)
         yield from (tie.first for tie in self._ties if tie.channels is None)
         for step in self._plan.steps.values():
             if step.layer:

@@ -13,6 +13,7 @@ from quantir.quantizer.planning.steps import Role, StaticPlan, Step, factor_of, 
 from quantir.runtime import primitives as p
 from quantir.runtime.errors import UnsupportedError
 from quantir.runtime.ir.dtypes import BOOL, FLOAT32, Array
+from quantir.runtime.ir.graph import Graph, Value
 from quantir.runtime.ir.patterns import Pattern, constant, operation, scalar
 from quantir.runtime.ir.primitive import Trait
 from quantir.runtime.ir.types import element_count
@@ -30,6 +31,7 @@ class IntegerPlan(StaticPlan):
 
     def __init__(self, network: Network, excluded: Mapping[SourceNode, str]) -> None:
         self._functions: dict[str, Step] = {}
+        self._fed = _fed_values(network.graph)
         self._spelled_out = {
             node: step
             for step in _normalizations(network)
@@ -52,6 +54,8 @@ class IntegerPlan(StaticPlan):
             if network.tensors[layer.input].dtype != FLOAT32:  # its casts would stay in floats
                 raise UnsupportedError("integer_only needs a float32 model, not a float16 one")
             self._add(self._clamped(Step(node, Role.LAYER, [layer.input], layer=layer)))
+        elif network.tensors.get(node.key) not in self._fed:
+            return  # it follows from sizes, and is a constant once those are fixed
         elif not network.is_activation(node.key):
             if function := self._as_function(node):
                 self._functions[node.key] = function
@@ -140,6 +144,16 @@ class IntegerPlan(StaticPlan):
     def _add(self, step: Step) -> None:
         super()._add(step)
         self.absorbed.update(step.before)
+
+
+def _fed_values(graph: Graph) -> set[Value]:
+    """Those that depend on more of the inputs than their shapes."""
+    fed = set(graph.inputs)
+    for op in graph.ops:
+        reads = op.primitive is not p.SHAPE and not fed.isdisjoint(op.inputs)
+        if reads or not op.primitive.deterministic:
+            fed.update(op.outputs)
+    return fed
 
 
 def _is_function(node: SourceNode) -> bool:

@@ -76,11 +76,11 @@ def _lists_axes(node: SourceNode) -> bool:
 
 
 def _graph(node: SourceNode) -> Graph:
-    operands = (value for op in node.ops for value in op.inputs if value.constant is None)
-    inputs = tuple(dict.fromkeys(value for value in operands if value not in node.uses.producers))
     network = node.network
     names = [x for x in node.proto.output if x and (network.readers[x] or x in network.outputs)]
     outputs = tuple(network.tensors[name] for name in names)
+    read = *(value for op in node.ops for value in op.inputs), *outputs
+    inputs = tuple({x: None for x in read if x.constant is None and x not in node.uses.producers})
     return Graph(inputs, tuple(node.ops), outputs, tuple(names))
 
 

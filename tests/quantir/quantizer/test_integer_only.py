@@ -10,13 +10,16 @@ from ai_edge_litert.interpreter import Interpreter
 import quantir
 from quantir import UnsupportedError
 from tests.support.float_networks import (
+    PLAIN,
     Net,
     branching_net,
     check_standard,
     in_onnxruntime,
     joined,
+    scale_of,
     summarized,
 )
+from tests.support.integer_road import arrives
 from tests.support.models import make_model, relative_error
 
 
@@ -163,3 +166,33 @@ def test_a_padded_pool_that_rounds_open_sizes_up(kernel, stride):
     for inputs in batches:
         exact = quantir.load(net.model()).run(inputs)["y"]
         assert relative_error(in_onnxruntime(model, inputs)["y"], exact) < 0.05  # four roundings
+
+
+def test_nodes_with_several_outputs():
+    net = Net(8)
+    net("Dropout", "kept", net("MatMul", "a", "x", net.random(8, 8)))
+    net.nodes[-1].output.append("unused")
+    net("Split", "left", "kept", [4, 4], axis=1)
+    net.nodes[-1].output.append("right")
+    net("Mul", "y", "left", net("Sigmoid", "gate", "right"))
+    model, decibels = arrives(net.model(), net.batches())
+    assert decibels > 30
+    assert scale_of(model, "left") == scale_of(model, "right") == scale_of(model, "a")
+
+
+@pytest.mark.parametrize("activations", ["uint8", "int16"])
+@pytest.mark.parametrize("test", ["Less", "GreaterOrEqual", "Equal"])
+@pytest.mark.parametrize("bound", [-100.0, 0.0, 0.5])
+def test_a_comparison_is_one_of_codes(test, bound, activations):
+    net = Net(8)
+    net(test, "y", net("Relu", "b", net("MatMul", "a", "x", net.random(8, 8) / 3)), bound)
+    (inputs,) = net.batches(1, 64)
+    options = {"activations": activations, "target_db": -100, **PLAIN}
+    model = quantir.quantize(net.model(), [inputs], integer_only=True, **options)
+    graph = quantir.lower(model)
+    assert not graph.floats
+    found = quantir.load(graph).run(inputs, ["y", "b_codes"])
+    (scale,), zero = scale_of(model, "b").flat, 0 if activations == "int16" else -128
+    real = (found["b_codes"].astype(int) - zero) * scale
+    compare = {"Less": np.less, "GreaterOrEqual": np.greater_equal, "Equal": np.equal}[test]
+    np.testing.assert_array_equal(found["y"], compare(real, bound))

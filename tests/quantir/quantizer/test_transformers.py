@@ -208,3 +208,13 @@ def test_only_a_long_flat_softmax_has_a_scale_of_its_own(length, is_standard):
     model, decibels = arrives(net.model(), net.batches(2, 2), in_micro=is_standard)
     assert (scale_of(model, "y") == 1 / 256) == is_standard
     assert decibels > 30
+
+
+def test_what_follows_from_sizes_is_computed_in_floats_and_then_folded():
+    net = Net("length", 8)
+    net("Cast", "count", net("Gather", "length", net("Shape", "shape", "x"), 1), to=1)
+    net("Unsqueeze", "places", net("Range", "range", 0.0, "count", 1.0), [1])
+    net("Sin", "waves", net("Mul", "angles", "places", np.geomspace(3, 0.01, 8)))
+    net("MatMul", "y", net("Add", "placed", "x", "waves"), net.random(8, 8))
+    batches = [{"x": np.float32(net.random(1, 400, 8))}]
+    assert arrives(net.model(), batches)[1] > 30
