@@ -4,18 +4,19 @@ import math
 from bisect import bisect_left
 from collections.abc import Callable
 from functools import cached_property, partial
+from itertools import accumulate
 
 from quantir.quantizer.calibration.made_up import takes_tokens
 from quantir.quantizer.calibration.ranges import Precision
 from quantir.quantizer.planning.network import SourceNode
-from quantir.quantizer.report.ratios import FLOOR, worst
+from quantir.quantizer.report.ratios import FLOOR, POOR, worst
 from quantir.quantizer.report.scoring import ScoredOn, Scorer, Scores
 from quantir.quantizer.schemes.scheme import Built, Widening
 from quantir.runtime.errors import InputError
 
 _FLOOR_ON_NOISE = 1  # dB: a sound language model of 4 bits keeps little more on random tokens
 _GOOD = 20  # dB
-_DOMINANT, _NOTABLE = 0.2, 0.002  # of the noise
+_DOMINANT = 0.2  # of the noise
 _LITTLE_WORK, _SOME_WORK = 0.05, 0.15  # of the multiply-adds
 _SPARE = 2  # dB, since a higher target is measured on other batches
 _SLACK = 1e-9  # a drop of just max_drop, between two sums of floats
@@ -34,8 +35,11 @@ class Search:
 
     def result(self) -> tuple[Built, Scores]:
         """The model that reaches the target, or else the floor, within `max_drop`."""
+        self._suffices(0, 0)
+        if self._options.integer_only and self._is_mediocre():
+            self._target = max(self._target, self._aim())
         if not self._suffices(0, 0):
-            most, floats = len(self._widenings), 0
+            self._last, most, floats = None, len(self._widenings), 0
             if not self._suffices(most, 0) and not self._options.integer_only:
                 # The last count would leave nothing quantized.
                 floats = _fewest(1, len(self._ranked()), partial(self._suffices, most))
@@ -61,26 +65,33 @@ class Search:
                 return math.floor(min(best - _SPARE, 2 * FLOOR))
         return None
 
-    def _worth_widening(self) -> int:
-        """Unasked, only the few tensors that give much of a mediocre model's noise.
-
-        An integer-only model has many more tensors that no layer reads, so it takes any that help.
-        """
-        options, decibels = self._options, self._tried[0, 0].worst
+    def _is_mediocre(self) -> bool:
+        """And whether it is left to the quantizer what to do about that."""
+        options = self._options
         is_free = options.target_db is None and options.max_drop is None and options.clips
-        if not is_free or options.scheme != "static" or decibels > _GOOD:
+        return is_free and options.scheme == "static" and self._tried[0, 0].worst < _GOOD
+
+    def _worth_widening(self) -> int:
+        """Unasked, only the few tensors that give much of a mediocre model's noise."""
+        if self._options.integer_only or not self._is_mediocre():
             return 0
         count, noise, work = 0, 1.0, 0.0
         for each in self._widenings:
             work += each.work
-            if options.integer_only:
-                is_good = noise < 10 ** ((decibels - _GOOD) / 10)
-                if is_good or each.noise < _NOTABLE * noise or work > _SOME_WORK:
-                    break
-            elif not each.noise > _DOMINANT * noise or work > _LITTLE_WORK:
+            if not each.noise > _DOMINANT * noise or work > _LITTLE_WORK:
                 break
             count, noise = count + 1, noise - each.noise
         return count
+
+    def _aim(self) -> float:
+        """What an integer-only model is widened to unasked, since it rounds many more tensors.
+
+        That is good if it is cheap, and not poor at any cost.
+        """
+        works = list(accumulate(each.work for each in self._widenings))
+        counts = bisect_left(works, _SOME_WORK), len(works)
+        cheap, best = (self._scores(count, 0)[1].worst - 1 for count in counts)
+        return min(max(cheap, POOR + _SPARE), best, _GOOD)
 
     @cached_property
     def _widenings(self) -> list[Widening]:

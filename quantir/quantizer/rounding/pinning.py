@@ -14,6 +14,8 @@ from quantir.runtime.ir.dtypes import FLOAT32
 
 _SHORT_ROW = 32
 _PEAKED = 1 / 4
+_MOST_STEPS = 2**30
+_LEAST_SUMS = 2**24 / 63  # in weights, the largest of which has at least that code
 
 
 def pinned(
@@ -38,3 +40,25 @@ def pinned(
         found = codes.solve(low, max(high, 1))
         return replace(found, scale=np.asarray(2 ** np.ceil(np.log2(found.scale)), FLOAT32))
     return codes.solve(low, high)
+
+
+def coarsen_for_sums(plan: IntegerPlan, groups: list[Group], chosen: dict[str, Parameters]) -> None:
+    """A 16-bit layer's result is narrowed to int32 before it saturates, so it must fit that.
+
+    Only a channel that calibration saw nearly dead has such fine steps.
+    """
+    sharing = {name: group.members for group in groups for name in group.members}
+    for step in plan.steps.values():
+        layer, result = step.layer, chosen.get(step.output)
+        if not (layer and result and (result.is_wide or chosen[layer.input].is_wide)):
+            continue
+        source = chosen[layer.input]
+        weights = np.abs(
+            layer.weight * layer.along_inputs(np.resize(source.relative, layer.reads.size))
+        )
+        rows = weights.reshape(len(weights), -1)
+        # Kernels also shift by 8 bits at least, as if the sums had 24.
+        sums = np.maximum(rows.sum(1) * source.reach, rows.max(1) * source.scale * _LEAST_SUMS)
+        least = np.max((sums + np.abs(layer.bias)) / result.relative) / _MOST_STEPS
+        for name in sharing[step.output] if least > result.scale else ():
+            chosen[name] = replace(chosen[name], scale=np.asarray(least, FLOAT32))

@@ -23,7 +23,7 @@ from quantir.quantizer.planning.network import Network, SourceNode
 from quantir.quantizer.planning.steps import StaticPlan
 from quantir.quantizer.rounding.compensation import with_moments
 from quantir.quantizer.rounding.parameters import Parameters, along
-from quantir.quantizer.rounding.pinning import pinned
+from quantir.quantizer.rounding.pinning import coarsen_for_sums, pinned
 from quantir.quantizer.rounding.weights import (
     IntegerWeight,
     WeightRange,
@@ -248,6 +248,8 @@ class Static(Scheme[StaticPlan]):
             if seen[name].axis == layer.writes.axis and low.size == layer.writes.size:
                 codes = options.wide_codes if name in wide else options.codes
                 parameters[name] = codes.apart(low, high, layer.writes.axis)
+        if isinstance(plan, IntegerPlan):
+            coarsen_for_sums(plan, groups, parameters)
         return Solution(plan, parameters, alignment, {})
 
     def _ratios(self, family: Family, seen: Mapping[str, Range]) -> dict[str, Array]:

@@ -264,6 +264,13 @@ def test_4_bits_become_8_where_they_ruin_the_model(data):
     assert decibels(model, net.model(), net.batches()[0]) > 10
 
 
+def test_integer_only_is_not_left_poor_unless_a_target_accepts_that():
+    net = deep_net(160)
+    batches = net.batches(8)
+    assert summarized(net.model(), batches, integer_only=True)[1].decibels["y"] >= 17
+    assert not summarized(net.model(), batches, integer_only=True, target_db=10)[1].widened
+
+
 def test_integer_only_widens_to_16_bits_and_never_to_floats():
     net = deep_net(500)
     model, summary = summarized(net.model(), net.batches(), integer_only=True)
@@ -282,7 +289,7 @@ def test_integer_only_widens_to_16_bits_and_never_to_floats():
 def test_the_target_that_a_warning_names_is_met(options):
     net = deep_net(160)
     batches = net.batches(8)
-    first = summarized(net.model(), batches, **options)[1]
+    first = summarized(net.model(), batches, target_db=10, **options)[1]
     advised = int(re.search(r"--target-db (\d+)", str(first))[1])
     second = summarized(net.model(), batches, target_db=advised, **options)[1]
     assert second.decibels["y"] >= advised > first.decibels["y"] + 2

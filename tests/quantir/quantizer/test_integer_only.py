@@ -196,3 +196,12 @@ def test_a_comparison_is_one_of_codes(test, bound, activations):
     real = (found["b_codes"].astype(int) - zero) * scale
     compare = {"Less": np.less, "GreaterOrEqual": np.greater_equal, "Equal": np.equal}[test]
     np.testing.assert_array_equal(found["y"], compare(real, bound))
+
+
+@pytest.mark.parametrize("options", [{"activations": "int16"}, {"sixteen_bit": "y"}])
+def test_a_layer_that_calibration_saw_nearly_dead_still_has_an_integer_form(options):
+    net = Net(2)
+    net("MatMul", "y", net("Relu", "b", net("MatMul", "a", "x", [[1.0, 1e-6], [-1, 0]])), np.eye(2))
+    batches = [{"x": np.repeat(batch["x"][:, :1], 2, 1)} for batch in net.batches()]
+    model = quantir.quantize(net.model(), batches, integer_only=True, target_db=-100, **options)
+    assert not quantir.lower(model).floats

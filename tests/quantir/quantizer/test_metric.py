@@ -39,7 +39,7 @@ def test_as_few_layers_as_must_get_more_precision(options):
         return 100 * np.mean(model.run(samples)["y"].argmax(1) == labels)
 
     batches = net.batches(8, 32)
-    loose = summarized(net.model(), batches, metric=accuracy, **options)[1]
+    loose = summarized(net.model(), batches, metric=accuracy, target_db=10, **options)[1]
     assert loose.metric[1] < 95 < loose.metric[0]
     model, summary = summarized(net.model(), batches, metric=accuracy, max_drop=3, **options)
     assert summary.metric == (100, accuracy(quantir.load(model)))
