@@ -6,7 +6,7 @@ BUILD_INPUTS = setup.cfg setup.py pyproject.toml constraints.txt \
 	$(wildcard runtime/native/c/*.[ch] runtime/native/c/kernels/*.h)
 PYTEST = .venv/bin/python -m pytest -n auto -p tests.support.coverage_plugin
 
-.PHONY: demo test test-compilers lint coverage-table primitives interface benchmark
+.PHONY: demo test test-compilers lint coverage-table converter-index primitives interface benchmark
 
 demo: .venv-demo/installed
 	@.venv-demo/bin/python examples/digits/demo.py
@@ -27,6 +27,9 @@ coverage-table: .venv/installed
 
 primitives: .venv/installed
 	.venv/bin/python -m tests.support.primitive_reference
+
+converter-index: .venv/installed
+	.venv/bin/python -m tests.support.converter_index
 
 interface: .venv/installed
 	.venv/bin/python -m tests.test_public_interface

@@ -8,7 +8,7 @@ from onnx import AttributeProto
 
 from quantir.importer.declarations import read_type
 from quantir.importer.operators import canonical_domain, is_internal
-from quantir.op_converters.registry import Converter, Floats, Strings, Subgraph, all_converters
+from quantir.op_converters.registry import Converter, Floats, Strings, Subgraph, converters_of
 from quantir.runtime.errors import ModelError, UnsupportedError
 from quantir.runtime.ir.graph import Value
 from quantir.runtime.ir.types import Ints, TensorType
@@ -67,7 +67,7 @@ def with_arguments(node: onnx.NodeProto, arguments: Mapping[str, AttributeProto]
     """
     if not any(a.ref_attr_name or is_internal(a) for a in node.attribute):
         return node
-    converted = (canonical_domain(node.domain), node.op_type) in all_converters()
+    converted = bool(converters_of(canonical_domain(node.domain), node.op_type))
     bound = onnx.NodeProto()
     bound.CopyFrom(node)
     del bound.attribute[:]

@@ -7,7 +7,7 @@ from functools import cache
 import onnx
 
 from quantir.importer.remedies import remedy
-from quantir.op_converters.registry import Converter, all_converters
+from quantir.op_converters.registry import Converter, converters_of
 from quantir.runtime.errors import ModelError, UnsupportedError
 from quantir.runtime.ir import dtypes
 from quantir.runtime.ir.containers import Kind
@@ -73,7 +73,7 @@ class Operator:
         """The version of the schema. For an operator that ONNX lacks, the converters tell."""
         if self.schema is not None:
             return self.schema.since_version
-        registered = all_converters().get((self.domain, self.op_type), {})
+        registered = converters_of(self.domain, self.op_type)
         return max((version for version in registered if version <= self.opset), default=self.opset)
 
     def takes(self, kind: Kind, position: int) -> bool:
@@ -86,7 +86,7 @@ class Operator:
 
     def converter(self) -> Converter | None:
         """None means that the operator has a function body instead."""
-        registered = all_converters().get((self.domain, self.op_type), {})
+        registered = converters_of(self.domain, self.op_type)
         if self.version in registered:
             return registered[self.version]
         if self.schema is not None and has_function_body(self.schema):

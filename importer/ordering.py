@@ -40,13 +40,16 @@ def sorted_nodes(
             if name in makers or name in given:
                 raise ModelError(f"'{name}' is defined twice, the second time by {describe(node)}")
             makers[name] = index
-    sorter: TopologicalSorter[int] = TopologicalSorter()
+    earlier: dict[int, list[int]] = {}
     for index, node in enumerate(nodes):
         names = names_read(node)
         for name in names:
             if name not in makers and name not in given and name not in outer:
                 raise ModelError(f"{describe(node)} reads '{name}', which nothing defines")
-        sorter.add(index, *(makers[name] for name in names if name in makers))
+        earlier[index] = [makers[name] for name in names if name in makers]
+    if all(maker < index for index, listed in earlier.items() for maker in listed):
+        return nodes
+    sorter = TopologicalSorter(earlier)
     try:
         sorter.prepare()
     except CycleError as error:

@@ -10,6 +10,7 @@ import typing
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
+from pathlib import Path
 from types import NoneType, UnionType
 from typing import Any, Protocol, TypeAlias, TypeVar
 
@@ -153,6 +154,22 @@ def converter(
 
 
 @cache
+def _modules() -> dict[tuple[str, str], list[str]]:
+    """By operator, those that convert it. `make converter-index` writes the file."""
+    found: dict[tuple[str, str], list[str]] = {}
+    for line in Path(__file__).with_name("index.txt").read_text("utf-8").splitlines():
+        module, *names = line.split()
+        for domain, _, op_type in (name.rpartition("::") for name in names):
+            found.setdefault((domain, op_type), []).append(module)
+    return found
+
+
+@cache
+def _import(module: str) -> None:
+    importlib.import_module(f"{op_converters.__name__}.{module}")
+
+
+@cache
 def _import_families() -> None:
     for module in pkgutil.walk_packages(op_converters.__path__, f"{op_converters.__name__}."):
         importlib.import_module(module.name)
@@ -188,3 +205,14 @@ def all_converters() -> Mapping[tuple[str, str], Mapping[int, Converter]]:
     _import_families()
     _load_installed_plugins()
     return _converters
+
+
+def converters_of(domain: str, op_type: str) -> Mapping[int, Converter]:
+    """By schema version. Importing all converters would take longer than loading a small model."""
+    _load_installed_plugins()
+    if modules := _modules().get((domain, op_type)):
+        for module in modules:
+            _import(module)
+    else:  # a converter may be newer than the index
+        _import_families()
+    return _converters.get((domain, op_type), {})

@@ -15,6 +15,7 @@ from quantir.importer.defaults import Defaults, with_fed_initializers
 from quantir.importer.files.loading import ModelFile, Source, read_model
 from quantir.importer.input_shapes import Shapes
 from quantir.importer.pipeline import import_as_written, optimize
+from quantir.runtime.collection import without_collection
 from quantir.runtime.engine import Engine
 from quantir.runtime.errors import InputError
 from quantir.runtime.interpreter import Interpreter
@@ -219,6 +220,7 @@ def from_onnx(
     return graph
 
 
+@without_collection()
 def load(
     source: Source | ModelFile | Graph,
     *,

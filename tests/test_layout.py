@@ -19,6 +19,7 @@ LAYERS = ["runtime", "op_converters", "importer", "quantir"]
 ORDER = [
     "runtime.errors",
     "runtime.limits",
+    "runtime.collection",
     "runtime.ir",
     "runtime.budget",
     "runtime.mapping",

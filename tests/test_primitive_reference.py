@@ -35,5 +35,6 @@ def test_operands_of_one_type_are_listed_together():
         "`x`, `x_zero_point`: int8, uint8, int16, uint16",
         "`w`, `w_zero_point`: int8, uint8, int16, uint16",
         "`bias`: int32, int64",
+        "Not every combination is accepted",
         "Result: the type of `bias`",
     ]
