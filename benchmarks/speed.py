@@ -45,12 +45,13 @@ WORKLOADS = [
     ("looped_lstm", "frames300"),
     ("suppression", "boxes8400"),
 ]
-CONTESTANTS = ("quantir", "exact ORT", "default ORT", "numpy only")
+CONTESTANTS = ("quantir", "default ORT", "exact ORT", "numpy only")
 BATCHED = ("resnet50_qoperator", "mobilenetv2_qoperator", "minilm_dynamic")
 PAUSE_SECONDS = 0.25
 ROUND_SECONDS = 0.3
 LOADS = 3
-WARM_UP = 8  # calls, in which quantir records its tapes
+WARM_UP = 3
+REPLY = 48  # tokens
 GENERATED = 64  # tokens, after which a decoder starts again
 
 # No saturating 8-bit products, and no rounding of activations that the model keeps in floats.
@@ -115,13 +116,14 @@ def median_times(calls, rounds):
 
 
 def footprint(contestant, path, inputs, threads):
-    """Seconds to load, and the peak megabytes of a process that loads and runs. Linux only."""
-    load = loader(contestant, threads)
+    """Seconds from the file to the first result, and the process's peak megabytes. Linux only."""
+    load, arrays = loader(contestant, threads), dict(np.load(inputs))
     start = time.perf_counter()
     run = load(path)
+    run(arrays)
     seconds = time.perf_counter() - start
-    for _ in range(3):
-        run(dict(np.load(inputs)))
+    for _ in range(2):
+        run(arrays)
     peak = Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]
     return seconds, int(peak) / 1024
 
@@ -142,7 +144,7 @@ def print_header(*titles):
 
 
 def report_speed(folder, workloads, threads, rounds, contestants):
-    print_header("Workload", *(f"{name}, ms" for name in contestants), "quantir / exact ORT")
+    print_header("Workload", *(f"{name}, ms" for name in contestants), "quantir / default ORT")
     ratios = []
     for name, workload in workloads:
         inputs = dict(np.load(folder / name / f"{workload}.npz"))
@@ -156,7 +158,7 @@ def report_speed(folder, workloads, threads, rounds, contestants):
 
 
 def report_loading(folder, workloads, threads):
-    print_header("Model", "Load, s", "Exact ORT", "Ratio", "Peak, MB", "Exact ORT", "Ratio")
+    print_header("Model", "First result, s", "ORT", "Ratio", "Peak, MB", "ORT", "Ratio")
     for name, workload in dict(workloads).items():
         files = str(folder / name / "model.onnx"), str(folder / name / f"{workload}.npz")
         samples = [
@@ -170,6 +172,32 @@ def report_loading(folder, workloads, threads):
             *(f"{figure:.0f}" for figure in peaks),
             f"{peaks[0] / peaks[1]:.2f}",
         )
+
+
+def reply_seconds(contestant, path, prompt, threads):
+    """Of the tokens that follow a prompt, in a new session."""
+    run, inputs = loader(contestant, threads)(path), dict(prompt)
+    pasts = {key: key.replace("past_key_values", "present") for key in prompt if "past" in key}
+    outputs = run(inputs)
+    start = time.perf_counter()
+    for _ in range(REPLY):
+        inputs |= {past: outputs[present] for past, present in pasts.items()}
+        inputs["input_ids"] = outputs["logits"][:, -1:].argmax(-1)
+        inputs["attention_mask"] = np.ones((1, inputs["attention_mask"].size + 1), np.int64)
+        outputs = run(inputs)
+    return time.perf_counter() - start
+
+
+def report_replies(folder, workloads, threads, rounds):
+    print_header("Model", f"{REPLY} tokens, s", "Default ORT", "Ratio")
+    for name, workload in workloads:
+        if workload.startswith("prefill"):
+            case = folder / name / "model.onnx", np.load(folder / name / f"{workload}.npz"), threads
+            samples = [
+                [reply_seconds(each, *case) for each in CONTESTANTS[:2]] for _ in range(rounds)
+            ]
+            ours, theirs = np.median(samples, 0)
+            print_row(f"`{name}`", *(f"{figure:.2f}" for figure in (ours, theirs, ours / theirs)))
 
 
 def report_batches(folder, workloads, threads, rounds):
@@ -190,7 +218,7 @@ def main():
     parser.add_argument("--folder", type=Path, default=Path.home() / ".cache/quantir-models")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=7)
-    parser.add_argument("--only", choices=["speed", "ratio", "loading", "batches"])
+    parser.add_argument("--only", choices=["speed", "ratio", "loading", "replies", "batches"])
     given = parser.parse_args()
     workloads = [pair for pair in WORKLOADS if pair[0] in given.names or not given.names]
     if given.only in (None, "speed", "ratio"):
@@ -198,6 +226,8 @@ def main():
         report_speed(given.folder, workloads, given.threads, given.rounds, contestants)
     if given.only in (None, "loading"):
         report_loading(given.folder, workloads, given.threads)
+    if given.only in (None, "replies"):
+        report_replies(given.folder, workloads, given.threads, given.rounds)
     if given.only in (None, "batches"):
         report_batches(given.folder, workloads, given.threads, given.rounds)
 
