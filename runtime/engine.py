@@ -3,7 +3,7 @@
 import os
 import threading
 from collections.abc import Sequence
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 from threadpoolctl import ThreadpoolController
@@ -19,12 +19,11 @@ from quantir.runtime.native.rules.choice import native_rules
 from quantir.runtime.passes.driver import run_passes
 from quantir.runtime.passes.halves import widen_halves
 from quantir.runtime.passes.layout import channels_first
+from quantir.runtime.passes.loop_states import fix_stored_states
 from quantir.runtime.plan.instructions import Timer
 from quantir.runtime.plan.prepared import NUMPY_RULES, next_draw
 from quantir.runtime.primitives.randomness import Streams
 from quantir.runtime.self_check import trusted_instruction_set
-from quantir.runtime.tapes.recording import Recording
-from quantir.runtime.tapes.store import Tapes
 
 KERNEL_CHOICES = ("auto", "numpy", "native")
 
@@ -69,19 +68,19 @@ class Engine:
         return twin
 
     def compile(self, graph: Graph, *, replays: bool = True) -> Interpreter:
-        """Without `replays` it records no tape, and so is what tapes are checked against."""
+        """Without `replays` it makes no tape, and so is what tapes are checked against."""
         for file in mapped_files(graph):
             file.check()
         # numpy's definitions round halves by themselves.
         widens = self.library is not None or not self.round_halves
-        passes = [channels_first, *[widen_halves(self.round_halves)] * widens]
+        passes = [channels_first, fix_stored_states, *[widen_halves(self.round_halves)] * widens]
         rules = [*NUMPY_RULES, next_draw.using(self._streams)]
         with enforcing(self.limits):
             graph = run_passes(graph, passes)
             if self.library is None:
                 return Interpreter(graph, rules)
-            tapes = Tapes(partial(Recording, self.library)) if replays else None
-            return Interpreter(graph, [*native_rules(self.library), *rules], tapes)
+            every = [*native_rules(self.library), *rules]
+            return Interpreter(graph, every, self.library if replays else None)
 
     def run(
         self, interpreter: Interpreter, inputs: Sequence[Array], timer: Timer | None = None

@@ -8,21 +8,21 @@ from typing import Any
 
 import numpy as np
 
-from quantir.runtime import primitives as p
 from quantir.runtime.budget import may_prepare, preparing
 from quantir.runtime.ir.dtypes import Array
 from quantir.runtime.ir.evaluation import SMALL_WORK, evaluate
-from quantir.runtime.ir.graph import MAX_TRACKED, Graph, Origin, Value
+from quantir.runtime.ir.graph import Graph, Origin, Value
 from quantir.runtime.ir.patterns import Rule
 from quantir.runtime.ir.primitive import Trait
-from quantir.runtime.ir.types import element_count
 from quantir.runtime.ir.uses import needed_ops
 from quantir.runtime.mapping import mapped_files
+from quantir.runtime.native.library import Library
 from quantir.runtime.plan.guard import Guard
 from quantir.runtime.plan.instructions import Instruction, Timer, execute
 from quantir.runtime.plan.steps import Donated, Step, choose_steps
+from quantir.runtime.tapes.binding import Binder
 from quantir.runtime.tapes.iterations import Iterations
-from quantir.runtime.tapes.segments import Context, Segment, may_record
+from quantir.runtime.tapes.segments import Segment, segments
 from quantir.runtime.tapes.store import Tapes
 
 _PRECOMPUTED_BYTES = 64 << 10  # dequantized biases and gains, but no weights
@@ -32,14 +32,19 @@ class Interpreter:
     """A graph made ready to run. One instance may be called from many threads at once."""
 
     def __init__(
-        self, graph: Graph, rules: Sequence[Rule[Step]] = (), tapes: Tapes | None = None
+        self,
+        graph: Graph,
+        rules: Sequence[Rule[Step]] = (),
+        library: Library | None = None,
+        tapes: Tapes | None = None,
     ) -> None:
-        """With `tapes`, runs of steps are replayed: see plan/segments.py."""
+        """With the `library` of its native rules, runs of steps are replayed: see tapes/."""
+        tapes = tapes or Tapes()
         self.graph = graph = replace(graph, ops=needed_ops(graph.ops, graph.outputs))
         nested: dict[Graph, Interpreter] = {}
 
         def compile_subgraph(subgraph: Graph) -> Interpreter:
-            nested[subgraph] = Interpreter(subgraph, rules, tapes)
+            nested[subgraph] = Interpreter(subgraph, rules, library, tapes)
             return nested[subgraph]
 
         self.files = mapped_files(graph)
@@ -67,16 +72,14 @@ class Interpreter:
             touched = {*instruction.reads, *instruction.writes}
             instruction.frees = [slot for slot in touched - live if self._initial[slot] is None]
             live |= touched
-        self._in_place: set[Instruction] = set()
         self._segments: list[Segment] = []
         self.iterations: Iterations | None = None
         """For a graph that is a loop's body."""
-        if tapes:
-            constants = {slot for slot, array in enumerate(self._initial) if array is not None}
-            context = Context(self._guard, tapes, constants, self._sizes(constants))
-            apart = {each for each in self._instructions if not may_record(each)}
-            self._segments = list(Segment(self._instructions, context, True).cut(apart))
-            self.iterations = Iterations(self._instructions, self._initial, self._results, context)
+        if library:
+            constants = {slot: x for slot, x in enumerate(self._initial) if x is not None}
+            binder = Binder(self._guard, tapes, constants)
+            self._segments = segments(self._instructions, binder)
+            self.iterations = Iterations(graph, self._instructions, self._results, binder, library)
 
     def slow_nodes(self) -> dict[Origin, str]:
         """The nodes that just miss a fast kernel, and why. A step goes by its product, if any."""
@@ -86,19 +89,6 @@ class Interpreter:
             if origin := next(products, step.ops[-1]).origin:
                 found[origin] = step.slow
         return found
-
-    def _sizes(self, constants: set[int]) -> set[int]:
-        fixed, small = set(constants), set[int]()
-        for each in filter(may_record, self._instructions):
-            if each.step.ops[-1].primitive is p.SHAPE or fixed.issuperset(each.reads):
-                fixed.update(each.writes)
-                counts = (element_count(value.shape) for value in each.step.outputs)
-                small.update(
-                    s
-                    for s, n in zip(each.writes, counts, strict=True)
-                    if n is not None and n <= MAX_TRACKED
-                )
-        return small
 
     def _slot(self, value: Value) -> int:
         if value not in self._slots:
@@ -131,19 +121,16 @@ class Interpreter:
 
     def donate(self, inputs: list[Array], buffers: Mapping[tuple[str, str], Array]) -> None:
         """Lets steps work in place. Each buffer is an input's memory and an output's, by name."""
-        for place, names, instruction in self._overwritable:
+        for place, names in self._overwritable:
             if (buffer := buffers.get(names)) is not None:
                 inputs[place] = buffer.view(Donated)
-                if instruction not in self._in_place:  # a tape writes into no input
-                    self._in_place.add(instruction)
-                    self._cut([instruction])
 
     @cached_property
-    def _overwritable(self) -> list[tuple[int, tuple[str, str], Instruction]]:
+    def _overwritable(self) -> list[tuple[int, tuple[str, str]]]:
         reads = Counter([*self._results, *(s for each in self._instructions for s in each.reads)])
         names = dict(zip(self._results, self.graph.output_names, strict=True))
         return [
-            (slot, (self.graph.inputs[slot].name, names[each.writes[result]]), each)
+            (slot, (self.graph.inputs[slot].name, names[each.writes[result]]))
             for each in self._instructions
             for operand, result in each.step.overwrites
             if (slot := each.reads[operand]) < len(self.graph.inputs)

@@ -5,6 +5,7 @@ Without the compiled extension the names still exist, and their numbers mean not
 
 from collections.abc import Mapping
 from enum import IntEnum, auto
+from functools import cache
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -15,9 +16,12 @@ from quantir.runtime.native.library import CONSTANTS, LISTS, Library
 from quantir.runtime.primitives.images.window import Window
 
 NAMES = {title: text.split() for title, text in LISTS.items()}
-MAX_SPATIAL_AXES, EXACT_TAPS, ROUNDED_CHUNK, MAX_INPUTS, MAX_REGISTERS = (
+MAX_RANK, MAX_SPATIAL_AXES, EXACT_TAPS, ROUNDED_CHUNK, WINOGRAD_DEPTH = (
     CONSTANTS.get(name, 0)
-    for name in ("AXES", "EXACT_TAPS", "ROUNDED_CHUNK", "MAX_INPUTS", "MAX_REGISTERS")
+    for name in ("MAX_RANK", "AXES", "EXACT_TAPS", "ROUNDED_CHUNK", "WINOGRAD_DEPTH")
+)
+MAX_INPUTS, MAX_NUMBERS, MAX_REGISTERS = (
+    CONSTANTS.get(name, 0) for name in ("MAX_INPUTS", "MAX_NUMBERS", "MAX_REGISTERS")
 )
 
 _Entry = TypeVar("_Entry")
@@ -28,8 +32,11 @@ def _numbered_as(title: str) -> Any:
     return staticmethod(lambda name, _, count, __: NAMES[title].index(name) if NAMES else count)
 
 
+_sorted = cache(sorted)
+
+
 def in_order(entries: Mapping[Any, _Entry], names: type[IntEnum]) -> list[_Entry | None]:
-    return [entries.get(name) for name in sorted(names)]
+    return [entries.get(name) for name in _sorted(names)]
 
 
 class Method(IntEnum):
@@ -38,6 +45,8 @@ class Method(IntEnum):
     _generate_next_value_ = _numbered_as("Method")
     CODES = auto()
     BYTES = auto()
+    WINOGRAD = auto()
+    WIDE_CODES = auto()
     FLOATS = auto()
     FLOAT16S = auto()
     BFLOAT16S = auto()
@@ -46,6 +55,7 @@ class Method(IntEnum):
     LOW_BITS_LEVELS = auto()
     LOW_BITS_ROUNDED = auto()
     DEPTHWISE = auto()
+    WIDE_DEPTHWISE = auto()
     SUM_POOL = auto()
     MAX_POOL = auto()
 
@@ -87,7 +97,10 @@ class Slot(IntEnum):
     BIAS = auto()
     REQUANTIZATION = auto()
     RESCALING = auto()
+    WIDE_RESCALING = auto()
     RESIDUAL = auto()
+    ENTRIES = auto()
+    PROGRAM = auto()
 
 
 class Requantization(IntEnum):
@@ -105,20 +118,41 @@ class Requantization(IntEnum):
     SUM_HIGH = auto()
 
 
+class WideRow(IntEnum):
+    """The rows of WIDE_RESCALING."""
+
+    _generate_next_value_ = _numbered_as("WideRow")
+    WIDE_BIAS = auto()
+    WIDE_MULTIPLIER = auto()
+    WIDE_SHIFT = auto()
+    WIDE_ZERO_POINT = auto()
+
+
+class Fold(IntEnum):
+    """What the reduce kernel makes of an axis."""
+
+    _generate_next_value_ = _numbered_as("Fold")
+    FLOAT_SUM = auto()
+    INT32_SUM = auto()
+    LARGEST = auto()
+    LEAST = auto()
+
+
 class Elements(IntEnum):
-    """The types that the elementwise kernel reads."""
+    """The types that a program reads and writes."""
 
     _generate_next_value_ = _numbered_as("Elements")
-    FLOAT_ELEMENTS = auto()
-    INT32_ELEMENTS = auto()
-    FLOAT16_ELEMENTS = auto()
-    BFLOAT16_ELEMENTS = auto()
-    UINT8_ELEMENTS = auto()
-    INT8_ELEMENTS = auto()
+    WORDS = auto()
+    HALF_FLOATS = auto()
+    BRAIN_FLOATS = auto()
+    UINT16S = auto()
+    INT16S = auto()
+    UINT8S = auto()
+    INT8S = auto()
 
 
 class Opcode(IntEnum):
-    """The elementwise kernel's instructions."""
+    """A program's instructions."""
 
     _generate_next_value_ = _numbered_as("Opcode")
     ADD = auto()
@@ -143,6 +177,25 @@ class Opcode(IntEnum):
     TO_FLOAT16 = auto()
     TO_BFLOAT16 = auto()
     SATURATE = auto()
+    ROUND_AWAY = auto()
+    QUANTIZE = auto()
+    SUB_MUL = auto()
+    SUB_DIV = auto()
+    MUL_MUL = auto()
+    MUL_ADD = auto()
+    ADD_MUL = auto()
+    MAX_MIN = auto()
+    SIGMOID_MUL = auto()
+    TO_INTS = auto()
+    TO_FLOATS = auto()
+    INT_ADD = auto()
+    INT_SUB = auto()
+    INT_MUL = auto()
+    INT_MIN_OF = auto()
+    INT_MAX_OF = auto()
+    LIFT = auto()
+    HIGH_PRODUCT = auto()
+    ROUNDING_SHIFT = auto()
 
 
 class Settings(NamedTuple):
@@ -163,6 +216,7 @@ class Settings(NamedTuple):
     zero_point_storage: Storage = Storage.AS_FLOAT32
     weight_storage: Storage = Storage.AS_FLOAT32
     rounded_block: int = 0
+    result_size: int = 4
     signed_residual: bool = False
     residual_first: bool = False
 

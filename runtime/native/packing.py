@@ -1,17 +1,22 @@
 """Lays weights out in panels for the product kernel, and picks the instruction that they allow."""
 
+import math
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from quantir.runtime.budget import may_prepare
+from quantir.runtime.errors import LimitError
 from quantir.runtime.ir.dtypes import BOOL, INT8, INT16, INT32, UINT8, Array
 from quantir.runtime.ir.types import Ints
-from quantir.runtime.native.interface import Method, Slot, Traits
-from quantir.runtime.native.library import Library, empty
+from quantir.runtime.native.calls import Calls
+from quantir.runtime.native.interface import WINOGRAD_DEPTH, Method, Slot, Traits
+from quantir.runtime.native.library import Library
 from quantir.runtime.native.rules.products import Product, float_vector
+from quantir.runtime.native.views import UnsuitedError, View
 
+_FEWEST_CHANNELS = 32
 _MAX_RISKY_SHARE = 0.3  # beyond this, multiplying risky words twice costs more than widening
 _MAX_RISKY_PAIRS = 0.15  # likewise, more than adding words in pairs saves
 
@@ -28,47 +33,72 @@ class Packer:
     """Layers of one graph that share a weight share its packed form too."""
 
     def __init__(self, library: Library) -> None:
-        self._pack, self._survey = library("pack"), library("survey")
+        self._library = library
         self._traits = Traits.of(library)
-        self._packed: dict[Hashable, Packed] = {}
+        self._packed: dict[Hashable, Packed | None] = {}
 
-    def pack(self, w: Array, product: Product, method: Method | None = None) -> Array | None:
+    def pack(self, calls: Calls, w: View, product: Product, method: Method | None = None) -> View:
         """For the product's own method, or for another."""
         if product.settings.bits:  # low bits are read as rows
             return w
-        if w.size == 0:
-            return None
         groups, panel = product.settings.groups, self._traits.panel
         if product.window is None:
-            sets = w.reshape(-1, *w.shape[-2:], 1).swapaxes(1, 2)
+            sets = calls.reshape(w, (math.prod(w.shape[:-2]), *w.shape[-2:], 1)).move_axis(1, 2)
         else:
-            sets = w.reshape(groups, len(w) // groups, w.shape[1], -1)
+            sets = calls.reshape(
+                w, (groups, w.shape[0] // groups, w.shape[1], math.prod(w.shape[2:]))
+            )
         count, filters, depth, taps = sets.shape
-        widened = (product.settings.method if method is None else method) is Method.CODES
-        per_word = 1 if w.itemsize > 1 else 2 if widened else 4
+        as_bytes = (product.settings.method if method is None else method) is Method.BYTES
+        per_word = 1 if w.dtype.itemsize > 1 else 4 if as_bytes else 2
         shape = (count, -(-filters // panel), taps, -(-depth // per_word), panel, per_word)
-        packed = empty(shape, w.dtype)
-        return packed if self._pack(sets, packed) else None
+        calls("pack", sets, packed := calls.empty(shape, w.dtype))
+        return packed
+
+    def _pack_now(self, w: Array, product: Product, method: Method | None = None) -> Array | None:
+        if product.settings.bits:
+            return w
+        calls = Calls(self._library, (), None)
+        try:
+            results = calls.finish(self.pack(calls, View.of(w), product, method)).run(())
+        except (UnsuitedError, LimitError):
+            return None
+        return None if results is NotImplemented else results[0]
+
+    def _suits_winograd(self, w: Array, product: Product) -> bool:
+        """Its transforms pay with enough channels, where 8 bits multiply no faster than 16."""
+        window, depth = product.window, w.shape[1]
+        if not (window and self._traits.dot_saturates and window.kernel == (3, 3)):
+            return False
+        filters, whole = len(w) // product.settings.groups, depth % (2 * self._traits.lanes) == 0
+        enough = min(depth, filters) >= _FEWEST_CHANNELS and depth <= WINOGRAD_DEPTH
+        return {*window.strides, *window.dilations} == {1} and whole and enough
 
     def prepare(self, product: Product) -> Packed | None:
         """What the kernel needs for a product's constant weights, if the budget allows it."""
-        settings, (weights, arrange) = product.settings, product.sources[Slot.WEIGHTS]
+        settings, (weights, form) = product.settings, product.sources[Slot.WEIGHTS]
         w, zero_point = np.asarray(weights.constant), None
         if settings.method is Method.CODES and w.size > 0:
             zero_point = product.sources[Slot.WEIGHT_ZERO_POINTS][0].constant
         offsets = None if zero_point is None else zero_point.tobytes()
-        key = (weights, arrange, offsets, settings.method, settings.groups, product.window is None)
+        window = product.window and (product.window.strides, product.window.dilations)
+        key = (weights, form, offsets, settings.method, settings.groups, window)
         if key not in self._packed:
             result = product.ops[-1].output
             filters = len(w) // settings.groups if product.window else result.size(-1)
             if not may_prepare(w.nbytes * (filters + -filters % self._traits.panel) // filters):
                 return None
-            w = arrange(w) if arrange else w
-            as_bytes = None if zero_point is None else self._as_bytes(w, zero_point, product)
-            self._packed[key] = as_bytes or Packed(
-                w.shape, {Slot.WEIGHTS: self.pack(w, product)}, {}
-            )
+            self._packed[key] = self._prepared(form.of_array(w) if form else w, zero_point, product)
         return self._packed[key]
+
+    def _prepared(self, w: Array, zero_point: Array | None, product: Product) -> Packed | None:
+        changes = {}
+        if zero_point is not None and self._suits_winograd(w, product):
+            changes["method"] = Method.WINOGRAD
+        elif zero_point is not None and (as_bytes := self._as_bytes(w, zero_point, product)):
+            return as_bytes
+        packed = self._pack_now(w, product)
+        return None if packed is None else Packed(w.shape, {Slot.WEIGHTS: packed}, changes)
 
     def _as_bytes(self, w: Array, zero_point: Array, product: Product) -> Packed | None:
         """Signed weights for the 8-bit dot product."""
@@ -79,7 +109,7 @@ class Packer:
             middle = 128 * (w.dtype == UINT8)
             signed = (w.view(UINT8) ^ middle).view(INT8)
             remainder = float_vector(zero_point) - middle
-        if (packed := self.pack(signed, product, Method.BYTES)) is None:
+        if (packed := self._pack_now(signed, product, Method.BYTES)) is None:
             return None
         groups, panels = packed.shape[:2]
         words = packed.reshape(groups * panels, -1, 4 * self._traits.panel)
@@ -130,7 +160,7 @@ class Packer:
         """Which spans of words could overflow 16 bits, and the sum of each filter's weights."""
         risky = np.ones((len(words), words.shape[1] // span), BOOL)  # so, if the survey declines
         sums = np.empty((len(words), self._traits.panel), INT32)
-        self._survey(words, risky, sums)
+        self._library("survey")(words, risky, sums)
         return risky, sums
 
 

@@ -1,101 +1,105 @@
-"""Translates elementwise operations into programs for the kernel in c/kernels/elementwise.h.
+"""Programs of elementwise operations, for the interpreter in c/kernels/programs.h.
 
-A program computes in float32, which holds halves, 8-bit codes and booleans exactly.
+A register holds an int32 as it is, and all else as a float32: halves, codes and booleans are exact.
 """
 
+from collections import Counter
 from collections.abc import Sequence
-from typing import TypeAlias
+from typing import NamedTuple
 
 import numpy as np
 
-from quantir.runtime import primitives as p
 from quantir.runtime.ir.dtypes import (
     BFLOAT16,
     BOOL,
-    EIGHT_BIT,
     FLOAT16,
     FLOAT32,
     INT8,
+    INT16,
     INT32,
     UINT8,
+    UINT16,
     Array,
     DType,
     integer_range,
 )
-from quantir.runtime.ir.graph import Op, Value
-from quantir.runtime.native.interface import MAX_INPUTS, MAX_REGISTERS, Elements, Opcode
-from quantir.runtime.primitives.quantized.quantization import spread
+from quantir.runtime.ir.graph import Value
+from quantir.runtime.ir.types import TensorType
+from quantir.runtime.native.calls import Calls
+from quantir.runtime.native.interface import (
+    MAX_INPUTS,
+    MAX_NUMBERS,
+    MAX_REGISTERS,
+    Elements,
+    Opcode,
+)
+from quantir.runtime.native.views import View
 
-_ELEMENTS = {
-    FLOAT32: Elements.FLOAT_ELEMENTS,
-    INT32: Elements.INT32_ELEMENTS,
-    FLOAT16: Elements.FLOAT16_ELEMENTS,
-    BFLOAT16: Elements.BFLOAT16_ELEMENTS,
-    UINT8: Elements.UINT8_ELEMENTS,
-    BOOL: Elements.UINT8_ELEMENTS,
-    INT8: Elements.INT8_ELEMENTS,
+ELEMENTS = {
+    FLOAT32: Elements.WORDS,
+    INT32: Elements.WORDS,
+    FLOAT16: Elements.HALF_FLOATS,
+    BFLOAT16: Elements.BRAIN_FLOATS,
+    UINT16: Elements.UINT16S,
+    INT16: Elements.INT16S,
+    UINT8: Elements.UINT8S,
+    BOOL: Elements.UINT8S,
+    INT8: Elements.INT8S,
 }
-_ROUNDINGS = {FLOAT16: Opcode.TO_FLOAT16, BFLOAT16: Opcode.TO_BFLOAT16}
-_SAME_NAME = {
-    primitive: Opcode[primitive.name.upper()]
-    for primitive in p.ELEMENTWISE
-    if primitive.name.upper() in Opcode.__members__
+ROUNDINGS = {FLOAT16: Opcode.TO_FLOAT16, BFLOAT16: Opcode.TO_BFLOAT16}
+_PAIRS = {
+    (first, second): Opcode[name]
+    for first in Opcode
+    for second in Opcode
+    if (name := f"{first.name}_{second.name}") in Opcode.__members__
 }
 
-Register: TypeAlias = int
-"""Inputs count down from -1, and results up from 0."""
+
+class Register:
+    """A number, an input or a result. `Program.code` gives it its place."""
 
 
-def is_translatable(op: Op) -> bool:
-    primitive, first, result = op.primitive, op.inputs[0] if op.inputs else op.output, op.output
-    if primitive in (p.MIN, p.MAX, p.WHERE):
-        return result.dtype in (FLOAT32, *EIGHT_BIT)
-    if primitive in _SAME_NAME:
-        return first.dtype == FLOAT32
-    if primitive is p.CAST:
-        rounds_twice = first.dtype == INT32 and result.dtype != FLOAT32
-        return (
-            not rounds_twice and first.dtype in _ELEMENTS and result.dtype in (FLOAT32, *_ROUNDINGS)
-        )
-    if primitive in (p.QUANTIZE, p.DEQUANTIZE):
-        blocks, (_, scale, zero_point) = op.attributes["blocks"], op.inputs
-        parameters = scale, zero_point
-        broadcasts = all(parameter.shape == () for parameter in parameters) or (
-            all(size == 1 for _, size in blocks)
-            and first.shape is not None
-            and all(parameter.constant is not None for parameter in parameters)
-        )
-        return broadcasts and scale.dtype == FLOAT32 and zero_point.dtype in EIGHT_BIT
-    if primitive is p.REQUANTIZE:
-        return first.dtype == INT32 and result.dtype in EIGHT_BIT
-    return primitive is p.QUANTIZED_MUL
+class _Instruction(NamedTuple):
+    opcode: Opcode
+    operands: tuple[Register, ...]
 
 
 class Program:
     def __init__(self) -> None:
         self.inputs: list[Value] = []
         self.registers: dict[Value, Register] = {}
-        self._numbers: dict[str, Register] = {}
-        self._instructions: list[tuple[int, ...]] = []
+        self._numbers: dict[int, Register] = {}
+        self._instructions: dict[Register, _Instruction] = {}
 
     def read(self, value: Value) -> Register:
         if value not in self.registers:
+            if value.constant is not None and value.shape == ():
+                return self.number(value.constant.item(), value.dtype)
             self.inputs.append(value)
-            self.registers[value] = -len(self.inputs)
+            self.registers[value] = Register()
         return self.registers[value]
 
-    def number(self, number: float) -> Register:
-        if (key := float(number).hex()) not in self._numbers:
-            self._numbers[key] = self.read(Value.of(np.array(number, FLOAT32)))
-        return self._numbers[key]
+    def input(self, dtype: DType) -> Register:
+        """One that no value of the graph stands for."""
+        return self.read(Value(TensorType(dtype, None)))
+
+    def constant(self, array: Array) -> Register:
+        """Whose axes decide nothing about the result's."""
+        is_uniform = array.size and (array == array.flat[0]).all()
+        return self.number(array.flat[0], array.dtype) if is_uniform else self.read(Value.of(array))
+
+    def number(self, number: float, dtype: DType = FLOAT32) -> Register:
+        bits = int(number) if dtype == INT32 else int(np.float32(number).view(INT32))
+        return self._numbers.setdefault(bits, Register())
 
     def emit(self, opcode: Opcode, *operands: Register) -> Register:
-        self._instructions.append((opcode, *operands, *operands[:1] * (3 - len(operands))))
-        return len(self._instructions) - 1
+        self._instructions[result := Register()] = _Instruction(opcode, operands)
+        return result
 
     def fits(self) -> bool:
-        count = len(self.inputs)
-        return count <= MAX_INPUTS and count + len(self._instructions) < MAX_REGISTERS
+        inputs, numbers = len(self.inputs), len(self._numbers) + 1  # `code` may add a 0
+        within = inputs + numbers + len(self._instructions) < MAX_REGISTERS
+        return within and inputs <= MAX_INPUTS and numbers <= MAX_NUMBERS
 
     def saturate(self, x: Register, dtype: DType) -> Register:
         """Round half to even and clamp to a type's range. NaN gives the lowest code."""
@@ -103,59 +107,81 @@ class Program:
 
     def codes(self, scaled: Register, zero_point: Register, dtype: DType) -> Register:
         """The twin of `round_and_saturate`."""
-        return self.saturate(
-            self.emit(Opcode.ADD, self.emit(Opcode.ROUND, scaled), zero_point), dtype
-        )
+        rounded = self.emit(Opcode.ROUND, scaled)
+        return self.saturate(self.emit(Opcode.ADD, rounded, zero_point), dtype)
 
     def cast(self, x: Register, source: DType, target: DType) -> Register:
         if source == BOOL:  # any byte but 0 is true
             x = self.emit(Opcode.WHERE, x, self.number(1), self.number(0))
-        if target in _ROUNDINGS:
-            return self.emit(_ROUNDINGS[target], x)
-        if x == len(self._instructions) - 1 >= 0:
-            return x
-        return self.emit(Opcode.MUL, x, self.number(1))  # a program ends in its result
+        if (source == INT32) != (target == INT32):
+            x = self.emit(Opcode.TO_FLOATS if source == INT32 else Opcode.TO_INTS, x)
+        return self.emit(ROUNDINGS[target], x) if target in ROUNDINGS else x
 
-    def translate(self, op: Op) -> None:
-        self.registers[op.output] = self._result(op)
-
-    def _result(self, op: Op) -> Register:
-        emit, dtype = self.emit, op.output.dtype
-        if op.primitive in (p.QUANTIZE, p.DEQUANTIZE):
-            x = self.read(op["x"])
-            scale, zero = (self.read(_broadcastable(op, value)) for value in op.inputs[1:])
-            if op.primitive is p.QUANTIZE:
-                return self.codes(emit(Opcode.DIV, x, scale), zero, dtype)
-            return emit(Opcode.MUL, emit(Opcode.SUB, x, zero), scale)
-        operands = [self.read(value) for value in op.inputs]
-        if op.primitive is p.CAST:
-            return self.cast(operands[0], op["x"].dtype, dtype)
-        if op.primitive is p.REQUANTIZE:
-            sums, a_scale, b_scale, scale, zero = operands
-            multiplier = emit(Opcode.DIV, emit(Opcode.MUL, a_scale, b_scale), scale)
-            return self.codes(emit(Opcode.MUL, sums, multiplier), zero, dtype)
-        if op.primitive is p.QUANTIZED_MUL:
-            a, a_scale, a_zero, b, b_scale, b_zero, scale, zero = operands
-            products = emit(Opcode.MUL, emit(Opcode.SUB, a, a_zero), emit(Opcode.SUB, b, b_zero))
-            multiplier = emit(Opcode.DIV, emit(Opcode.MUL, a_scale, b_scale), scale)
-            return self.saturate(
-                emit(Opcode.ADD, emit(Opcode.MUL, products, multiplier), zero), dtype
-            )
-        return emit(_SAME_NAME[op.primitive], *operands)
-
-    def code(self, inputs: Sequence[Value]) -> Array:
-        """The program, for its inputs in this order."""
-        places = [inputs.index(value) for value in self.inputs]
-        words: list[int] = [_ELEMENTS[value.dtype] for value in inputs]
-        for opcode, *operands in self._instructions:
-            words += [opcode, *(len(inputs) + r if r >= 0 else places[-1 - r] for r in operands)]
+    def code(self, inputs: Sequence[Value], result: Register, dtype: DType) -> Array:
+        """For its inputs in this order."""
+        if result is not next(reversed(self._instructions), None):  # it must end in its result
+            self.emit(Opcode.INT_ADD, result, self.number(0))
+        instructions = _paired(self._instructions)
+        given = [*self._numbers.values(), *map(self.registers.__getitem__, inputs)]
+        places = {register: place for place, register in enumerate(given)}
+        words = [len(self._numbers), len(inputs), *self._numbers, ELEMENTS[dtype]]
+        words += [ELEMENTS[value.dtype] for value in inputs]
+        last = {x: made for made, each in instructions.items() for x in each.operands}
+        count, free = len(given), list[int]()
+        for made, (opcode, operands) in instructions.items():
+            places[made] = free.pop() if free else count
+            count += places[made] == count
+            words += [opcode, places[made], *(places[x] for x in (operands * 3)[:3])]
+            free += {places[x] for x in operands if x in instructions and last[x] is made}
         return np.array(words, INT32)
 
 
-def _broadcastable(op: Op, parameter: Value) -> Value:
-    if parameter.constant is None or parameter.shape == ():
-        return parameter
-    shape = [1] * op["x"].rank
-    for (axis, _), size in zip(op.attributes["blocks"], parameter.constant.shape, strict=True):
-        shape[axis] = size
-    return Value.of(spread(parameter.constant, tuple(shape), op.attributes["blocks"]))
+def _paired(instructions: dict[Register, _Instruction]) -> dict[Register, _Instruction]:
+    """Two operations that one instruction does make one pass over the registers less."""
+    reads = Counter(x for each in instructions.values() for x in each.operands)
+    paired: dict[Register, _Instruction] = {}
+    for made, each in instructions.items():
+        paired[made] = each
+        commutes = each.opcode in (Opcode.ADD, Opcode.MUL)
+        for x, *other in (each.operands, each.operands[::-1])[: 1 + commutes]:
+            if reads[x] == 1 and x in paired and (paired[x].opcode, each.opcode) in _PAIRS:
+                first = paired.pop(x)
+                operands = (*(first.operands * 2)[:2], *other)
+                paired[made] = _Instruction(_PAIRS[first.opcode, each.opcode], operands)
+                break
+    return paired
+
+
+class Chain:
+    """A finished program. It takes the inputs that are not constant, as `arguments` has them."""
+
+    def __init__(
+        self, program: Program, result: Register, dtype: DType, arguments: Sequence[Value] = ()
+    ) -> None:
+        self.constants = [value for value in program.inputs if value.constant is not None]
+        arguments = arguments or [value for value in program.inputs if value.constant is None]
+        self.code, self.dtype = program.code([*arguments, *self.constants], result, dtype), dtype
+
+    def __call__(self, calls: Calls, *given: View, is_result: bool = True) -> View:
+        """The first argument that has the result's shape decides its order in memory."""
+        constants = [np.asarray(value.constant) for value in self.constants]
+        shapes = {x.shape for x in given} | {x.shape for x in constants}
+        shape = np.broadcast_shapes(*shapes) if len(shapes) > 1 else given[0].shape
+        order = next((x.order for x in given if x.shape == shape), ())
+        y = (calls.result if is_result else calls.empty)(shape, self.dtype, order)
+        calls("elementwise", self.code, y, *given, *constants)
+        return y
+
+
+_CASTS: dict[tuple[DType, DType], Chain] = {}
+
+
+def cast(calls: Calls, x: View, dtype: DType) -> View:
+    """To float32, or from that to the halves."""
+    if x.dtype == dtype:
+        return x
+    if (x.dtype, dtype) not in _CASTS:
+        program = Program()
+        converted = program.cast(program.input(x.dtype), x.dtype, dtype)
+        _CASTS[x.dtype, dtype] = Chain(program, converted, dtype)
+    return _CASTS[x.dtype, dtype](calls, x, is_result=False)

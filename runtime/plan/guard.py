@@ -2,10 +2,12 @@
 
 from collections.abc import Hashable, Mapping, Sequence
 from itertools import count
+from typing import Any
 
 from quantir.runtime.errors import QuantirError
 from quantir.runtime.ir.dtypes import Array
 from quantir.runtime.ir.graph import MAX_TRACKED, Graph, Value
+from quantir.runtime.ir.types import TensorType
 from quantir.runtime.plan.steps import Step
 
 _REMEMBERED = 1024
@@ -35,21 +37,38 @@ class Guard:
 
     def run(self, step: Step, kind: int, arrays: Sequence[Array], shapes: Hashable) -> list[Array]:
         """The step's results, for shapes that it did not have last time."""
-        types = None if (kind, shapes) in self._passed else step.check(arrays)
+        types = self.expect(step, kind, arrays, shapes)
         try:
             returned = step.function(*arrays)
         except Exception as error:
             step.fail(error)
         results = step.results(returned, arrays)
-        if types is not None:
-            try:
-                step.ops[-1].primitive.check_results(types, results)
-            except QuantirError as error:
-                raise QuantirError(f"{step.ops[-1].where}: {error}") from error
-            if len(self._passed) > _REMEMBERED:
-                self._passed.clear()
-            self._passed.add((kind, shapes))
+        self.confirm(step, kind, shapes, types, results)
         return results
+
+    def expect(
+        self, step: Step, kind: int, operands: Sequence[Any], shapes: Hashable
+    ) -> list[TensorType] | None:
+        """The results' types, unless such a step has passed with these shapes."""
+        return None if (kind, shapes) in self._passed else step.check(operands)
+
+    def confirm(
+        self,
+        step: Step,
+        kind: int,
+        shapes: Hashable,
+        types: list[TensorType] | None,
+        results: Sequence[Any],
+    ) -> None:
+        if types is None:
+            return
+        try:
+            step.ops[-1].primitive.check_results(types, results)
+        except QuantirError as error:
+            raise QuantirError(f"{step.ops[-1].where}: {error}") from error
+        if len(self._passed) > _REMEMBERED:
+            self._passed.clear()
+        self._passed.add((kind, shapes))
 
 
 def _operand_form(value: Value, places: Mapping[Value, int]) -> Hashable:

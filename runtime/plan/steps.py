@@ -43,10 +43,10 @@ class Step:
     """May return `NotImplemented` for arrays that it does not suit. Then `ops` run one by one."""
     slow: str = ""
     """Why a faster kernel that nearly fits was not chosen."""
-    bound: Callable[..., Any] | None = None
-    """`function` as it is recorded: its Python looks at shapes and strides, but at no data."""
-    read_in_python: tuple[int, ...] = ()
-    """The exceptions. These inputs must follow from shapes, or the step is not recorded."""
+    bind: Callable[..., Any] | None = None
+    """Gives its kernels' calls for the layouts of its inputs, or None: see native/calls.py."""
+    contents: tuple[int, ...] = ()
+    """The places of the inputs of which `bind` needs the elements too."""
     overwrites: tuple[tuple[int, int], ...] = ()
     """The place of each input that may be `Donated`, and that of the result that it then holds."""
 
@@ -54,7 +54,7 @@ class Step:
     def outputs(self) -> tuple[Value, ...]:
         return self.ops[-1].outputs
 
-    def check(self, arrays: Sequence[Array], *, fused: bool = True) -> list[TensorType]:
+    def check(self, arrays: Sequence[Any], *, fused: bool = True) -> list[TensorType]:
         """The results' types for these operands, if they suit and the limits allow it.
 
         A fused step makes only its own results. Otherwise those of every operation count.
@@ -139,14 +139,3 @@ def stored_parameters(op: Op, *codes: str) -> list[Array]:
     """The scale and the zero point of each of these operands. They must be constant."""
     names = (f"{name}_{parameter}" for name in codes for parameter in ("scale", "zero_point"))
     return [np.asarray(op[name].constant) for name in names]
-
-
-def native_step(
-    kernel: str,
-    ops: Sequence[Op],
-    inputs: Sequence[Value],
-    function: Callable[..., Any],
-    slow: str = "",
-) -> Step:
-    """A step that leaves all its data to native kernels."""
-    return Step(f"native {kernel}", tuple(ops), tuple(inputs), function, slow, function)

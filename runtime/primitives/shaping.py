@@ -336,7 +336,7 @@ CONCAT = Primitive(
 )
 
 
-def _clamped(start: int, end: int, step: int, size: int) -> slice:
+def clamped_slice(start: int, end: int, step: int, size: int) -> slice:
     """ONNX clamps a reversed slice's start to the first element, where Python gives nothing."""
     if step == 0:
         raise ModelError("a slice's step cannot be 0")
@@ -354,7 +354,9 @@ def _slice_type(x: Value, starts: Value, ends: Value, axes: Value, steps: Value)
     for index, axis in enumerate(normalize_axes(listed, x.rank)):
         size, dims[axis] = dims[axis], None
         if first and last and stride and isinstance(size, int):
-            dims[axis] = len(range(size)[_clamped(first[index], last[index], stride[index], size)])
+            dims[axis] = len(
+                range(size)[clamped_slice(first[index], last[index], stride[index], size)]
+            )
     return TensorType(x.dtype, tuple(dims))
 
 
@@ -362,7 +364,7 @@ def _slice(x: Array, starts: Array, ends: Array, axes: Array, steps: Array) -> A
     index: list[Any] = [slice(None)] * x.ndim
     bounds = zip(starts.tolist(), ends.tolist(), steps.tolist(), strict=True)
     for axis, (start, end, step) in zip(normalize_axes(axes.tolist(), x.ndim), bounds, strict=True):
-        index[axis] = _clamped(start, end, step, x.shape[axis])
+        index[axis] = clamped_slice(start, end, step, x.shape[axis])
     return np.asarray(x[tuple(index)])
 
 

@@ -2,32 +2,53 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
+from quantir.runtime.errors import QuantirError
 from quantir.runtime.ir.dtypes import INT64, Array, DType
+from quantir.runtime.ir.graph import MAX_TRACKED, Graph
 from quantir.runtime.ir.types import Ints
+from quantir.runtime.native.calls import Bound, Calls, layout_of
+from quantir.runtime.native.library import Library
+from quantir.runtime.native.rules.moves import require_all
+from quantir.runtime.native.views import Layout, UnsuitedError, dense_strides, layout
 from quantir.runtime.plan.instructions import Instruction
-from quantir.runtime.tapes.segments import Context, may_record
-from quantir.runtime.tapes.store import Recording, Tape
+from quantir.runtime.tapes.binding import (
+    Binder,
+    DeclinedError,
+    Fixed,
+    Known,
+    for_step,
+    may_bind,
+    reads_only_sizes,
+)
+from quantir.runtime.tapes.linking import Tape, Wired, link
 
-_WORTH_RECORDING = 24  # iterations, for shapes that may never come again
 _STACKED_BYTES = 4 << 20  # of one replay's rows, since the loop may stop at any time
+
+_Rows = list[tuple[Ints, DType]]
 
 
 class Iterations:
     """The body maps (iteration, states, captured) to (condition, states, rows)."""
 
     def __init__(
-        self,
-        instructions: Sequence[Instruction],
-        initial: list[Any],
-        results: list[int],
-        context: Context,
-    ) -> None:
-        self._instructions, self._initial, self._results = instructions, initial, results
-        self._context, self._declined = context, not all(map(may_record, instructions))
+        self, body: Graph, instructions: Sequence[Instruction], results: list[int],
+        binder: Binder, library: Library,
+    ) -> None:  # fmt: skip
+        self._body, self._instructions, self._results = body, instructions, results
+        self._binder, self._library = binder, library
+        self._declined = not all(may_bind(each.step) for each in instructions)
+        self._wanted: set[int] = set()
+        """The slots whose elements some step must know in order to be bound."""
+        for each in reversed(instructions):
+            step = each.step
+            if reads_only_sizes(step):
+                continue
+            if step.bind is None or not self._wanted.isdisjoint(each.writes):
+                self._wanted.update(each.reads)
+            self._wanted.update(each.reads[n] for n in step.contents)
 
     def run(
         self, first: int, most: int, states: Sequence[Array], captured: Sequence[Array]
@@ -39,67 +60,77 @@ class Iterations:
         if self._declined or any(x.dtype.hasobject for x in (*states, *captured)):
             return 0, states, []
         states = [np.array(x, order="C") for x in states]  # the tape overwrites them
-        key = self, tuple([(x.shape, x.strides) for x in (*states, *captured)])
-        tapes = self._context.tapes
+        entering: list[Known] = [layout((), ()), *map(layout_of, states)]
+        for slot, x in enumerate(captured, len(entering)):
+            is_wanted = slot in self._wanted and x.size <= MAX_TRACKED
+            entering.append(Fixed.of(x.copy("K")) if is_wanted else layout_of(x))
+        key, tapes = (self, *entering), self._binder.tapes
+        if key not in tapes.kept:
+            tapes.keep(key, self._tape(entering, len(states)), 1000 * len(self._instructions))
         if not (found := tapes.kept.get(key)):
-            recording = tapes.new_recording()
-            if key in tapes.kept or most >= _WORTH_RECORDING:
-                found = self._tape(recording, first, states, captured)
-            tapes.keep(key, found, recording.size)
-        if not found:
             return 0, states, []
         tape, rows = found
         row_bytes = sum((math.prod(shape) * dtype.itemsize for shape, dtype in rows), 8)
         count = min(most, _STACKED_BYTES // row_bytes + 1)
         stacks = [np.empty((count, *shape), dtype) for shape, dtype in rows]
         numbers = np.arange(first, first + count, dtype=INT64)
-        done = tape.repeat(count, [numbers, *states, *captured, *stacks])
-        self._declined = done < count and tape.guesses
+        done = tape.repeat([numbers, *states, *captured, *stacks], count) // len(tape.bounds)
         return done, states, [stack[:done] for stack in stacks]
 
-    def _tape(
+    def _tape(self, entering: Sequence[Known], carried: int) -> tuple[Tape, _Rows] | None:
+        try:
+            binding = self._binder.bind(self._instructions, dict(enumerate(entering)), None)
+        except DeclinedError:
+            self._declined = True
+            return None
+        except (QuantirError, MemoryError):
+            return None
+        # The body ends in one more step, which stores its rows and then its states.
+        ends = [binding.known.get(slot) or self._binder.constant(slot) for slot in self._results]
+        dtypes = [value.dtype for value in self._body.outputs]
+        rows = [(x.shape, dtype) for x, dtype in zip(ends, dtypes, strict=True)][1 + carried :]
+        stacks = [layout(shape, dense_strides(shape, dtype.itemsize)) for shape, dtype in rows]
+        places = [*range(1, 1 + carried), *range(-1, -1 - len(rows), -1)]
+        fresh = {
+            slot
+            for each, bound in zip(self._instructions, binding.bounds, strict=True)
+            for slot, y in zip(each.writes, bound.results if bound else (), strict=False)
+            if y.buffer >= len(each.reads)
+        }
+        known = for_step([*ends, *entering[1 : 1 + carried], *stacks])
+        try:
+            storing = self._store(known, dtypes + dtypes[1:], places, fresh)
+        except (UnsuitedError, QuantirError):
+            return None
+        advances = {slot: INT64.itemsize * (slot == 0) for slot in range(len(entering))}
+        for slot, (shape, dtype) in zip(places[carried:], rows, strict=True):
+            advances[slot] = math.prod(shape) * dtype.itemsize
+        bounds, last = [*binding.bounds, storing], Wired([*self._results, *places], [])
+        linked = link([*self._instructions, last], bounds, advances, ())
+        return Tape(binding, bounds, linked, {}), rows
+
+    def _store(
         self,
-        recording: Recording,
-        iteration: int,
-        states: Sequence[Array],
-        captured: Sequence[Array],
-    ) -> tuple[Tape, list[tuple[Ints, DType]]] | None:
-        number = recording.input(np.array(iteration, INT64), INT64.itemsize)
-        states, captured = (list(map(recording.input, each)) for each in (states, captured))
-        if (found := self._body(recording, number, states, captured)) and not found[0]:
-            return None  # this iteration is the last, and the next loop may do better
-        rows = found[1 + len(states) :] if found else []
-        places = [recording.input(np.empty(row.shape, row.dtype), row.nbytes) for row in rows]
-        self._declined = not (found and _carry(recording, found, states, places))
-        types = [(row.shape, row.dtype) for row in rows]
-        return None if self._declined else (recording.finish([]), types)
-
-    def _body(
-        self,
-        recording: Recording,
-        number: Array,
-        states: Sequence[Array],
-        captured: Sequence[Array],
-    ) -> list[Array] | None:
-        arrays = self._initial.copy()
-        arrays[: 1 + len(states) + len(captured)] = number, *states, *captured
-        for slot in filter(self._context.constants.__contains__, self._results):
-            recording.constant(arrays[slot])
-        accepted = all(self._context.record(recording, each, arrays) for each in self._instructions)
-        return [arrays[slot] for slot in self._results] if accepted else None
-
-
-def _carry(
-    recording: Recording, results: Sequence[Array], states: Sequence[Array], places: Sequence[Array]
-) -> bool:
-    """Ends an iteration: checks its condition, and stores its rows and then its states."""
-    going, *made = results
-    targets = zip([*made[len(states) :], *made[: len(states)]], [*places, *states], strict=True)
-    pairs = [(new, old) for new, old in targets if new is not old]
-    overwritten = (
-        np.may_share_memory(new, old) for new, _ in pairs[len(places) :] for old in states
-    )
-    if not going or any(overwritten) or any(new.shape != old.shape for new, old in pairs):
-        return False
-    going_on = recording.is_fixed(going) or recording.require(going)
-    return going_on and all(recording.copy(*pair) for pair in pairs)
+        known: Sequence[Layout | Array],
+        dtypes: Sequence[DType],
+        places: Sequence[int],
+        fresh: set[int],
+    ) -> Bound:
+        """`known` has the body's results, and then the `places` of all but the condition."""
+        calls = Calls(self._library, known, None)
+        going, *views = calls.views(dtypes)
+        if isinstance(going.buffer, int) or not going.buffer:
+            require_all(calls, going)
+        copies = []
+        pairs = zip(self._results[1:], places, views, views[len(places) :], strict=False)
+        for slot, place, new, old in pairs:
+            if new.shape != old.shape:
+                raise UnsuitedError
+            if slot == place or not new.size:
+                continue
+            if slot not in fresh and place > 0:  # it may lie in a state that is overwritten first
+                calls("copy", new, new := calls.empty(new.shape, new.dtype))
+            copies.append((new, old))
+        for pair in reversed(copies):
+            calls("copy", *pair)
+        return calls.finish([])

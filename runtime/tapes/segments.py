@@ -1,121 +1,90 @@
 """Runs of steps that are replayed from a tape, without Python between their kernels.
 
-A plan begins as one segment. When a segment meets the same shapes again, it is recorded for them.
-It is cut for good around each step that declines or has guessed wrong, and around the few whose
-shapes keep changing. So all of a decoder but its attention is replayed although its cache grows.
+A plan is cut into segments around the steps that only numpy can do. A segment has a tape for each
+set of layouts that it meets. It is cut again, for good, around each step that declines some.
 """
 
-from collections import Counter
-from collections.abc import Collection, Hashable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Container, Iterator, Sequence
 from itertools import groupby
 from typing import Any
 
-from quantir.runtime import primitives as p
-from quantir.runtime.ir.containers import kind_of
+from quantir.runtime.errors import QuantirError
 from quantir.runtime.ir.dtypes import Array
-from quantir.runtime.plan.guard import Guard
+from quantir.runtime.native.calls import layout_of
 from quantir.runtime.plan.instructions import Instruction, execute
-from quantir.runtime.tapes.store import KEPT_BYTES, Recording, Tapes
+from quantir.runtime.tapes.binding import (
+    Binder,
+    DeclinedError,
+    Fixed,
+    Known,
+    may_bind,
+    reads_only_sizes,
+)
+from quantir.runtime.tapes.linking import Tape, in_place, link
 
-_COUNTED_SHAPES = 1024
-_FIXED_BYTES = 1 << 20  # of one result that follows from the shapes alone, such as a mask
-_COPIED_BYTES = 256 << 20  # of a segment's inputs, which a recording copies
-
-
-@dataclass(frozen=True)
-class Context:
-    """What the segments of one plan share."""
-
-    guard: Guard
-    tapes: Tapes
-    constants: Collection[int]
-    sizes: Collection[int]
-    """The slots of small values that follow from shapes. A tape is for their contents too."""
-
-    def layouts(self, slots: Sequence[int], arrays: Sequence[Array]) -> Hashable:
-        return tuple([
-            x.tobytes() if slot in self.sizes else (x.shape, x.strides)
-            for slot in slots
-            for x in (arrays[slot],)
-        ])  # fmt: skip
-
-    def entering(self, recording: Recording, slot: int, x: Array) -> Array:
-        """A recording's own copy of what comes from outside, since the caller may get `x`."""
-        return recording.fix(x.copy()) if slot in self.sizes else recording.input(x)
-
-    def record(self, recording: Recording, instruction: Instruction, arrays: list[Any]) -> bool:
-        """Runs the instruction, and tells whether the recording stands for it."""
-        step, operands = instruction.step, [arrays[slot] for slot in instruction.reads]
-        for slot in instruction.reads:
-            if slot in self.constants:
-                recording.constant(arrays[slot])
-        fixed = step.ops[-1].primitive is p.SHAPE or all(map(recording.is_fixed, operands))
-        if not fixed:
-            try:
-                if tuple(x.shape for x in operands) != instruction.checked:
-                    step.check(operands)
-                results = recording.step(step, operands)
-            except Exception:  # the plain run raises it again, with the node's name
-                results = None
-            if results is not None:
-                instruction.store(results, arrays)
-                return True
-        execute([instruction], self.guard, arrays)
-        made = [slot for slot in instruction.writes if arrays[slot] is not None]
-        if not fixed or any(arrays[slot].nbytes > _FIXED_BYTES for slot in made):
-            return False
-        for slot in made:
-            arrays[slot] = recording.fix(arrays[slot])
-        return recording.size <= KEPT_BYTES
+_ENTERING_BYTES = 64 << 10  # of what follows from shapes. A tape is for the contents of so many
+_BYTES_PER_STEP = 400  # of Python's objects in a tape
 
 
-def may_record(instruction: Instruction) -> bool:
-    step = instruction.step
-    pure = all(op.primitive.deterministic and not op.subgraphs() for op in step.ops)
-    return pure and not any(kind_of(value.dtype) for value in (*step.inputs, *step.outputs))
+def segments(instructions: Sequence[Instruction], binder: Binder) -> list["Segment"]:
+    fixed, apart = set(binder.constants), set()
+    for each in instructions:
+        step = each.step
+        if not may_bind(step):
+            apart.add(each)
+        elif reads_only_sizes(step) or fixed.issuperset(each.reads):
+            fixed.update(each.writes)
+        elif not step.bind or not fixed.issuperset(each.reads[n] for n in step.contents):
+            apart.add(each)
+    return list(Segment(instructions, binder, fixed, taped=True).cut(apart))
 
 
 class Segment:
-    def __init__(self, instructions: Sequence[Instruction], context: Context, taped: bool) -> None:
-        self.instructions, self.taped, self._context = instructions, taped, context
-        made = {slot for each in instructions for slot in each.writes}
+    def __init__(
+        self,
+        instructions: Sequence[Instruction],
+        binder: Binder,
+        fixed: Container[int],
+        *,
+        taped: bool,
+    ) -> None:
+        """`fixed` has the slots that follow from shapes."""
+        self.instructions, self._binder = instructions, binder
+        self._fixed, self._taped = fixed, taped
+        made = {
+            slot: value.dtype
+            for each in instructions
+            for slot, value in zip(each.writes, each.step.outputs, strict=True)
+        }
         read = dict.fromkeys(slot for each in instructions for slot in each.reads)
         freed = {slot for each in instructions for slot in each.frees}
-        self._reads = [s for s in read if s not in made and s not in context.constants]
-        self._inputs = [slot for slot in self._reads if slot not in context.sizes]
-        self._writes, self._frees = sorted(made - freed), sorted(freed - made)
-        self._sightings: Counter[int] = Counter()
-        self._novelties = 0
-        self._last_layouts: list[Hashable] = []
-        self._guessing: set[Instruction] = set()
+        self._inputs = [slot for slot in read if slot not in made and slot not in binder.constants]
+        self._by_contents = [n for n, slot in enumerate(self._inputs) if slot in fixed]
+        self._outputs = {slot: dtype for slot, dtype in made.items() if slot not in freed}
+        self._frees = sorted(freed - made.keys())
 
     def run(self, arrays: list[Any]) -> Collection[Instruction]:
         """Gives the instructions around which the segment should be cut."""
-        if not self.taped:
-            execute(self.instructions, self._context.guard, arrays)
-            return ()
-        key, tapes = (self, self._context.layouts(self._reads, arrays)), self._context.tapes
-        if tape := tapes.kept.get(key):
-            if (results := tape([arrays[slot] for slot in self._inputs])) is None:
-                execute(self.instructions, self._context.guard, arrays)  # which says what is wrong
-                return self._guessing
-            for slot, array in zip(self._writes, results, strict=True):
-                arrays[slot] = array
-            for slot in self._frees:
-                arrays[slot] = None
-            return ()
-        if len(self._sightings) > _COUNTED_SHAPES:
-            self._sightings.clear()
-        self._sightings[digest := hash(key)] += 1
-        # Recording costs a few runs' Python, so it gets rarer if tapes do not last.
-        if self._sightings[digest] > 1 + tapes.evictions:
-            return self._record(key, arrays)
-        self._novelties += 1
-        if (self._novelties & -2).bit_count() > 1:  # only two runs in a row, at each power of two
-            execute(self.instructions, self._context.guard, arrays)
-            return ()
-        return self._changing(arrays)
+        declined: Collection[Instruction] = ()
+        if self._taped:
+            inputs = [arrays[slot] for slot in self._inputs]
+            try:
+                results = self._tape(inputs)(inputs)
+            except DeclinedError as error:
+                return {error.instruction, *self._declining(arrays)}
+            except (QuantirError, MemoryError):  # the steps say what is wrong, and where
+                pass
+            else:
+                if isinstance(results, int):
+                    declined = [self.instructions[results]]
+                else:
+                    for slot, array in zip(self._outputs, results, strict=True):
+                        arrays[slot] = array
+                    for slot in self._frees:
+                        arrays[slot] = None
+                    return ()
+        execute(self.instructions, self._binder.guard, arrays)
+        return declined
 
     def cut(self, around: Collection[Instruction]) -> Iterator["Segment"]:
         if not any(each in around for each in self.instructions):
@@ -123,47 +92,52 @@ class Segment:
             return
         for apart, run in groupby(self.instructions, lambda each: each in around):
             instructions = list(run)
-            worthwhile = len(instructions) > 1 or instructions[0].step.bound is not None
-            yield Segment(instructions, self._context, self.taped and worthwhile and not apart)
+            has_kernels = any(each.step.kernel.startswith("native") for each in instructions)
+            taped = self._taped and not apart and (has_kernels or len(instructions) > 1)
+            yield Segment(instructions, self._binder, self._fixed, taped=taped)
 
-    def _changing(self, arrays: list[Any]) -> Collection[Instruction]:
-        layouts = []
-        for each in self.instructions:
-            layouts.append(self._context.layouts(each.reads, arrays))
-            execute([each], self._context.guard, arrays)
-        last, self._last_layouts = self._last_layouts, layouts
-        changed = {
-            each for each, a, b in zip(self.instructions, last, layouts, strict=False) if a != b
+    def _known(self, slot: int, x: Array) -> Known:
+        is_fixed = slot in self._fixed and x.nbytes <= _ENTERING_BYTES
+        return Fixed.of(x.copy("K")) if is_fixed else layout_of(x)
+
+    def _tape(self, inputs: Sequence[Array]) -> Tape:
+        known = (inputs[n] for n in self._by_contents)
+        contents = [x.tobytes() for x in known if x.nbytes <= _ENTERING_BYTES]
+        key = self, *[(x.shape, x.strides, type(x)) for x in inputs], *contents
+        tapes = self._binder.tapes
+        tape: Tape | None = tapes.kept.get(key)
+        if tape is None:
+            tape = self._new_tape(inputs, tapes.kept.get(self))
+            tapes.keep(
+                key, tape, _BYTES_PER_STEP * len(self.instructions) + sum(map(len, contents))
+            )
+            tapes.keep(self, tape)
+        return tape
+
+    def _new_tape(self, inputs: Sequence[Array], last: Tape | None) -> Tape:
+        entering = {
+            slot: self._known(slot, x) for slot, x in zip(self._inputs, inputs, strict=True)
         }
-        return changed if 2 * len(changed) <= len(layouts) else ()
+        binding = self._binder.bind(self.instructions, entering, last.binding if last else None)
+        bounds = binding.bounds
+        # A tape whose steps are not the binding's own has parts in place, and is linked anew.
+        if last and last.bounds is last.binding.bounds:
+            fitting = (last.link.fits(n, last.bounds[n], bounds[n]) for n in binding.changed)
+            if all(fitting):
+                return Tape(binding, bounds, last.link, self._outputs)
+        placed, parts = in_place(self._binder, self.instructions, binding, self._outputs)
+        bounds, still = placed if parts else bounds, dict.fromkeys(self._inputs, 0)
+        linked = link(self.instructions, bounds, still, self._outputs, parts)
+        return Tape(binding, bounds, linked, self._outputs)
 
-    def _record(self, key: Hashable, arrays: list[Any]) -> Collection[Instruction]:
-        context, declined = self._context, set()
-        if sum(arrays[slot].nbytes for slot in self._inputs) > _COPIED_BYTES:
-            execute(self.instructions, context.guard, arrays)
-            return ()
-        recording = context.tapes.new_recording()
-        originals = {slot: arrays[slot] for slot in self._inputs if slot not in self._frees}
-        for slot in self._reads:
-            arrays[slot] = context.entering(recording, slot, arrays[slot])
+    def _declining(self, arrays: list[Any]) -> Iterator[Instruction]:
+        """Runs the steps one by one, so that one cut serves for all that decline."""
+        binder = self._binder
         for each in self.instructions:
-            guesses = recording.guesses
-            if context.record(recording, each, arrays):
-                if recording.guesses > guesses:
-                    self._guessing = self._guessing | {each}
-            else:
-                declined.add(each)
-                for slot in each.writes:  # as the segment after the cut will have them
-                    if arrays[slot] is not None:
-                        arrays[slot] = context.entering(recording, slot, arrays[slot])
-        for slot in self._writes:  # a tape cannot give a view of its input, but can give a copy
-            if recording.is_input(x := arrays[slot]):
-                arrays[slot] = recording.detached(x)
-        views = {slot for slot in self._writes if recording.is_input(arrays[slot])}
-        declined.update(each for each in self.instructions if not views.isdisjoint(each.writes))
-        for slot, array in originals.items():
-            arrays[slot] = array
-        if not declined:
-            tape = recording.finish([arrays[slot] for slot in self._writes])
-            context.tapes.keep(key, tape, recording.size)
-        return declined
+            fed = (slot for slot in each.reads if slot not in binder.constants)
+            known = {slot: self._known(slot, arrays[slot]) for slot in fed}
+            try:
+                binder.resolve(each, binder.operands(each, known))
+            except (DeclinedError, QuantirError, MemoryError):
+                yield each
+            execute([each], binder.guard, arrays)

@@ -25,13 +25,12 @@ from onnx import AttributeProto, TensorProto, numpy_helper
 import quantir
 from quantir.data.array_files import flattened
 from quantir.model import Model
-from quantir.runtime.engine import Engine
 from quantir.runtime.ir.dtypes import is_float
 from quantir.runtime.ir.types import shapes_conflict
 from quantir.runtime.native.library import INSTRUCTION_SETS, open_library
 from tests.support import fuzz_corpus
 from tests.support.histories import check_history
-from tests.support.kernel_builds import run_sanitized, served, server_program
+from tests.support.kernel_builds import engine_on, run_sanitized, served, server_program
 from tests.support.random_programs import RandomProgram
 
 LIMITS = quantir.Limits(tensor_bytes=1 << 22, expanded_nodes=2000, loop_iterations=300)
@@ -218,9 +217,7 @@ def check_deliberate(error):
 
 
 def model_on(graph, library):
-    engine = Engine("numpy", 1, LIMITS)
-    engine.library = library
-    return Model(graph, engine)
+    return Model(graph, engine_on(library, threads=1, limits=LIMITS))
 
 
 def run_mutant(graph, inputs, library):

@@ -14,6 +14,7 @@ import sysconfig
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from pathlib import Path
+from types import BuiltinFunctionType
 
 import numpy as np
 from filelock import FileLock
@@ -97,14 +98,22 @@ class Server:
         names = instruction_set.encode(), kernel.encode()
         request = [struct.pack("16s32s2q", *names, threads, len(operands))]
         extents = [None if array is None else _extent(array) for array in operands]
-        for array, extent in zip(operands, extents, strict=True):
+        for place, (array, extent) in enumerate(zip(operands, extents, strict=True)):
             if array is None:
                 request.append(bytes(24))
                 continue
             unused = [0] * (MAX_RANK - array.ndim)
-            fields = [1, extent[1], array.ctypes.data - extent[0], array.itemsize, array.ndim]
+            first = extents.index(extent)  # a kernel may read what it has just written
+            fields = [
+                1 + first,
+                extent[1],
+                array.ctypes.data - extent[0],
+                array.itemsize,
+                array.ndim,
+            ]
             fields += [array.flags.writeable, *array.shape, *unused, *array.strides, *unused]
-            request += [struct.pack(f"{len(fields)}q", *fields), ctypes.string_at(*extent)]
+            request += [struct.pack(f"{len(fields)}q", *fields)]
+            request += [ctypes.string_at(*extent)] * (first == place)
         self.process.stdin.write(b"".join(request))
         self.process.stdin.flush()
         status = self.process.stdout.read(1)
@@ -153,9 +162,20 @@ def all_builds():
     return builds
 
 
+class _WithoutTapes(Engine):
+    def compile(self, graph, *, replays=False):
+        return super().compile(graph, replays=False)
+
+
+def engine_on(library, **options):
+    """A tape cannot call into another process."""
+    is_served = library and not isinstance(library("copy"), BuiltinFunctionType)
+    engine = (_WithoutTapes if is_served else Engine)("numpy", **options)
+    engine.library = library
+    return engine
+
+
 def load_with(library, source, **options):
     """A model that runs on `library`."""
-    engine = Engine("native", **options)
-    engine.library = library
     graph = source if isinstance(source, Graph) else import_as_written(source)
-    return Model(optimize(graph).graph, engine)
+    return Model(optimize(graph).graph, engine_on(library, **options))

@@ -26,9 +26,12 @@ int main(void) {
             receive(&extents[i], sizeof extents[i]);
             if (!extents[i].present) continue;
             receive(&operands[i].itemsize, sizeof(Tensor) - offsetof(Tensor, itemsize));
-            memory[i] = malloc((size_t)extents[i].bytes);
-            receive(memory[i], (size_t)extents[i].bytes);
-            operands[i].data = memory[i] + extents[i].offset;
+            int64_t first = extents[i].present - 1; /* of the operands that lie in this memory */
+            if (first == i) {
+                memory[i] = malloc((size_t)extents[i].bytes);
+                receive(memory[i], (size_t)extents[i].bytes);
+            }
+            operands[i].data = memory[first] + extents[i].offset;
         }
         int set = 0;
         while (strcmp(instruction_set(set)->name, request.set)) set++;
@@ -36,11 +39,12 @@ int main(void) {
         Status status = run_kernel(kernel, operands, (int)request.threads);
         putchar(!status ? 'D' : status == UNSUITED ? 'U' : 'E');
         for (int i = 0; i < request.count; i++) {
-            bool written = !status && memory[i] && kernel->operands[i].flags & WRITTEN;
+            bool written = !status && extents[i].present && kernel->operands[i].flags & WRITTEN;
             putchar(written);
-            if (written) fwrite(memory[i], 1, (size_t)extents[i].bytes, stdout);
-            free(memory[i]);
+            if (written)
+                fwrite(memory[extents[i].present - 1], 1, (size_t)extents[i].bytes, stdout);
         }
+        for (int i = 0; i < request.count; i++) free(memory[i]);
         fflush(stdout);
     }
 }

@@ -72,6 +72,8 @@ class Twins(Builder):
     def __init__(self, rng):
         super().__init__()
         self.rng, self.arrays = rng, []
+        self.kernels = set()
+        """Those that any build has used."""
 
     def fed(self, array, shape=None):
         self.arrays.append(in_any_layout(self.rng, np.asarray(array)))
@@ -100,6 +102,7 @@ class Twins(Builder):
                     initial=0
                 )
                 np.testing.assert_allclose(ours, theirs, 0, allowed, err_msg=name, strict=True)
+            self.kernels.update(step.kernel for step in interpreter.steps)
         return interpreter.steps
 
 

@@ -15,6 +15,9 @@ INLINE Floats round_even(Floats x) { return vrndnq_f32(x); }
 INLINE Ints round_to_ints(Floats x) { return vcvtnq_s32_f32(x); }
 INLINE Floats square_root(Floats x) { return vsqrtq_f32(x); }
 INLINE bool any(Ints mask) { return vmaxvq_u32((Words)mask); }
+INLINE Longs even_products(Words a, Words b) {
+    return (Longs)vmull_s32(vmovn_s64((int64x2_t)a), vmovn_s64((int64x2_t)b));
+}
 
 INLINE Words dot_halves(Words sums, Words a, Words b) {
     int16x8_t left = (int16x8_t)a, right = (int16x8_t)b;
@@ -85,6 +88,10 @@ INLINE Halves load_bytes_as_halves(const char *from, bool is_signed) {
 
 INLINE void store_low_bytes(char *to, Ints first, Ints second) {
     vst1_s8((int8_t *)to, vmovn_s16(vmovn_high_s32(vmovn_s32(first), second)));
+}
+
+INLINE void store_low_shorts(char *to, Ints first, Ints second) {
+    store_words(to, (Words)vmovn_high_s32(vmovn_s32(first), second));
 }
 
 INLINE void transpose(Words rows[LANES]) {

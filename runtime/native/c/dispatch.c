@@ -33,12 +33,13 @@ static bool has_avx_vnni(void) {
 }
 #endif
 
-#if BUILDS_AVX512_VNNI
-static bool has_avx512_vnni(void) {
-    return has_avx2() && __builtin_cpu_supports("avx512vnni") &&
-           __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512bw") &&
+#if BUILDS_AVX512
+static bool has_avx512(void) {
+    return has_avx2() && __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512bw") &&
            __builtin_cpu_supports("avx512dq");
 }
+
+static bool has_avx512_vnni(void) { return has_avx512() && __builtin_cpu_supports("avx512vnni"); }
 #endif
 
 #if BUILDS_NEON_DOT
@@ -63,6 +64,9 @@ static const struct {
 #endif
 #if BUILDS_AVX_VNNI
     {&avx_vnni_set, has_avx_vnni},
+#endif
+#if BUILDS_AVX512
+    {&avx512_set, has_avx512},
 #endif
 #if BUILDS_AVX2
     {&avx2_set, has_avx2},

@@ -11,7 +11,7 @@
 #error "the kernels assume little-endian lanes"
 #endif
 
-enum { MAX_RANK = 8, MAX_OPERANDS = 24, ANY = -1, CACHE_LINE = 64 };
+enum { MAX_RANK = 8, MAX_OPERANDS = 40, ANY = -1, CACHE_LINE = 64 };
 
 /* A strided array. The caller vouches that every index within `shape` is readable memory. */
 typedef struct {

@@ -71,9 +71,26 @@ static PyObject *allocate(PyObject *module, PyObject *argument) {
     return (PyObject *)block;
 }
 
-#include "tape.h"
-
 /* Kernels */
+
+typedef struct {
+    const Kernel *kernel;
+    int64_t threads, count;
+} Call;
+
+/* `self` is the tuple (kernel's address, threads) that `bind` made. */
+static Call call_of(PyObject *self) {
+    return (Call){PyLong_AsVoidPtr(PyTuple_GetItem(self, 0)),
+                  PyLong_AsLong(PyTuple_GetItem(self, 1))};
+}
+
+/* Any stride would do along an axis of size 1. Kernels expect that of a dense array. */
+static void tidy(Tensor *t) {
+    for (int64_t axis = t->rank - 1, next = t->itemsize; axis >= 0; axis--) {
+        if (t->shape[axis] == 1) t->strides[axis] = next;
+        next = t->strides[axis] * t->shape[axis];
+    }
+}
 
 static bool describe(const Py_buffer *view, Tensor *t) {
     if (view->ndim > MAX_RANK || !view->buf) return false;
@@ -85,14 +102,14 @@ static bool describe(const Py_buffer *view, Tensor *t) {
         t->shape[axis] = view->shape[axis];
         t->strides[axis] = view->strides[axis];
     }
+    tidy(t);
     return true;
 }
 
-/* `self` is the tuple (kernel's address, threads) that `bind` made. */
 static PyObject *call(PyObject *self, PyObject *const *arguments, Py_ssize_t count) {
     if (count > MAX_OPERANDS) return PyErr_Format(PyExc_ValueError, "too many operands");
-    const Kernel *kernel = PyLong_AsVoidPtr(PyTuple_GET_ITEM(self, 0));
-    int threads = (int)PyLong_AsLong(PyTuple_GET_ITEM(self, 1));
+    const Kernel *kernel = call_of(self).kernel;
+    int threads = (int)call_of(self).threads;
     Py_buffer views[MAX_OPERANDS];
     Tensor operands[MAX_OPERANDS];
     int held = 0;
@@ -107,7 +124,6 @@ static PyObject *call(PyObject *self, PyObject *const *arguments, Py_ssize_t cou
         Py_BEGIN_ALLOW_THREADS
         status = run_kernel(kernel, operands, threads);
         Py_END_ALLOW_THREADS
-        if (recorder && !status) note_call(kernel, threads, operands, arguments, (int)count);
     }
     while (held) PyBuffer_Release(&views[--held]);
     if (PyErr_Occurred()) return NULL;
@@ -131,6 +147,8 @@ static PyObject *bind(PyObject *module, PyObject *arguments) {
     return function;
 }
 
+#include "tape.h"
+
 static PyObject *instruction_sets(PyObject *module, PyObject *unused) {
     PyObject *names = PyList_New(0);
     for (int index = 0; names && instruction_set(index); index++) {
@@ -153,13 +171,16 @@ static PyObject *interface(PyObject *module, PyObject *unused) {
         {"Slot", SLOTS(SLOT_NAME)},
         {"Settings", SETTING_FIELDS(NAME) WINDOW_FIELDS(NAME)},
         {"Requantization", REQUANTIZATION_ROWS(NAME)},
+        {"WideRow", WIDE_ROWS(NAME)},
+        {"Fold", FOLDS(NAME)},
         {"Elements", ELEMENTS(NAME)},
         {"Opcode", OPERATIONS(OPCODE_NAME)},
     };
 #define CONSTANT(name) #name, (int)name
     PyObject *constants =
-        Py_BuildValue("{sisisisisi}", CONSTANT(AXES), CONSTANT(EXACT_TAPS), CONSTANT(ROUNDED_CHUNK),
-                      CONSTANT(MAX_INPUTS), CONSTANT(MAX_REGISTERS));
+        Py_BuildValue("{sisisisisisisisi}", CONSTANT(AXES), CONSTANT(MAX_NUMBERS),
+                      CONSTANT(MAX_RANK), CONSTANT(WINOGRAD_DEPTH), CONSTANT(EXACT_TAPS),
+                      CONSTANT(ROUNDED_CHUNK), CONSTANT(MAX_INPUTS), CONSTANT(MAX_REGISTERS));
     PyObject *names = PyDict_New();
     for (size_t index = 0; names && index < sizeof lists / sizeof *lists; index++) {
         PyObject *text = PyUnicode_FromString(lists[index][1]);
@@ -172,8 +193,8 @@ static PyObject *interface(PyObject *module, PyObject *unused) {
 static PyMethodDef methods[] = {
     {"allocate", allocate, METH_O, NULL},
     {"bind", bind, METH_VARARGS, NULL},
-    {"record", record, METH_O, NULL},
-    {"replay", (PyCFunction)(void (*)(void))replay, METH_FASTCALL, NULL},
+    {"encode", encode, METH_VARARGS, NULL},
+    {"replay", replay, METH_VARARGS, NULL},
     {"instruction_sets", instruction_sets, METH_NOARGS, NULL},
     {"interface", interface, METH_NOARGS, NULL},
     {NULL, NULL, 0, NULL},

@@ -36,6 +36,13 @@ INLINE Floats square_root(Floats x) {
 
 INLINE bool any(Ints mask) { return mask[0] | mask[1] | mask[2] | mask[3]; }
 
+INLINE Longs even_products(Words a, Words b) {
+    Longs v = {0};
+    for (int i = 0; i < LANES / 2; i++)
+        v[i] = (uint64_t)((int64_t)((Ints)a)[2 * i] * ((Ints)b)[2 * i]);
+    return v;
+}
+
 INLINE Words low_halves(Words v) { return (Words)((Ints)(v << 16) >> 16); }
 INLINE Words high_halves(Words v) { return (Words)((Ints)v >> 16); }
 
@@ -112,6 +119,12 @@ INLINE void store_low_bytes(char *to, Ints first, Ints second) {
         to[lane] = (char)first[lane];
         to[LANES + lane] = (char)second[lane];
     }
+}
+
+INLINE void store_low_shorts(char *to, Ints first, Ints second) {
+    Halves v = {0};
+    EACH_LANE v[lane] = (uint16_t)first[lane], v[LANES + lane] = (uint16_t)second[lane];
+    store_words(to, (Words)v);
 }
 
 INLINE void transpose(Words rows[LANES]) {

@@ -10,11 +10,12 @@
 #if defined(__x86_64__)
 #define BUILDS_AVX2 1
 #define BUILDS_AVX_VNNI COMPILER_IS_RECENT
+#define BUILDS_AVX512 COMPILER_IS_RECENT
 #define BUILDS_AVX512_VNNI COMPILER_IS_RECENT
 #elif defined(__aarch64__)
 #define BUILDS_NEON 1
 #define BUILDS_NEON_DOT COMPILER_IS_RECENT
 #endif
 
-extern const InstructionSet portable_set, avx2_set, avx_vnni_set, avx512_vnni_256_set,
+extern const InstructionSet portable_set, avx2_set, avx_vnni_set, avx512_vnni_256_set, avx512_set,
     avx512_vnni_set, neon_set, neon_dot_set;

@@ -26,6 +26,11 @@ typedef float Floats __attribute__((vector_size(LANES * 4)));
 typedef int32_t Ints __attribute__((vector_size(LANES * 4)));
 typedef uint32_t Words __attribute__((vector_size(LANES * 4))); /* for sums that may wrap */
 typedef uint16_t Halves __attribute__((vector_size(LANES * 4)));
+typedef uint64_t Longs __attribute__((vector_size(LANES * 4)));
+
+enum { PANEL_BYTES = 4 * PANEL, VECTORS = PANEL / LANES };
+_Static_assert(PANEL % (2 * LANES) == 0, "codes are stored from two vectors at a time");
+#define EACH_VECTOR UNROLLED for (int v = 0; v < VECTORS; v++)
 
 INLINE Floats multiply_add(Floats a, Floats b, Floats c);       /* fused where that is fast */
 INLINE Floats fused_multiply_add(Floats a, Floats b, Floats c); /* always one rounding */
@@ -35,6 +40,7 @@ INLINE Floats round_even(Floats x);
 INLINE Ints round_to_ints(Floats x); /* for magnitudes below 2^22 */
 INLINE Floats square_root(Floats x);
 INLINE bool any(Ints mask);
+INLINE Longs even_products(Words a, Words b); /* of the even lanes, as signed numbers */
 
 /* The dot products. They add to each lane the products of its four bytes, or of its two signed
  * halves. Sums wrap. */
@@ -73,6 +79,7 @@ INLINE Floats round_to_float16(Floats x);
 INLINE Ints load_bytes(const char *from, bool is_signed);             /* LANES of them */
 INLINE Halves load_bytes_as_halves(const char *from, bool is_signed); /* 2 * LANES */
 INLINE void store_low_bytes(char *to, Ints first, Ints second);
+INLINE void store_low_shorts(char *to, Ints first, Ints second);
 INLINE void transpose(Words rows[LANES]);
 
 INLINE Words load_words(const void *from) {
@@ -119,6 +126,31 @@ INLINE Floats minimum(Floats a, Floats b) { return (Floats)((Ints)at_most(a, b) 
 
 INLINE int byte_at(const char *from, bool is_signed) {
     return is_signed ? (int)(int8_t)*from : (int)(uint8_t)*from;
+}
+
+/* For a few bytes, calling memcpy costs more than moving them. */
+INLINE void copy_bytes(char *to, const char *from, int64_t count) {
+#define FROM_BOTH_ENDS(n) memcpy(to, from, n), memcpy(to + (count - n), from + (count - n), n)
+    __asm__("" : "+r"(to), "+r"(from)); /* or GCC warns of paths that a small array never takes */
+    if (count > 64) memcpy(to, from, (size_t)count);
+    else if (count >= 32) FROM_BOTH_ENDS(32);
+    else if (count >= 16) FROM_BOTH_ENDS(16);
+    else if (count >= 8) FROM_BOTH_ENDS(8);
+    else if (count >= 4) FROM_BOTH_ENDS(4);
+    else if (count >= 2) FROM_BOTH_ENDS(2);
+    else if (count) *to = *from;
+}
+
+INLINE void copy_run(char *to, int64_t to_stride, const char *from, int64_t from_stride,
+                     int64_t count, int64_t itemsize) {
+    if (to_stride == itemsize && from_stride == itemsize) copy_bytes(to, from, count * itemsize);
+    else if (itemsize == 4)
+        for (int64_t i = 0; i < count; i++) memcpy(to + i * to_stride, from + i * from_stride, 4);
+    else if (itemsize == 1)
+        for (int64_t i = 0; i < count; i++) to[i * to_stride] = from[i * from_stride];
+    else
+        for (int64_t i = 0; i < count; i++)
+            copy_bytes(to + i * to_stride, from + i * from_stride, itemsize);
 }
 
 /* Fewer than LANES floats, perhaps none. An instruction set that HAS_MASKS defines these. */

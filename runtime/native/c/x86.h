@@ -18,6 +18,9 @@ INLINE Floats round_even(Floats x) { return _mm256_round_ps(x, _MM_FROUND_NINT);
 INLINE Ints round_to_ints(Floats x) { return (Ints)_mm256_cvtps_epi32(x); }
 INLINE Floats square_root(Floats x) { return _mm256_sqrt_ps(x); }
 INLINE bool any(Ints mask) { return _mm256_movemask_ps((Floats)mask); }
+INLINE Longs even_products(Words a, Words b) {
+    return (Longs)_mm256_mul_epi32((__m256i)a, (__m256i)b);
+}
 
 /* A tile needs all 16 registers. Given intrinsics, compilers reorder its steps and spill. */
 
@@ -111,6 +114,11 @@ INLINE void store_low_bytes(char *to, Ints first, Ints second) {
     __m128i bytes =
         _mm_packus_epi16(_mm256_castsi256_si128(halves), _mm256_extracti128_si256(halves, 1));
     _mm_storeu_si128((void *)to, _mm_shuffle_epi32(bytes, _MM_SHUFFLE(3, 1, 2, 0)));
+}
+
+INLINE void store_low_shorts(char *to, Ints first, Ints second) {
+    __m256i shorts = _mm256_packus_epi32((__m256i)(first & 0xffff), (__m256i)(second & 0xffff));
+    _mm256_storeu_si256((void *)to, _mm256_permute4x64_epi64(shorts, _MM_SHUFFLE(3, 1, 2, 0)));
 }
 
 INLINE void transpose(Words rows[LANES]) {

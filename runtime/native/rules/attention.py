@@ -1,54 +1,53 @@
 """Steps for attention: whole, or as exporters spell it out."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 
 from quantir.runtime import primitives as p
-from quantir.runtime.ir.dtypes import FLOAT32, INT64, Array, DType
+from quantir.runtime.ir.dtypes import FLOAT32, INT64
 from quantir.runtime.ir.patterns import (
     Match,
     NoMatchError,
     rule,
     scalar,
 )
+from quantir.runtime.native.calls import Calls, Operand, native_step
 from quantir.runtime.native.interface import STORAGES
-from quantir.runtime.native.library import Library, empty, stored
-from quantir.runtime.native.rules.chains import caster
+from quantir.runtime.native.library import Library
+from quantir.runtime.native.programs import cast
 from quantir.runtime.native.rules.rowwise import in_float32, row_softmax
-from quantir.runtime.plan.steps import Step, native_step
+from quantir.runtime.native.views import UnsuitedError, View
+from quantir.runtime.plan.steps import Step
 
 _FEW_QUERIES = 8  # for one head of keys
 _UNMASKED = (None,) * 5
 
 
-def attender(library: Library, scale: float, cache: DType = FLOAT32) -> Callable[..., Any]:
-    """The keys and values have the type `cache`, and all else is float32."""
-    attention, few_queries = library("attention"), library("few_queries")
-    factor, storage = stored(np.array(scale, FLOAT32)), stored(np.array(STORAGES[cache], INT64))
-    widen = caster(library, cache, FLOAT32)
-
-    def attend(
-        q: Array, k: Array, v: Array, bias: Array | None = None, masking: Any = _UNMASKED
-    ) -> Any:
-        batch, heads, length, _ = q.shape
-        # Stored with the heads side by side, so that merging them afterwards copies nothing.
-        result = empty((batch, length, heads, v.shape[3]), FLOAT32).transpose(0, 2, 1, 3)
-        few = length == 1 or heads * length <= _FEW_QUERIES * k.shape[1]
-        in_vectors = all(x.shape[3] % 8 == 0 and x.strides[3] == x.itemsize for x in (k, v))
-        if few and in_vectors and few_queries(q, k, v, bias, factor, result, *masking, storage):
-            return result
-        done = attention(q, widen(k), widen(v), bias, factor, result, *masking)
-        return result if done else NotImplemented
-
-    return attend
+def attend(
+    scale: float, calls: Calls, q: View, k: View, v: View, bias: View | None = None,
+    masking: Sequence[Operand] = _UNMASKED,
+) -> View:  # fmt: skip
+    """The keys and values may be halves. All else is float32."""
+    (batch, heads, length, _), factor = q.shape, np.array(scale, FLOAT32)
+    # Stored with the heads side by side, so that merging them afterwards copies nothing.
+    y = calls.empty((batch, heads, length, v.shape[3]), FLOAT32, (0, 2, 1, 3))
+    few = length == 1 or heads * length <= _FEW_QUERIES * k.shape[1]
+    if few and all(x.shape[3] % 8 == 0 and x.strides[3] == x.dtype.itemsize for x in (k, v)):
+        calls("few_queries", q, k, v, bias, factor, y, *masking, np.array(STORAGES[k.dtype], INT64))
+    else:
+        k, v = (cast(calls, x, FLOAT32) for x in (k, v))
+        calls("attention", q, k, v, bias, factor, y, *masking)
+    return y
 
 
 @rule(in_float32(p.ATTENTION()))
 def attention(library: Library, match: Match) -> Step:
     op = match.root
-    return native_step("attention", (op,), op.inputs, attender(library, op.attributes["scale"]))
+    return native_step(
+        library, "attention", (op,), op.inputs, partial(attend, op.attributes["scale"])
+    )
 
 
 _PRODUCT = p.MATMUL("q", "keys")
@@ -70,17 +69,14 @@ def spelled_out_attention(library: Library, match: Match) -> Step | None:
     )
     if not (factor and divisor):
         return None
-    attend = attender(library, factor / divisor)
 
-    def run(q: Array, keys: Array, v: Array, bias: Array | None = None) -> Any:
-        shape = (*q.shape[:-1], keys.shape[-1])
+    def describe(calls: Calls, q: View, keys: View, v: View, bias: View | None = None) -> View:
+        shape, result = (*q.shape[:-1], keys.shape[-1]), (*q.shape[:-1], v.shape[-1])
         if not q.shape[:-2] == keys.shape[:-2] == v.shape[:-2] or (
-            bias is not None and any(n not in (1, m) for n, m in zip(bias.shape[::-1], shape[::-1]))  # noqa: B905
+            bias and not bias.broadcast(shape)
         ):
-            return NotImplemented
-        if q.ndim == 4:
-            return attend(q, keys.swapaxes(2, 3), v, bias)
-        result = attend(q[None], keys.swapaxes(1, 2)[None], v[None], bias)
-        return result if result is NotImplemented else result[0]
+            raise UnsuitedError
+        q, k, v = (calls.reshape(x, (1, *x.shape)[-4:]) for x in (q, keys.move_axis(-1, -2), v))
+        return calls.reshape(attend(factor / divisor, calls, q, k, v, bias), result)
 
-    return native_step("attention", match.ops, tuple(operands), run)
+    return native_step(library, "attention", match.ops, operands, describe)

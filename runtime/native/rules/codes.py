@@ -1,43 +1,36 @@
-"""Steps from 8-bit codes straight to 8-bit codes."""
+"""Steps from codes straight to codes."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 
 from quantir.runtime import primitives as p
-from quantir.runtime.ir.dtypes import EIGHT_BIT, UINT8, Array
+from quantir.runtime.budget import may_prepare
+from quantir.runtime.ir.dtypes import EIGHT_BIT, Array
 from quantir.runtime.ir.graph import Op, Value
 from quantir.runtime.ir.patterns import Match, constant, rule
-from quantir.runtime.native.interface import Opcode
-from quantir.runtime.native.library import Library, flattened_pair, stored
-from quantir.runtime.native.programs import Program
-from quantir.runtime.native.rules.chains import runner
+from quantir.runtime.native.calls import Calls, native_step
+from quantir.runtime.native.library import Library
+from quantir.runtime.native.programs import Chain, Program
+from quantir.runtime.native.translation import quantized_sum
+from quantir.runtime.native.views import View
 from quantir.runtime.passes.tables import QUANTIZED_FUNCTION, function_table
-from quantir.runtime.plan.steps import Step, native_step, stored_parameters
-from quantir.runtime.primitives.quantized.qlinear import add_coefficients, swaps_addends
+from quantir.runtime.plan.steps import Step
+from quantir.runtime.primitives.quantized.qlinear import swaps_addends
 
 
 @rule(p.QUANTIZED_ADD("a", constant(), constant(), "b", *[constant()] * 4))
 def quantized_add(library: Library, match: Match) -> Step:
+    """For one whose order of addends only a run can tell. Any other is part of a chain."""
     op = match.root
 
-    def in_order(first: str, second: str) -> Callable[..., Any]:
-        addends = {name: Value(op[name].type) for name in "ab"}
+    def describe(calls: Calls, a: View, b: View) -> View:
         program = Program()
-        coefficients = add_coefficients(*stored_parameters(op, first, second, "y"))
-        a_ratio, b_ratio, offset = (program.read(Value.of(array)) for array in coefficients)
-        total = program.emit(Opcode.FMA, program.read(addends[second]), b_ratio, offset)
-        total = program.emit(Opcode.FMA, program.read(addends[first]), a_ratio, total)
-        program.saturate(total, op.output.dtype)
-        return runner(library, program, list(addends.values()), op.output.dtype)
+        addends = {name: program.input(op[name].dtype) for name in "ab"}
+        total = quantized_sum(program, op, addends, swaps_addends(a.shape, b.shape))
+        return Chain(program, total, op.output.dtype)(calls, a, b)
 
-    forms = in_order("a", "b"), in_order("b", "a")
-
-    def add(a: Array, b: Array) -> Any:
-        return forms[swaps_addends(a.shape, b.shape)](a, b)
-
-    return native_step("quantized_add", (op,), (op["a"], op["b"]), add)
+    return native_step(library, "quantized_add", (op,), (op["a"], op["b"]), describe)
 
 
 @rule(QUANTIZED_FUNCTION)
@@ -49,15 +42,17 @@ def table_of_function(library: Library, match: Match) -> Step | None:
 
 @rule(p.TABLE("x", constant("entries")))
 def table(library: Library, match: Match) -> Step | None:
-    by_byte = np.roll(np.asarray(match["entries"].constant), 128)
-    return _look_up(library, match.ops, match["x"], by_byte) if by_byte.itemsize == 1 else None
+    x, entries = match["x"], np.asarray(match["entries"].constant)
+    if entries.itemsize != x.dtype.itemsize or not may_prepare(256**entries.itemsize):
+        return None
+    every = np.arange(256**entries.itemsize, dtype=f"u{entries.itemsize}").view(x.dtype)
+    return _look_up(library, match.ops, x, p.TABLE.compute(every, entries))
 
 
-def _look_up(library: Library, ops: tuple[Op, ...], codes: Value, entries: Array) -> Step:
-    kernel, table = library("look_up"), stored(entries)
+def _look_up(library: Library, ops: Sequence[Op], codes: Value, entries: Array) -> Step:
+    def describe(calls: Calls, x: View) -> View:
+        vector, filled, y = calls.mapped(x, entries.dtype)
+        calls("look_up", entries, vector, filled)
+        return y
 
-    def look_up(x: Array) -> Any:
-        vector, filled, result = flattened_pair(x, entries.dtype)
-        return result if kernel(table, vector.view(UINT8), filled) else NotImplemented
-
-    return native_step("look_up", ops, (codes,), look_up)
+    return native_step(library, "look_up", ops, (codes,), describe)

@@ -1,6 +1,6 @@
 """Finds the operations after a product that its kernel can apply to each tile as it finishes."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TypeAlias
@@ -9,25 +9,34 @@ import numpy as np
 
 from quantir.runtime import primitives as p
 from quantir.runtime.ir.dtypes import EIGHT_BIT, FLOAT32, INT8, INT32, Array, DType, integer_range
+from quantir.runtime.ir.evaluation import run_ops
 from quantir.runtime.ir.graph import Op, Value
 from quantir.runtime.ir.patterns import (
     Match,
     Pattern,
     Rule,
     apply_rules,
+    constant,
     operation,
+    rule,
 )
+from quantir.runtime.ir.primitive import Trait
 from quantir.runtime.ir.types import shapes_conflict
 from quantir.runtime.ir.uses import Uses
 from quantir.runtime.native.interface import Requantization as Row
 from quantir.runtime.native.interface import Slot
-from quantir.runtime.native.rules.fixed_point import rescaling
 from quantir.runtime.native.rules.low_bit_products import LOW_BIT_PRODUCTS
-from quantir.runtime.native.rules.products import DENSE_PRODUCTS, Product, as_vector
+from quantir.runtime.native.rules.products import DENSE_PRODUCTS, VECTOR, Product
+from quantir.runtime.native.translation import rescaling
+from quantir.runtime.passes.tables import (
+    QUANTIZED_FUNCTION,
+    all_codes,
+    function_of_codes,
+    may_divide_by_zero,
+)
 from quantir.runtime.primitives.quantized.qlinear import add_coefficients
 
-_LONGEST = 8  # requantize, two clamps, add, two clamps, and some to spare
-
+_LONGEST = 16  # operations, so that a long run of clamps costs no more to plan than a short one
 
 PRODUCTS = (*LOW_BIT_PRODUCTS, *DENSE_PRODUCTS)
 
@@ -52,8 +61,8 @@ class FusedProduct:
     product: Product
     table: Table = field(default_factory=dict)
     residual: Value | None = None
-    plain: "FusedProduct | None" = None
-    """The same without the residual and what follows, for one that turns out to broadcast."""
+    entries: Callable[[], Array] | None = None
+    """Gives a table in which the codes are looked up last."""
 
     @property
     def output(self) -> Value:
@@ -64,7 +73,7 @@ class FusedProduct:
     ) -> "FusedProduct":
         sources = dict(self.product.sources)
         if slot is not None and operand is not None:
-            sources[slot] = as_vector(operand)
+            sources[slot] = operand, VECTOR
         return replace(
             self, product=replace(self.product, ops=self.product.ops + ops, sources=sources)
         )
@@ -76,11 +85,39 @@ class FusedProduct:
         return [np.asarray(value.constant).ravel() for value in listed]
 
 
-def find_fused_product(op: Op, uses: Uses, room: int = _LONGEST) -> FusedProduct | None:
-    """The product that `op` is, or ends the epilogue of."""
-    if product := apply_rules(PRODUCTS, op, uses):
-        return FusedProduct(product)
-    return apply_rules(_EXTENSIONS, op, uses, room) if room else None
+_Found: TypeAlias = dict[Value, FusedProduct]
+"""By their results, the products that may still be extended."""
+
+
+class Fusions:
+    """The fused products of a plan's graphs. Each is a product, or extends an earlier one."""
+
+    def __init__(self) -> None:
+        self._graphs: dict[Uses, dict[Op, FusedProduct]] = {}
+
+    def ending_in(self, op: Op | None, uses: Uses) -> FusedProduct | None:
+        if uses not in self._graphs:
+            self._graphs[uses] = dict(_fused_products(uses))
+        return self._graphs[uses].get(op) if op else None
+
+
+def _fused_products(uses: Uses) -> Iterator[tuple[Op, FusedProduct]]:
+    found: _Found = {}
+    near: set[Value] = set()  # those results, and what follows from them element by element
+    for op in uses.positions:
+        fused, follows = None, not near.isdisjoint(op.inputs)
+        if product := apply_rules(PRODUCTS, op, uses):
+            fused = FusedProduct(product)
+        elif follows:
+            fused = apply_rules(_EXTENSIONS, op, uses, found)
+        if fused:
+            yield op, fused
+            is_closed = fused.entries or Slot.WIDE_RESCALING in fused.product.sources
+            if not is_closed and len(fused.product.ops) < _LONGEST:
+                found[op.output] = fused
+                near.add(op.output)
+        elif follows and op.primitive.traits & (Trait.ELEMENTWISE | Trait.CONVERTS):
+            near.update(op.outputs if op.primitive is not p.QUANTIZE else ())
 
 
 _Extension: TypeAlias = Callable[[FusedProduct, Match], FusedProduct | None]
@@ -88,10 +125,10 @@ _SOURCE = operation().named("source")
 
 
 def _extension(pattern: Pattern) -> Callable[[_Extension], Rule[FusedProduct]]:
-    def action(extend: _Extension, room: int, match: Match) -> FusedProduct | None:
+    def action(extend: _Extension, found: _Found, match: Match) -> FusedProduct | None:
         if match.values.get("other") in [op.output for op in match.ops]:
             return None
-        fused = find_fused_product(match.op("source"), match.uses, room - 1)
+        fused = found.get(match["source"])
         return fused and extend(fused, match)
 
     return lambda extend: Rule(pattern, partial(action, extend))
@@ -115,7 +152,10 @@ def _rescale(fused: FusedProduct, match: Match) -> FusedProduct | None:
     if not (to_codes and fused.channel_constants(op.inputs[1:])) or (rows := rescaling(op)) is None:
         return None
     extended = fused.then(op).product
-    sources = {**extended.sources, Slot.RESCALING: (Value.of(rows), None)}
+    sources = {
+        **extended.sources,
+        Slot.RESCALING: (Value.of(np.array(np.broadcast_arrays(*map(np.ravel, rows)))), None),
+    }
     return FusedProduct(replace(extended, sources=sources))
 
 
@@ -158,7 +198,7 @@ def _quantized_add(fused: FusedProduct, match: Match) -> FusedProduct | None:
     rows = Row.OWN_RATIO, Row.RESIDUAL_RATIO, Row.OFFSET, Row.SUM_LOW, Row.SUM_HIGH
     numbers = *ratios, offset, *map(np.array, integer_range(op.output.dtype))
     table = {**fused.table, **dict(zip(rows, numbers, strict=True))}
-    return FusedProduct(replace(extended, settings=settings), table, other, fused)
+    return FusedProduct(replace(extended, settings=settings), table, other)
 
 
 _AS_FLOATS = p.CAST(_SOURCE).where(lambda match: match["source"].dtype == INT32, "not the sums")
@@ -189,8 +229,31 @@ def _add(fused: FusedProduct, match: Match) -> FusedProduct | None:
     if Slot.BIAS not in fused.product.sources and fused.product.is_per_channel(other):
         return fused.then(op, slot=Slot.BIAS, operand=other)
     if _may_be_residual(fused, other):
-        return replace(fused.then(op), residual=other, plain=fused)
+        return replace(fused.then(op), residual=other)
     return None
 
 
-_EXTENSIONS = (_requantize, _rescale, _clamp, _quantized_add, _scale, _add)
+def _looked_up(fused: FusedProduct | None, ops: Sequence[Op]) -> FusedProduct | None:
+    if fused is None or not {fused.output.dtype, ops[-1].output.dtype} <= {*EIGHT_BIT}:
+        return None
+    codes = fused.output
+    return replace(fused.then(*ops), entries=lambda: run_ops(ops, {codes: all_codes(codes.dtype)}))
+
+
+@_extension(p.TABLE(_SOURCE, constant()))
+def _table(fused: FusedProduct, match: Match) -> FusedProduct | None:
+    return _looked_up(fused, [match.root])
+
+
+@rule(QUANTIZED_FUNCTION)
+def _function(found: _Found, match: Match) -> FusedProduct | None:
+    if (function := function_of_codes(match.root, match.uses, _LONGEST)) is None:
+        return None
+    ops, codes = function
+    inner = codes, *(op.output for op in ops[:-1])
+    if may_divide_by_zero(ops) or not all(match.uses.is_private(x, *ops) for x in inner):
+        return None
+    return _looked_up(found.get(codes), ops)
+
+
+_EXTENSIONS = (_requantize, _rescale, _clamp, _quantized_add, _scale, _add, _table, _function)

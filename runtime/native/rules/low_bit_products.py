@@ -22,6 +22,7 @@ from quantir.runtime.ir.dtypes import (
 from quantir.runtime.ir.graph import Op, Value
 from quantir.runtime.ir.patterns import Match, NoMatchError, Pattern, constant, rule
 from quantir.runtime.ir.types import Ints, element_count, static_shape
+from quantir.runtime.native.calls import Calls
 from quantir.runtime.native.interface import (
     ROUNDED_CHUNK,
     STORAGES,
@@ -30,7 +31,16 @@ from quantir.runtime.native.interface import (
     Slot,
     Storage,
 )
-from quantir.runtime.native.rules.products import Product, Source, either_way_round, float_vector
+from quantir.runtime.native.rules.products import (
+    CONTIGUOUS,
+    FLOAT_VECTOR,
+    Form,
+    Product,
+    Source,
+    either_way_round,
+    float_vector,
+)
+from quantir.runtime.native.views import View
 from quantir.runtime.primitives.casting import convert, unpack
 
 _MAX_DEPTH = 1 << 24
@@ -69,7 +79,7 @@ def _product(match: Match, method: Method, by_row: bool, block_indices: Source) 
     arrange = partial(_rows_of_words, by_row, bits, (depth, filters))
     sources: dict[Slot, Source] = {
         Slot.INPUT: (match["x"], None),
-        Slot.WEIGHTS: (data, np.ascontiguousarray if in_place else arrange),
+        Slot.WEIGHTS: (data, CONTIGUOUS if in_place else Form(arrange)),
         Slot.BLOCK_INDICES: block_indices,
     }
     return Product(match.ops, settings, sources, in_place=in_place)
@@ -121,18 +131,17 @@ def _with_parameters(product: Product, match: Match, shape: Ints, turned: bool) 
         value, stored = match[name], match[f"stored {name}"]
         unpacked = stored.dtype == UINT8 and not turned and value.shape == shape
         if unpacked and value.dtype == match["codes"].dtype and not product.settings.signed_weights:
-            return Storage.AS_CODES, (stored, np.ascontiguousarray)
+            return Storage.AS_CODES, (stored, CONTIGUOUS)
         dtype = stored.dtype if stored.dtype in STORAGES else FLOAT16  # which holds any code
-        return STORAGES[dtype], (
-            stored,
-            partial(_rows, _unpacking(match, name), dtype, shape, turned),
-        )
+        as_stored = stored.dtype == dtype and not turned and stored.shape == shape
+        arrange = partial(_rows, _unpacking(match, name), dtype, shape, turned)
+        return STORAGES[dtype], (stored, Form(arrange, _as_bytes if as_stored else None))
 
     sources, changes = dict(product.sources), dict[str, Any]()
     changes["scale_storage"], sources[Slot.BLOCK_SCALES] = rows("scale")
     if element_count(match["zero point"].shape) == 1:
         one = partial(_one_float, _unpacking(match, "zero point"))
-        sources[Slot.WEIGHT_ZERO_POINTS] = match["stored zero point"], one
+        sources[Slot.WEIGHT_ZERO_POINTS] = match["stored zero point"], Form(one)
     else:
         changes["zero_point_storage"], sources[Slot.BLOCK_ZERO_POINTS] = rows("zero point")
     return replace(product, settings=product.settings._replace(**changes), sources=sources)
@@ -145,6 +154,11 @@ def _unpacking(match: Match, name: str) -> Op | None:
 
 def _one_float(unpacking: Op | None, array: Array) -> Array:
     return float_vector(unpack(array, **unpacking.attributes) if unpacking else array)
+
+
+def _as_bytes(calls: Calls, x: View) -> View:
+    x, length = calls.contiguous(x), x.shape[1] * x.dtype.itemsize
+    return View(x.buffer, x.offset, UINT8, (x.shape[0], length), (length, 1))
 
 
 def _rows(unpacking: Op | None, dtype: DType, shape: Ints, turned: bool, array: Array) -> Array:
@@ -165,7 +179,7 @@ def _even_blocks(depth: int, block: int) -> Source:
 
 
 def _with_levels(product: Product, levels: Array) -> Product:
-    sources = {**product.sources, Slot.LEVELS: (Value.of(levels), float_vector)}
+    sources = {**product.sources, Slot.LEVELS: (Value.of(levels), FLOAT_VECTOR)}
     return replace(product, sources=sources)
 
 
@@ -182,7 +196,7 @@ def _with_rounding(product: Product, match: Match, block: int) -> Product:
         product,
         ops=(rounding, *product.ops),
         settings=settings._replace(method=Method.LOW_BITS_ROUNDED, rounded_block=size),
-        sources={**product.sources, Slot.INPUT: (rounding["x"], np.ascontiguousarray)},
+        sources={**product.sources, Slot.INPUT: (rounding["x"], CONTIGUOUS)},
     )
 
 
@@ -233,7 +247,7 @@ def _grouped(x: Pattern) -> Pattern:
 def _grouped_product(match: Match, method: Method) -> Product:
     if match["w"] is match["real"]:
         raise _slow("their blocks span several columns")
-    product = _product(match, method, True, (match["groups"], _as_indices))
+    product = _product(match, method, True, (match["groups"], Form(_as_indices)))
     return _with_parameters(product, match, (match["w"].size(1), match["scale"].size(1)), False)
 
 

@@ -1,9 +1,6 @@
-"""Finds normalizations, whole or as exporters spell them out, and measures their moments."""
+"""Finds normalizations, whole or as exporters spell them out."""
 
-import math
 from dataclasses import dataclass
-from functools import lru_cache
-from typing import Any
 
 import numpy as np
 
@@ -18,10 +15,8 @@ from quantir.runtime.ir.patterns import (
     rule,
     scalar,
 )
-from quantir.runtime.ir.types import Ints, normalize_axes
-from quantir.runtime.native.library import Kernel, Library, memory_order, stored
+from quantir.runtime.ir.types import Ints
 from quantir.runtime.native.rules.rowwise import in_float32
-from quantir.runtime.plan.steps import Step, native_step
 
 
 @dataclass(frozen=True)
@@ -33,39 +28,6 @@ class Normalization:
     axes: Ints
     epsilon: Array
     center: bool
-
-    def moments(self, kernel: Kernel, x: Array) -> tuple[Array, ...] | None:
-        """The mean if it is used and the deviation, both shaped to broadcast against `x`."""
-        return _moments(kernel, x, self.axes, self.epsilon, self.center, True)
-
-
-def _moments(
-    kernel: Kernel, x: Array, axes: Ints, epsilon: Array, *wanted: bool
-) -> tuple[Array, ...] | None:
-    """Those that are wanted of the mean and the deviation."""
-    inverse = None
-    if not x.flags.c_contiguous:
-        order, inverse = memory_order(x.strides)
-        x, axes = np.ascontiguousarray(x.transpose(order)), tuple(inverse[a] for a in axes)
-    if (shapes := _as_three_axes(x.shape, axes)) is None:
-        return None
-    grouped, kept = shapes
-    results = [np.empty(kept, FLOAT32) if each else None for each in wanted]
-    if not kernel(x.reshape(grouped), stored(epsilon), *results):
-        return None
-    return tuple([y.transpose(inverse) if inverse else y for y in results if y is not None])
-
-
-@lru_cache(maxsize=1024)
-def _as_three_axes(shape: Ints, axes: Ints) -> tuple[Ints, Ints] | None:
-    """(outer, reduced, inner) sizes and the shape with ones for `axes`, if those are adjacent."""
-    axes = normalize_axes(axes, len(shape))
-    axes = tuple(axis for axis in axes if shape[axis] != 1) or axes[:1]  # those may lie anywhere
-    first, end = min(axes), max(axes) + 1
-    if any(shape[axis] != 1 for axis in range(first, end) if axis not in axes):
-        return None
-    grouped = tuple(map(math.prod, (shape[:first], shape[first:end], shape[end:])))
-    return grouped, (*shape[:first], *(1,) * (end - first), *shape[end:])
 
 
 @rule(in_float32(p.NORMALIZE("x")))
@@ -101,15 +63,3 @@ def _spelled_out(match: Match) -> Normalization | None:
 
 
 NORMALIZATIONS = (_whole, _spelled_out)
-
-
-@rule(in_float32(p.REDUCE("x", constant("axes"), kind=p.Reduction.MEAN)))
-def mean(library: Library, match: Match) -> Step | None:
-    kernel, axes, unused = library("moments"), match["axes"].ints() or (), np.zeros((), FLOAT32)
-    dropped = () if match.root.attributes["keepdims"] else axes
-
-    def run(x: Array) -> Any:
-        found = _moments(kernel, x, axes, unused, True, False)
-        return NotImplemented if found is None else found[0].squeeze(dropped)
-
-    return native_step("mean", match.ops, [match["x"]], run) if axes else None

@@ -1,126 +1,184 @@
-"""Steps that call the product kernel: weights are packed once, and geometry once per size."""
+"""Steps that call the product kernel. Stored weights are packed once, at load."""
 
 import math
-from collections.abc import Callable
-from functools import lru_cache, partial
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
-from quantir.runtime.ir.dtypes import Array, DType
-from quantir.runtime.ir.evaluation import run_ops
+from quantir.runtime.ir.dtypes import Array
 from quantir.runtime.ir.graph import Op, Value
-from quantir.runtime.ir.patterns import (
-    Match,
-    NoMatchError,
-    apply_rules,
-    operation,
-    rule,
-)
+from quantir.runtime.ir.patterns import Match, NoMatchError, apply_rules, operation, rule
 from quantir.runtime.ir.primitive import Trait
-from quantir.runtime.ir.types import Ints
+from quantir.runtime.ir.types import Ints, TensorType
 from quantir.runtime.ir.uses import Uses
-from quantir.runtime.native.interface import Method, Settings, Slot, in_order
-from quantir.runtime.native.library import Library, allocator, stored
+from quantir.runtime.native.calls import Calls, native_step
+from quantir.runtime.native.interface import Slot, in_order
+from quantir.runtime.native.library import Library
 from quantir.runtime.native.packing import Packer
+from quantir.runtime.native.programs import Chain
 from quantir.runtime.native.rules.epilogues import (
     PRODUCTS,
     FusedProduct,
-    find_fused_product,
+    Fusions,
     requantization_table,
 )
-from quantir.runtime.plan.steps import Step, native_step
-from quantir.runtime.primitives.images.window import Window
+from quantir.runtime.native.rules.products import Form
+from quantir.runtime.native.views import UnsuitedError, View
+from quantir.runtime.plan.steps import Step
 
-_SETTINGS, _INPUT, _OUTPUT, _WEIGHTS, _RESIDUAL = (
-    int(Slot[name]) for name in ("SETTINGS", "INPUT", "OUTPUT", "WEIGHTS", "RESIDUAL")
-)
-
-
-class _Geometry(NamedTuple):
-    settings: memoryview | None
-    shape: Ints
-    """The output's, channels last."""
-    new_output: Callable[[], Array]
-    rows: Ints | None
-    """What a matrix product's input is reshaped to, unless it has that shape."""
+_FEWEST_PIXELS = 16  # with fewer, starting a program for each panel costs more than another pass
 
 
-def _geometry(
-    settings: Settings, window: Window | None, dtype: DType, w: Ints, x: Ints
-) -> _Geometry:
-    filters = settings.filters or w[0 if window else -1]
-    encoded, outputs = settings._replace(filters=filters).encoded(window, x[2:])
-    shape = (x[0], *outputs, filters) if window else (*x[:-1], filters)
-    rows = (math.prod(x[:-2]), *x[-2:]) if settings.stacked else (1, math.prod(x[:-1]), x[-1])
-    return _Geometry(
-        stored(encoded), shape, allocator(shape, dtype), None if window or rows == x else rows
-    )
+def channels_last(rank: int) -> Ints:
+    return 0, *range(2, rank), 1
 
 
-def _launcher(
-    library: Library, packer: Packer, fused: FusedProduct
-) -> tuple[Method, list[Value], Callable[..., Any]]:
-    """The method, the values that vary by run, and a function of their arrays and the residual."""
-    product = fused.product
-    settings, window = product.settings, product.window
-    fixed: dict[Slot, Array | None] = {}
-    inputs, feeds = [], []
-    weights = None if settings.stacked else product.sources[Slot.WEIGHTS][0].constant
-    packed = None
-    if weights is not None and not product.in_place:
-        packed = packer.prepare(product)
-        weights = packed and weights  # otherwise each run packs them, as it does fed ones
-    for slot, (value, prepare) in product.sources.items():
-        array = weights if slot is Slot.WEIGHTS else value.constant
-        if slot is Slot.INPUT or array is None:
-            inputs.append(value)
-            feeds.append((int(slot), prepare))
-        elif slot is not Slot.WEIGHTS or product.in_place:
-            fixed[slot] = prepare(array) if prepare else array
-    if fused.table:
-        fixed[Slot.REQUANTIZATION] = requantization_table(fused.table)
-    if packed:
-        settings, fixed = settings._replace(**packed.changes), fixed | packed.operands
-    template: list[Any] = list(map(stored, in_order(fixed, Slot)))
-    geometry = lru_cache(maxsize=8)(partial(_geometry, settings, window, fused.output.dtype))
-    weight_shape = packed.shape if packed else (settings.filters,) if product.in_place else ()
-    kernel, count = library("product"), len(feeds)
-    rank = window.rank + 2 if window else 0
-    to_last, to_first = (0, *range(2, rank), 1), (0, rank - 1, *range(1, rank - 1))
+def _try_matrix(x: View | None, order: Ints) -> View | None:
+    x = x and x.transpose(order)
+    return x and x.reshaped((math.prod(x.shape[:-1]), x.shape[-1]))
 
-    def launch(*arrays: Array) -> Any:
-        operands = template.copy()
-        for place, (slot, prepare) in enumerate(feeds):
-            operands[slot] = prepare(arrays[place]) if prepare else arrays[place]
-        x, shape = operands[_INPUT], weight_shape
-        if not shape:
-            x, w = (
-                _stacked_alike(x, operands[_WEIGHTS])
-                if settings.stacked
-                else (x, operands[_WEIGHTS])
+
+def as_matrix(y: View, order: Ints) -> View:
+    """[pixels, filters], with the filters side by side."""
+    matrix = _try_matrix(y, order)
+    if matrix is None or (matrix.shape[1] > 1 and matrix.strides[1] != y.dtype.itemsize):
+        raise UnsuitedError
+    return matrix
+
+
+class ProductCall:
+    """Describes a fused product's call. `inputs` are the values that vary by run."""
+
+    def __init__(self, packer: Packer, fused: FusedProduct) -> None:
+        self._packer, self._fused, product = packer, fused, fused.product
+        self._settings = product.settings._replace(result_size=fused.output.dtype.itemsize)
+        self.inputs: list[Value] = []
+        self.feeds: list[tuple[Slot, Form | None]] = []
+        fixed: dict[Slot, Array | None] = {}
+        weights = None if product.settings.stacked else product.sources[Slot.WEIGHTS][0].constant
+        packed = None
+        if weights is not None and not product.in_place:
+            packed = packer.prepare(product)
+            weights = packed and weights  # otherwise each run packs them, as it does fed ones
+        for slot, (value, form) in product.sources.items():
+            array = weights if slot is Slot.WEIGHTS else value.constant
+            if slot is Slot.INPUT or array is None:
+                self.inputs.append(value)
+                self.feeds.append((slot, form))
+            elif slot is not Slot.WEIGHTS or product.in_place:
+                fixed[slot] = form.of_array(array) if form else array
+        if fused.residual:
+            self.inputs.append(fused.residual)
+            self.feeds.append((Slot.RESIDUAL, None))
+        if fused.table:
+            fixed[Slot.REQUANTIZATION] = requantization_table(fused.table)
+        if fused.entries:
+            fixed[Slot.ENTRIES] = fused.entries()
+        if packed:
+            self._settings, fixed = (
+                self._settings._replace(**packed.changes),
+                fixed | packed.operands,
             )
-            operands[_WEIGHTS], shape = packer.pack(w, product), w.shape
-        operands[_SETTINGS], shape, new_output, rows = geometry(shape, x.shape)
-        if len(arrays) > count:
-            residual = arrays[count].transpose(to_last) if window else arrays[count]
-            if residual.shape != shape:
-                return None
-            operands[_RESIDUAL] = np.ascontiguousarray(residual)
-        operands[_INPUT] = x.reshape(rows) if rows else x
-        operands[_OUTPUT] = result = new_output()
-        if operands[_WEIGHTS] is None or not kernel(*operands):
-            return NotImplemented
-        return result.transpose(to_first) if window else result
+        self._fixed: list[Any] = in_order(fixed, Slot)
+        self._weight_shape = (
+            packed.shape if packed else (product.settings.filters,) * product.in_place
+        )
+        self.name = f"{'conv' if product.window else 'matmul'} {self._settings.method.name.lower()}"
 
-    return settings.method, inputs, launch
+    def __call__(self, calls: Calls, *given: View, chain: Chain | None = None) -> View:
+        """A `chain` takes the product's result, and then what is `given` after its inputs."""
+        operands, others = self._fixed.copy(), given[len(self.feeds) :]
+        for (slot, form), x in zip(self.feeds, given, strict=False):
+            operands[slot] = form.of_view(calls, x) if form and form.of_view else x
+        shape = self._lay_out(calls, operands)
+        order = (
+            channels_last(len(shape)) if self._fused.product.window else tuple(range(len(shape)))
+        )
+        if residual := operands[Slot.RESIDUAL]:
+            # Broadcasting may change the order of quantized addends, which moves ties.
+            if residual.shape != shape and (self._fused.table or not residual.broadcast(shape)):
+                raise UnsuitedError
+            residual = residual.broadcast(shape)
+            dense = calls.contiguous(residual.transpose(order))
+            operands[Slot.RESIDUAL] = as_matrix(dense, tuple(range(len(shape))))
+        further = chain and self._for_program(chain, others, shape, order)
+        if chain and further is None:
+            y = calls.empty(shape, self._fused.output.dtype, order)
+        else:
+            y = calls.result(shape, chain.dtype if chain else self._fused.output.dtype, order)
+            operands[Slot.PROGRAM] = chain and chain.code
+        operands[Slot.OUTPUT] = as_matrix(y, order)
+        calls("product", *operands, *further or ())
+        return chain(calls, y, *others) if chain and further is None else y
+
+    def _lay_out(self, calls: Calls, operands: list[Any]) -> Ints:
+        """Fills in what depends on the input's shape, and gives the result's."""
+        product, settings = self._fused.product, self._settings
+        x, w_shape, window = operands[Slot.INPUT], self._weight_shape, product.window
+        if not w_shape:
+            w = operands[Slot.WEIGHTS]
+            if settings.stacked:
+                stack = np.broadcast_shapes(x.shape[:-2], w.shape[:-2])
+                x, w = (each.broadcast(stack + each.shape[-2:]) for each in (x, w))
+            operands[Slot.WEIGHTS], w_shape = self._packer.pack(calls, w, product), w.shape
+        filters = settings.filters or w_shape[0 if window else -1]
+        operands[Slot.SETTINGS], outputs = settings._replace(filters=filters).encoded(
+            window, x.shape[2:]
+        )
+        if window:
+            return x.shape[0], filters, *outputs
+        *rows, depth = x.shape
+        matrices = (math.prod(rows[:-1]), rows[-1]) if settings.stacked else (1, math.prod(rows))
+        operands[Slot.INPUT] = calls.reshape(x, (*matrices, depth))
+        return *rows, filters
+
+    def _for_program(
+        self, chain: Chain, others: Sequence[View], shape: Ints, order: Ints
+    ) -> list[View | Array] | None:
+        """The chain's other inputs as matrices, if the kernel can run it on each tile."""
+        if math.prod(shape[axis] for axis in order[:-1]) < _FEWEST_PIXELS:
+            return None
+        constants = (View.of(np.asarray(value.constant)) for value in chain.constants)
+        found = [_try_matrix(x.broadcast(shape), order) for x in (*others, *constants)]
+        return [x for x in found if x] if all(found) else None
+
+    def step(
+        self, library: Library, uses: Uses, chain: Chain | None = None,
+        ops: Sequence[Op] = (), others: Sequence[Value] = (),
+    ) -> Step:  # fmt: skip
+        """With a `chain` of further `ops`, which read `others` too."""
+        product, slow = self._fused.product, ""
+        if product.sources[Slot.WEIGHTS][0].constant is None:
+            slow = _why_slow(
+                next(x for x in product.ops if Trait.PRODUCT in x.primitive.traits), uses
+            )
+
+        def describe(calls: Calls, *given: View) -> View:
+            return self(calls, *given, chain=chain)
+
+        every, inputs = (*product.ops, *ops), [*self.inputs, *others]
+        step = native_step(library, self.name, every, inputs, describe, slow=slow)
+        forms = [form.of_array if form and not form.of_view else None for _, form in self.feeds]
+        if not any(forms):
+            return step
+        return replace(step, function=_after_numpy(library, self.name, forms, describe), bind=None)
 
 
-def _stacked_alike(x: Array, w: Array) -> tuple[Array, Array]:
-    if x.shape[:-2] == w.shape[:-2]:
-        return x, w
-    stack = np.broadcast_shapes(x.shape[:-2], w.shape[:-2])
-    return np.broadcast_to(x, stack + x.shape[-2:]), np.broadcast_to(w, stack + w.shape[-2:])
+def _after_numpy(
+    library: Library, name: str, forms: Sequence[Callable[[Array], Array] | None],
+    describe: Callable[..., View],
+) -> Callable[..., Any]:  # fmt: skip
+    """Some operands come at run time in a form that only numpy can change into the kernel's."""
+
+    def run(*given: Array) -> Any:
+        arrays = [form(x) if form else x for form, x in zip(forms, given, strict=False)]
+        arrays += given[len(forms) :]
+        inputs = [Value(TensorType(x.dtype, None)) for x in arrays]
+        return native_step(library, name, (), inputs, describe).function(*arrays)
+
+    return run
 
 
 def _is_expanded(value: Value, uses: Uses, room: int = 16) -> bool:
@@ -145,34 +203,10 @@ def _why_slow(op: Op, uses: Uses) -> str:
 
 
 @rule(operation())
-def fused_product(packer: Packer, library: Library, match: Match) -> Step | None:
-    if (fused := find_fused_product(match.root, match.uses)) is None:
-        if Trait.PRODUCT in match.root.primitive.traits and (
-            reason := _why_slow(match.root, match.uses)
-        ):
-            raise NoMatchError(reason)
-        return None
-    ops, slow = fused.product.ops, ""
-    if fused.product.sources[Slot.WEIGHTS][0].constant is None:
-        slow = _why_slow(next(op for op in ops if Trait.PRODUCT in op.primitive.traits), match.uses)
-    kind = "conv" if fused.product.window else "matmul"
-    method, inputs, launch = _launcher(library, packer, fused)
-    name = f"{kind} {method.name.lower()}"
-    residual, plain = fused.residual, fused.plain
-    if residual is None or plain is None:
-        return native_step(name, ops, inputs, launch, slow)
-
-    def launch_with_residual(*arrays: Array) -> Any:
-        result = launch(*arrays)
-        if result is not None:
-            return result
-        result = launch_plain()(*arrays[:-1])  # the addend broadcasts, so it is added afterwards
-        if result is NotImplemented:
-            return result
-        return run_ops(ops[len(plain.product.ops) :], {plain.output: result, residual: arrays[-1]})
-
-    @lru_cache(maxsize=1)
-    def launch_plain() -> Callable[..., Any]:
-        return _launcher(library, packer, plain)[2]
-
-    return native_step(name, ops, (*inputs, residual), launch_with_residual, slow)
+def fused_product(packer: Packer, fusions: Fusions, library: Library, match: Match) -> Step | None:
+    op, uses = match.root, match.uses
+    if fused := fusions.ending_in(op, uses):
+        return ProductCall(packer, fused).step(library, uses)
+    if Trait.PRODUCT in op.primitive.traits and (reason := _why_slow(op, uses)):
+        raise NoMatchError(reason)
+    return None

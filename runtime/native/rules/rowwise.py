@@ -1,18 +1,20 @@
 """Steps for the small kernels that stand for one primitive each."""
 
-from typing import Any
+import math
 
 import numpy as np
 
 from quantir.runtime import primitives as p
-from quantir.runtime.ir.dtypes import FLOAT32, UINT8, Array
+from quantir.runtime.ir.dtypes import FLOAT32, UINT8
 from quantir.runtime.ir.patterns import (
     Match,
     Pattern,
     rule,
 )
-from quantir.runtime.native.library import Library, empty, flattened_pair, stored
-from quantir.runtime.plan.steps import Step, native_step
+from quantir.runtime.native.calls import Calls, native_step
+from quantir.runtime.native.library import Library
+from quantir.runtime.native.views import View
+from quantir.runtime.plan.steps import Step
 
 
 def in_float32(pattern: Pattern) -> Pattern:
@@ -37,40 +39,37 @@ def row_softmax(x: Pattern) -> Pattern:
     return in_float32(either.where(along_rows, "the native softmax runs only along the last axis"))
 
 
-@rule(row_softmax(Pattern()))
+@rule(row_softmax(Pattern()) | in_float32(p.SOFTMAX("scores", log=False)))
 def softmax(library: Library, match: Match) -> Step:
-    kernel = library("softmax")
+    axis = match.root.attributes.get("axis", -1)
 
-    def run(x: Array) -> Any:
-        result = empty(x.shape, FLOAT32)
-        done = x.size and kernel(np.ascontiguousarray(x).reshape(-1, x.shape[-1]), result)
-        return result if done else NotImplemented
+    def describe(calls: Calls, x: View) -> View:
+        x = calls.contiguous(x.move_axis(axis, -1))
+        y, rows = calls.empty(x.shape, FLOAT32), (math.prod(x.shape[:-1]), x.shape[-1])
+        calls("softmax", calls.reshape(x, rows), y)
+        return y.move_axis(-1, axis)
 
-    return native_step("softmax", match.ops, (match["scores"],), run)
+    return native_step(library, "softmax", match.ops, (match["scores"],), describe)
 
 
 @rule(in_float32(p.ROTARY()))
 def rotary(library: Library, match: Match) -> Step:
-    kernel, interleaved = (
-        library("rotary"),
-        stored(np.array(match.root.attributes["interleaved"], bool)),
-    )
+    interleaved = np.array(match.root.attributes["interleaved"], bool)
 
-    def run(x: Array, cos: Array, sin: Array) -> Any:
-        result = empty(x.shape, FLOAT32)
-        return result if kernel(x, cos, sin, interleaved, result) else NotImplemented
+    def describe(calls: Calls, x: View, cos: View, sin: View) -> View:
+        y = calls.empty(x.shape, FLOAT32)
+        calls("rotary", x, cos, sin, interleaved, y)
+        return y
 
-    return native_step("rotary", match.ops, match.root.inputs, run)
+    return native_step(library, "rotary", match.ops, match.root.inputs, describe)
 
 
 @rule(p.DYNAMIC_QUANTIZE())
 def dynamic_quantize(library: Library, match: Match) -> Step:
-    kernel = library("dynamic_quantize")
+    def describe(calls: Calls, x: View) -> list[View]:
+        vector, filled, codes = calls.mapped(x, UINT8)
+        parameters = calls.empty((), FLOAT32), calls.empty((), UINT8)
+        calls("dynamic_quantize", vector, filled, *parameters)
+        return [codes, *parameters]
 
-    def run(x: Array) -> Any:
-        vector, filled, codes = flattened_pair(x, UINT8)
-        scale, zero_point = np.empty((), FLOAT32), np.empty((), UINT8)
-        done = kernel(vector, filled, scale, zero_point)
-        return (codes, scale, zero_point) if done else NotImplemented
-
-    return native_step("dynamic_quantize", match.ops, match.root.inputs, run)
+    return native_step(library, "dynamic_quantize", match.ops, match.root.inputs, describe)

@@ -1,6 +1,6 @@
 """Resampling along axes, one axis at a time. Coordinates are float32, as in ONNX Runtime."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, fields, replace
 from functools import partial, reduce
 from itertools import product
@@ -196,12 +196,15 @@ def _taps(coordinates: Array, axis: _Axis, how: Resampling) -> tuple[Array, Arra
     return inside.astype(INT64), weights / weights.sum(0)
 
 
+def _nearest(axis: _Axis, how: Resampling) -> Any:
+    nearest = _ROUNDINGS[how.nearest_mode](_coordinates(axis, how)).astype(INT64)
+    return np.clip(nearest, 0, axis.size - 1)
+
+
 def _resample(x: Any, index: int, axis: _Axis, how: Resampling) -> Any:
-    coordinates = _coordinates(axis, how)
     if how.mode == "nearest":
-        nearest = _ROUNDINGS[how.nearest_mode](coordinates).astype(INT64)
-        return x.take(np.clip(nearest, 0, axis.size - 1), index)
-    indices, weights = _taps(coordinates, axis, how)
+        return x.take(_nearest(axis, how), index)
+    indices, weights = _taps(_coordinates(axis, how), axis, how)
     weights = weights.astype(x.dtype)[(..., *[None] * (x.ndim - index - 1))]
     if isinstance(indices.shape[0], Traced):
         return (x.take(indices, index) * weights).sum(index)
@@ -298,19 +301,39 @@ def _resize(
     return np.asarray(_by_plan(x, plan, how))
 
 
+def _in_order(plan: dict[int, _Axis], how: Resampling) -> list[int]:
+    """The axes that change. Shrinking ones go first, so that no intermediate is the largest."""
+    order = sorted(plan, reverse=True)
+    if not any(isinstance(axis.scale, Traced) for axis in plan.values()):
+        order.sort(key=lambda index: plan[index].scale)
+    return [index for index in order if _may_move(plan[index], how)]
+
+
+def axis_taps(
+    shape: Ints, target: Array, *, axes: Ints, how: Resampling
+) -> Iterator[tuple[int, Array, Array | None]]:
+    """Without cropping: each axis in turn, the indices that it reads, and any weights for those."""
+    axes = normalize_axes(axes, len(shape))
+    plan = dict(zip(axes, _plan(tuple(shape[a] for a in axes), target, None, how), strict=True))
+    for index in _in_order(plan, how):
+        reserve([(axis := plan[index]).outputs], FLOAT64)
+        if not axis.outputs:
+            raise InputError("an empty result has no taps")
+        if how.mode == "nearest":
+            yield index, _nearest(axis, how), None
+        else:
+            yield index, *_taps(_coordinates(axis, how), axis, how)
+
+
 def _by_plan(x: Any, plan: dict[int, _Axis], how: Resampling) -> Any:
     rounds = how.mode != "nearest" and is_integer(x.dtype)
     if rounds and how.mode == "linear" and not how.antialias:
         y = _blend_integers(x, plan, how)
     else:
         wide = x.dtype if how.mode == "nearest" else FLOAT64 if rounds else working_type(x.dtype)
-        y, order = x.astype(wide, copy=False), sorted(plan, reverse=True)
-        if not any(isinstance(axis.scale, Traced) for axis in plan.values()):
-            # Shrinking axes go first, so that no intermediate is larger than input and result.
-            order.sort(key=lambda index: plan[index].scale)
-        for index in order:
-            if _may_move(plan[index], how):
-                y = _resample(y, index, plan[index], how)
+        y = x.astype(wide, copy=False)
+        for index in _in_order(plan, how):
+            y = _resample(y, index, plan[index], how)
     for index, axis in plan.items() if how.crops else ():
         coordinates = _along(_coordinates(axis, how), index, x.ndim)
         outside = (coordinates < 0) | (coordinates > axis.size - 1)

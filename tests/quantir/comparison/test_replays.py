@@ -5,7 +5,7 @@ import pytest
 
 import quantir
 from quantir.runtime.native.library import INSTRUCTION_SETS
-from quantir.runtime.tapes.recording import Tape
+from quantir.runtime.tapes.linking import Tape
 from tests.support.standard import normal, parse
 
 pytestmark = pytest.mark.skipif(not INSTRUCTION_SETS, reason="only native kernels have tapes")

@@ -178,3 +178,20 @@ def test_rotary_is_identical(rng, length, pairs, spare, interleaved):
     x = b.input("x", np.float32, b.arrays[0].shape)
     cos, sin = (b.constant(reals(rng, (2, 1, length, pairs))) for _ in range(2))
     b.check(b.emit(p.ROTARY, x, cos, sin, interleaved=interleaved), native=pairs > 1)
+
+
+@given(seeds, st.lists(awkward, min_size=1, max_size=4), st.booleans(), st.data())
+@pytest.mark.parametrize("kind", ["sum", "mean", "max", "min"])
+def test_reductions_along_any_axes(kind, rng, shape, keepdims, data):
+    axes = data.draw(st.sets(st.integers(0, len(shape) - 1), min_size=1))
+    b, x = Twins(rng), reals(rng, shape[:3] + [3] * (len(shape) > 3)) + 4
+    if kind in ("max", "min"):
+        x.flat[rng.integers(x.size)] = np.nan
+    y = b.reduce(b.fed(x), p.Reduction(kind), sorted(axes), keepdims=keepdims)
+    b.check(y, tolerance=SUMS * (kind in ("sum", "mean")))
+
+
+@given(seeds, st.lists(awkward, min_size=2, max_size=3), st.integers(0, 1))
+def test_softmax_along_any_axis(rng, shape, axis):
+    b = Twins(rng)
+    b.check(b.emit(p.SOFTMAX, b.fed(reals(rng, shape)), axis=axis, log=False), tolerance=SUMS)

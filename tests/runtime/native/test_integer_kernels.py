@@ -7,8 +7,10 @@ from hypothesis import strategies as st
 
 from quantir.runtime import primitives as p
 from quantir.runtime.ir.dtypes import FLOAT32
+from quantir.runtime.native.interface import WINOGRAD_DEPTH
 from tests.support.twins import Twins, awkward, code_types, codes, reals, scales, seeds, windows
 
+WIDE_TYPES = st.sampled_from([np.dtype(np.uint16), np.dtype(np.int16)])
 ENDINGS = st.sampled_from(
     ["sums", "floats", "codes", "clamped", "residual", "residual first", "double", "single"]
 )
@@ -49,10 +51,6 @@ def finish(b, sums, ending, dtype, channels):
     return y
 
 
-def steps_for(ending, filters):
-    return 2 if ending.startswith("residual") and filters == 1 else 1
-
-
 @given(seeds, windows(), st.tuples(code_types, code_types, code_types), ENDINGS, st.data())
 @pytest.mark.parametrize("depthwise", [False, True])
 def test_convolution(depthwise, rng, geometry, dtypes, ending, data):
@@ -71,7 +69,7 @@ def test_convolution(depthwise, rng, geometry, dtypes, ending, data):
         group=groups,
     )
     y = finish(b, sums, ending, dtypes[2], (filters, *[1] * window.rank))
-    b.check(y, steps=steps_for(ending, filters))
+    b.check(y)
 
 
 STACKS = st.sampled_from([((), ()), ((2, 3), ()), ((3,), (3,)), ((2, 1), (3,)), ((), (2,))])
@@ -89,7 +87,7 @@ def test_matrix_product(rng, stacks, rows, sizes, left, right, ending):
         b.fed_or_stored(codes(rng, (*stacks[1], depth, filters), right)),
         b.fed_or_stored(codes(rng, (filters,) * rng.integers(2), right)),
     )
-    b.check(finish(b, sums, ending, left, (filters,)), steps=steps_for(ending, filters))
+    b.check(finish(b, sums, ending, left, (filters,)))
 
 
 @given(seeds, windows(), code_types, code_types, st.integers(1, 2), awkward, st.integers(0, 3))
@@ -116,6 +114,91 @@ def test_the_8_bit_instruction_never_saturates(
     )
     steps = b.check(b.emit(p.CONV_INTEGER, *operands, window=window, group=groups))
     assert steps[0].kernel == "native conv bytes"
+
+
+@given(seeds, st.tuples(code_types, code_types, code_types), ENDINGS, st.data())
+def test_winograd_is_exact(rng, dtypes, ending, data):
+    pads, sizes = data.draw(st.tuples(*[st.integers(0, 2)] * 4)), rng.integers(3, 14, 2)
+    groups, depth = rng.integers(1, 3), data.draw(st.sampled_from([32, 64, 96]))
+    b, filters = Twins(rng), groups * data.draw(st.sampled_from([32, 33, 70]))
+    sums = b.emit(
+        p.CONV_INTEGER,
+        b.fed(codes(rng, (rng.integers(1, 3), groups * depth, *sizes), dtypes[0])),
+        b.fed_or_stored(codes(rng, (), dtypes[0])),
+        b.constant(codes(rng, (filters, depth, 3, 3), dtypes[1])),
+        b.constant(codes(rng, (filters,) * rng.integers(2), dtypes[1])),
+        window=p.Window((3, 3), (1, 1), (1, 1), pads),
+        group=int(groups),
+    )
+    b.check(finish(b, sums, ending, dtypes[2], (filters, 1, 1)))
+    assert "native conv winograd" in b.kernels
+
+
+@pytest.mark.parametrize("depth", [WINOGRAD_DEPTH, WINOGRAD_DEPTH + 32])
+def test_winograd_is_used_only_where_its_largest_sums_fit(rng, depth):
+    b, window = Twins(rng), p.Window((3, 3), (1, 1), (1, 1), (0, 0, 0, 0))
+    x, w = (np.full(shape, 255, np.uint8) for shape in ((1, depth, 4, 4), (32, depth, 3, 3)))
+    zero = b.constant(0, np.uint8)
+    b.check(b.emit(p.CONV_INTEGER, b.fed(x), zero, b.constant(w), zero, window=window, group=1))
+    assert ("native conv winograd" in b.kernels) == (depth == WINOGRAD_DEPTH)
+
+
+def rescaled_wide(b, sums, channels):
+    rng, target = b.rng, b.rng.choice([np.dtype(np.int8), np.dtype(np.int16), np.dtype(np.int32)])
+    shape = channels if rng.random() < 0.5 else ()
+    return b.emit(
+        p.RESCALE, sums, b.constant(0, np.int64),
+        b.constant(rng.integers(2**14, 2**15, shape), np.int16),
+        b.constant(rng.integers(14, 42, shape), np.int32),
+        b.constant(codes(rng, (), np.int8) * (target == np.int8), target),
+        rounding=str(rng.choice(["single", "double"])), left_shift=0, scales=None,
+    )  # fmt: skip
+
+
+def wide_operands(b, x_shape, w_shape, filters):
+    return (
+        b.fed(codes(b.rng, x_shape, np.int16)), b.constant(0, np.int16),
+        b.constant(codes(b.rng, w_shape, np.int8)), b.constant(0, np.int8),
+        b.constant(b.rng.integers(-(2**33), 2**33, filters) >> b.rng.choice([0, 12]), np.int64),
+    )  # fmt: skip
+
+
+@given(seeds, windows(), st.data())
+@pytest.mark.parametrize("depthwise", [False, True])
+def test_convolution_of_16_bits(depthwise, rng, geometry, data):
+    (window, sizes), b = geometry, Twins(rng)
+    groups = data.draw(awkward if depthwise else st.sampled_from([1, 1, 2]))
+    depth, filters = (1, groups) if depthwise else (data.draw(awkward), groups * data.draw(awkward))
+    shapes = (2, groups * depth, *sizes), (filters, depth, *window.kernel)
+    sums = b.emit(p.CONV_INTEGER, *wide_operands(b, *shapes, filters), window=window, group=groups)
+    b.check(rescaled_wide(b, sums, (filters, *[1] * window.rank)))
+
+
+@given(seeds, awkward, st.sampled_from([1, 33, 511, 512, 513, 3000]), awkward)
+def test_matrix_product_of_16_bits_sums_beyond_32(rng, rows, depth, filters):
+    b = Twins(rng)
+    sums = b.emit(p.MATMUL_INTEGER, *wide_operands(b, (rows, depth), (depth, filters), filters))
+    b.check(rescaled_wide(b, sums, (filters,)))
+
+
+@given(seeds, windows(), awkward, awkward, code_types, st.booleans(), st.integers(0, 2))
+def test_what_follows_a_product_is_its_epilogue(rng, geometry, depth, filters, dtype, dense, form):
+    (window, sizes), b = geometry, Twins(rng)
+    x = b.fed(codes(rng, (2, depth if dense else filters, *sizes), dtype))
+    w = b.constant(codes(rng, (filters, depth if dense else 1, *window.kernel), np.int8))
+    zeros = b.constant(3, dtype), b.constant(0, np.int8)
+    sums = b.emit(
+        p.CONV_INTEGER, x, zeros[0], w, zeros[1], window=window, group=1 if dense else filters
+    )
+    channels, own = (filters, *[1] * window.rank), parameters(b, dtype)
+    y = b.emit(p.REQUANTIZE, sums, *(b.constant(scales(rng) / 8) for _ in range(2)), *own)
+    y = b.dequantize(y, *own)
+    y = b.mul(y, b.clamp(b.add(b.div(y, 6), 0.5), 0, 1))
+    if form > 0:  # which no table can hold
+        y = b.mul(y, b.constant(scales(rng, channels)))
+    if form > 1:
+        y = b.add(y, b.dequantize(b.fed(codes(rng, y.shape, dtype)), *parameters(b, dtype)))
+    b.check(b.quantize(y, *parameters(b, rng.choice([dtype, np.dtype(np.int16)]))))
 
 
 def test_one_panel_may_hold_all_the_risky_weights(rng):
@@ -227,3 +310,37 @@ def test_rescale(source, target, rng, rounding, channels, by_channel):
         rounding=rounding, left_shift=int(rng.choice([0, 20])), scales=None,
     )  # fmt: skip
     b.check(y)
+
+
+@given(seeds, windows(), awkward, WIDE_TYPES)
+def test_codes_of_16_bits_are_pooled_and_requantized(rng, geometry, channels, dtype):
+    (window, sizes), b = geometry, Twins(rng)
+    x = b.fed(codes(rng, (2, channels, *sizes), dtype))
+    again = b.quantize(b.dequantize(x, *parameters(b, dtype)), *parameters(b, dtype))
+    b.check(b.emit(p.MAX_POOL, x, window=window), again, steps=2)
+
+
+@pytest.mark.parametrize("size", [513, 2**16 + 1])
+def test_a_table_of_16_bits(rng, size):
+    b = Twins(rng)
+    x, entries = (
+        b.fed(rng.integers(-(2**15), 2**15, (3, 70), np.int16)),
+        rng.integers(999, size=size),
+    )
+    b.check(b.emit(p.TABLE, x, b.constant(entries, np.int16)))
+
+
+@given(seeds, st.lists(awkward, min_size=1, max_size=3), code_types, st.data())
+def test_sums_and_means_of_codes_along_any_axes(rng, shape, dtype, data):
+    axes = tuple(sorted(data.draw(st.sets(st.integers(0, len(shape) - 1), min_size=1))))
+    b = Twins(rng)
+    x = b.fed(codes(rng, shape, dtype))
+    mean = b.emit(p.QUANTIZED_MEAN, x, *parameters(b, dtype), *parameters(b, dtype), axes=axes)
+    b.check(b.reduce(b.cast(x, np.dtype(np.int32)), p.Reduction.SUM, axes), mean, steps=2)
+
+
+@given(seeds, st.lists(awkward, min_size=1, max_size=3))
+def test_a_chain_of_int32_wraps(rng, shape):
+    b = Twins(rng)
+    x, y = b.fed(codes(rng, shape, np.int32)), b.cast(b.fed(codes(rng, shape, np.int16)), np.int32)
+    b.check(b.clamp(b.sub(b.mul(x, y), b.add(y, 2**31 - 9)), -(2**30) - 1, 2**30 + 1))

@@ -27,6 +27,37 @@ def test_arm_is_among_the_tested_builds():
     assert "neon" in INSTRUCTION_SETS or "neon_dot x2" in all_builds()
 
 
+def wide_layers_and_programs(b, image, x):
+    rng, window, zero = (
+        b.rng,
+        p.Window((3, 3), (1, 1), (1, 1), (1, 1, 1, 1)),
+        b.constant(0, np.int8),
+    )
+    scale, deep = b.constant(scales(rng)), b.fed(codes(rng, (1, 32, 5, 6), np.int8))
+    w = b.constant(codes(rng, (32, 32, 3, 3), np.int8))
+    sums = b.emit(p.CONV_INTEGER, deep, zero, w, zero, window=window, group=1)
+    y = b.emit(p.REQUANTIZE, sums, scale, scale, scale, zero)
+    wide, how = b.fed(codes(rng, (1, 18, 5, 6), np.int16)), p.Resampling(mode="linear")
+    outputs = [
+        b.emit(p.TABLE, y, b.constant(codes(rng, 256, np.int8))),
+        b.emit(p.TABLE, wide, b.constant(np.arange(513), np.int16)),
+        b.mul(b.emit(p.TANH, b.matmul(x, b.constant(reals(rng, (64, 64))))), x),
+        b.reduce(x, p.Reduction.MAX, [2]),
+        b.reduce(b.cast(image, np.int32), p.Reduction.SUM, [1]),
+        b.emit(p.RESIZE, x, b.constant([9, 70]), axes=(2, 3), how=how),
+        b.emit(p.RESIZE, image, b.constant([9]), axes=(2,), how=p.Resampling()),
+    ]
+    for group in (1, 18):
+        operands = b.constant(0, np.int16), b.constant(codes(rng, (18, 18 // group, 3, 3), np.int8))
+        bias = b.constant(np.arange(18))
+        sums = b.emit(p.CONV_INTEGER, wide, *operands, zero, bias, window=window, group=group)
+        numbers = b.constant(0), b.constant(2**14, np.int16), b.constant(30, np.int32), zero
+        outputs.append(
+            b.emit(p.RESCALE, sums, *numbers, rounding="single", left_shift=0, scales=None)
+        )
+    return outputs
+
+
 def valid_calls(rng, library):
     """Calls of every kernel and every kind of product, as a plan makes them."""
     b, window = Twins(rng), p.Window((3, 3), (2, 1), (1, 1), (1, 1, 1, 1))
@@ -92,6 +123,7 @@ def valid_calls(rng, library):
     settings = b.constant(9), b.constant(0.5, np.float32)
     outputs.append(b.emit(p.NON_MAX_SUPPRESSION, boxes, scores, *settings, centered=False))
     outputs.append(b.cast(b.cast(x, np.dtype(np.float16)), np.dtype(np.float32)))
+    outputs += wide_layers_and_programs(b, image, x)
     numbers = np.arange(24).reshape(2, 3, 4)
     calls = [
         ("copy", (numbers.T, np.empty((4, 3, 2), int))),
@@ -132,7 +164,7 @@ def damaged(rng, array):
 @pytest.mark.parametrize("instruction_set", INSTRUCTION_SETS)
 def test_damaged_operands_never_lead_out_of_bounds(instruction_set, rng):
     calls, refused = valid_calls(rng, open_library(instruction_set, 1)), 0
-    assert len({name for name, _ in calls}) == 18
+    assert len({name for name, _ in calls}) == 19
     library = served("sanitized", instruction_set, 2)
     for name, operands in calls * 100:
         operands = [None if buffer is None else np.asarray(buffer) for buffer in operands]

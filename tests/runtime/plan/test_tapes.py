@@ -10,7 +10,9 @@ import pytest
 import quantir
 from quantir import ir
 from quantir.ir import primitives as p
-from quantir.runtime.tapes import recording
+from quantir.runtime.passes.driver import run_passes
+from quantir.runtime.passes.loop_states import fix_stored_states
+from quantir.runtime.tapes import linking, segments
 from quantir.runtime.tapes import store as tapes
 from tests.support import digits, fuzz_corpus
 from tests.support.histories import check_history, without_tapes
@@ -19,7 +21,7 @@ from tests.support.random_programs import RandomProgram
 from tests.support.standard import parse
 
 f32 = np.float32
-WARM_UP = 6
+WARM_UP = 2
 
 
 def stepwise(model, inputs):
@@ -39,14 +41,15 @@ def warmed(source, inputs):
 
 @pytest.fixture
 def replays(monkeypatch):
-    """For each replay, its number of calls and of whole rounds."""
-    found, replay = [], recording.replay
+    """For each replay, its number of steps and of whole rounds."""
+    found, replay = [], linking.replay
 
-    def counted(calls, *others):
-        found.append((len(calls), replay(calls, *others)))
-        return found[-1][1]
+    def counted(steps, *others):
+        done = replay(steps, *others)
+        found.append((len(steps), done // (len(steps) or 1)))
+        return done
 
-    monkeypatch.setattr(recording, "replay", counted)
+    monkeypatch.setattr(linking, "replay", counted)
     return found
 
 
@@ -61,7 +64,7 @@ def outcome(run):
         return str(error)
 
 
-def test_no_tape_remembers_the_data_that_it_was_recorded_on(rng, replays):
+def test_no_tape_remembers_the_data_of_its_first_run(rng, replays):
     for source, inputs in fuzz_corpus.every_primitive():
         try:
             model = warmed(source, inputs)
@@ -74,14 +77,11 @@ def test_no_tape_remembers_the_data_that_it_was_recorded_on(rng, replays):
     assert len(replays) > 1000
 
 
-def test_a_network_is_one_replay_for_each_size(replays):
-    model = warmed(digits.MODEL, digits.samples(3))
-    for count in (3, 5, 3, 5, 1, 1):
-        check(model, digits.samples(count))
-    replays.clear()
-    for count in (1, 3, 5):
+def test_a_network_is_one_replay_from_its_first_run(replays):
+    model = quantir.load(digits.MODEL, kernels="native")
+    for count in (3, 5, 3, 1):
         check(model, {"pixels": digits.samples(9)["pixels"][-count:]})
-    assert len(replays) == 3
+    assert len(replays) == 4
 
 
 def test_inputs_that_were_one_array_may_be_two(rng):
@@ -135,7 +135,7 @@ def test_a_short_loop_follows_its_lengths(rng):
         check(model, {"x0": reordered(x, rng), "x4": lengths})
 
 
-def test_the_steps_around_a_growing_cache_are_replayed(rng, replays):
+def test_a_growing_cache_is_one_replay(rng, replays):
     b, w = ir.Builder(), rng.normal(size=(8, 8)).astype(f32)
     x, past = b.input("x", f32, [1, 8]), b.input("past", f32, ["length", 8])
     for _ in range(3):
@@ -148,7 +148,7 @@ def test_the_steps_around_a_growing_cache_are_replayed(rng, replays):
         replays.clear()
         check(model, inputs)
         inputs = dict(zip(("past", "x"), stepwise(model, inputs), strict=True))
-    assert len(replays) == 2
+    assert len(replays) == 1
 
 
 @pytest.mark.parametrize("lengths", [None, [40, 7, 0]])
@@ -159,7 +159,7 @@ def test_a_recurrent_layer_is_one_replay(operator, gates, lengths, rng, replays)
     )
     case = Case(operator, x, w, r, None, lengths and np.int32(lengths), outputs=2, hidden_size=6)
     actual = case.quantir()
-    assert [rounds for _, rounds in replays] == [40]
+    assert [rounds for _, rounds in replays] == [1, 40, 1]  # with what is before and after it
     for ours, theirs in zip(actual, case.quantir(kernels="numpy"), strict=True):
         np.testing.assert_allclose(ours, theirs, atol=1e-4)  # tanh and the sums differ in last bits
 
@@ -275,3 +275,32 @@ def test_a_small_result_does_not_keep_its_source():
     model = quantir.load(b.finish({"y": b.slice(b.emit(p.EXP, b.input("x", f32, [999])), 0, 0, 1)}))
     for _ in range(WARM_UP):
         assert model.run({"x": np.zeros(999, f32)})["y"].base is None
+
+
+@pytest.mark.parametrize("also_given_out", [False, True])
+def test_producers_write_straight_into_a_concatenation(rng, also_given_out, monkeypatch):
+    b, window = ir.Builder(), p.Window((3, 3), (1, 1), (1, 1), (1, 1, 1, 1))
+    x, w = b.input("x", f32, ["n", 4, 6, 6]), b.constant(rng.normal(size=(20, 4, 3, 3)), f32)
+    y = b.emit(p.CONV, x, w, window=window, group=1)
+    pooled = b.emit(p.MAX_POOL, x, window=window)
+    outputs = {"joined": b.concat([y, pooled, b.emit(p.EXP, pooled)], 1)}
+    model = quantir.load(b.finish(outputs | ({"y": y} if also_given_out else {})))
+    parts, link = [], segments.link
+    monkeypatch.setattr(segments, "link", lambda *given: parts.append(given[-1]) or link(*given))
+    for count in (1, 3, 2):
+        check(model, {"x": rng.normal(size=(count, 4, 6, 6)).astype(f32)})
+    assert [len(each) for each in parts] == [2 - also_given_out] * 3
+
+
+def test_weights_that_a_loop_only_hands_on_are_packed_once():
+    model = quantir.load(parse("""g (int64 trips, float[1, 2] x) =>
+        (float[1, 2] y, float[2, 2] same) <float[2, 2] w = {1, 2, 3, 4}> {
+        same, y = Loop(trips, , w, x) <body = step (int64 i, bool go, float[2, 2] m, float[1, 2] s)
+            => (bool more, float[2, 2] kept, float[1, 2] next) {
+                more = Identity(go)  kept = Identity(m)  next = MatMul(s, m)
+        }>
+    }"""))  # fmt: skip
+    y, same = model.run({"trips": 2, "x": [[1, 1]]}).values()
+    assert (y.tolist(), same.tolist()) == ([[22, 32]], [[1, 2], [3, 4]])
+    (loop,) = (op for op in run_passes(model.graph, [fix_stored_states]).ops if op.subgraphs())
+    assert loop.attributes["carried"] == 1

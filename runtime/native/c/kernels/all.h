@@ -1,10 +1,8 @@
 /* Every kernel, compiled once for each instruction set. Each file builds on those before it. */
-#include "functions.h"
+#include "products.h"
 #include "elementwise.h"
 #include "moves.h"
 #include "statistics.h"
-#include "products.h"
-#include "rescale.h"
 #include "attention.h"
 #include "decoding.h"
 #include "suppression.h"
@@ -13,10 +11,11 @@ static const Kernel *const all_kernels[] = {
     // clang-format off
     &elementwise_kernel,
     &look_up_kernel,
-    &rescale_kernel,
     &copy_kernel,
     &gather_kernel,
+    &resample_kernel,
     &integers_kernel,
+    &reduce_kernel,
     &moments_kernel,
     &dynamic_quantize_kernel,
     PRODUCT_KERNELS,

@@ -102,7 +102,7 @@ static float finish_scores(const Attention *job, float *scores, const char *bias
                            Keys tile) {
     int64_t stride = job->bias.strides[3], i;
     float *copy = scores + ROWS * job->padded_keys, scale = job->scale;
-    if (bias && stride != 4) read_floats(copy, bias, stride, own.end, FLOAT_ELEMENTS);
+    if (bias && stride != 4) read_floats(copy, bias, stride, own.end);
     const float *offsets = stride == 4 ? (const float *)bias : copy;
     if (job->softcap) {
         for (i = tile.first; i < own.end; i += LANES)
@@ -149,7 +149,7 @@ static void attention_task(const void *data, int64_t task, Worker *worker) {
             query_rows[row] = (int32_t)(4 * row * size),
             score_rows[row] = (int32_t)(4 * row * job->padded_keys);
             read_floats(queries + row * size, row_of(job->q, batch, heads[row], positions[row]),
-                        job->q->strides[3], size, FLOAT_ELEMENTS);
+                        job->q->strides[3], size);
             own[row] = visible_keys(job, batch, positions[row]);
             tile.first = smaller(tile.first, own[row].first / PANEL * PANEL);
             tile.end = larger(tile.end, own[row].end);

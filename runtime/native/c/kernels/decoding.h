@@ -145,13 +145,12 @@ INLINE void attend_to_run(const Attention *job, int64_t batch, int64_t head, int
     int64_t count = keys.end - keys.first, key_head = head / job->group, width = job->v->shape[3];
     float *scores = scratch, *offsets = scores + KEYS_PER_TASK + LANES;
     float *query = offsets + KEYS_PER_TASK + LANES;
-    read_floats(query, row_of(job->q, batch, head, position), job->q->strides[3], job->q->shape[3],
-                FLOAT_ELEMENTS);
+    read_floats(query, row_of(job->q, batch, head, position), job->q->strides[3], job->q->shape[3]);
     score_keys(job->k, row_of(job->k, batch, key_head, keys.first), count, query, scores, storage);
     if (job->bias.data)
         read_floats(offsets,
                     row_of(&job->bias, batch, head, position) + keys.first * job->bias.strides[3],
-                    job->bias.strides[3], count, FLOAT_ELEMENTS);
+                    job->bias.strides[3], count);
     Floats peaks = splat(-INFINITY);
     for (int64_t i = 0; i < count; i += LANES) {
         Floats x = load(scores + i);

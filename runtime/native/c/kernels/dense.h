@@ -21,26 +21,46 @@ static Status check_codes(Product *job) {
     return check_packed(job);
 }
 
+/* Each filter's zero point, in both halves of its lane. */
+INLINE void load_offsets(const Product *job, Panel panel, Halves offsets[VECTORS]) {
+    Floats zero_points[VECTORS];
+    load_columns(zero_points, &job->operands[WEIGHT_ZERO_POINTS], 0, 0, panel.first, panel.width);
+    EACH_VECTOR offsets[v] = (Halves)(((Words)round_to_ints(zero_points[v]) & 0xffff) * 0x10001);
+}
+
 /* Widens a packed panel and subtracts its zero points, once for all the tiles that read it. */
-INLINE void center_panel(char *to, const char *from, int64_t words, const float *zero_points,
-                         bool is_signed) {
+INLINE void center_panel(const Product *job, char *to, Panel panel, bool is_signed) {
+    const char *from = stored_panel(job, panel);
     Halves offsets[VECTORS];
-    EACH_VECTOR
-        offsets[v] =
-            (Halves)(((Words)round_to_ints(load(zero_points + v * LANES)) & 0xffff) * 0x10001);
-    for (int64_t k = 0; k < words; k++, from += 2 * PANEL, to += PANEL_BYTES) EACH_VECTOR
+    load_offsets(job, panel, offsets);
+    for (int64_t k = job->words; k; k--, from += 2 * PANEL, to += PANEL_BYTES) EACH_VECTOR
             store_words(
                 to + v * sizeof(Words),
                 (Words)(load_bytes_as_halves(from + v * 2 * LANES, is_signed) - offsets[v]));
 }
 
 static void center_codes(const Product *job, const Block *block, Panel panel, Patch *patch) {
-    float zero_points[PANEL];
-    const char *from = stored_panel(job, panel);
-    load_columns(zero_points, &job->operands[WEIGHT_ZERO_POINTS], 0, 0, panel.first, panel.width);
-    if (job->is.signed_weights) center_panel(block->prepared, from, job->words, zero_points, true);
-    else center_panel(block->prepared, from, job->words, zero_points, false);
+    if (job->is.signed_weights) center_panel(job, block->prepared, panel, true);
+    else center_panel(job, block->prepared, panel, false);
     patch->panel = block->prepared;
+}
+
+/* WIDE_CODES: the same for 16-bit codes without a zero point. */
+
+static Status check_wide_codes(Product *job) {
+    return job->words > 1 << 20 ? UNSUITED : check_codes(job); /* or even the halves could wrap */
+}
+
+/* WINOGRAD: the same for a window of 3 by 3, with fewer products. See winograd.h. */
+
+static Status check_winograd(Product *job) {
+    const Settings *is = &job->is;
+    REQUIRE(job->operands[INPUT].rank == 4 && job->depth % (2 * LANES) == 0 &&
+            job->depth <= WINOGRAD_DEPTH);
+    for (int axis = 0; axis < 2; axis++)
+        REQUIRE(is->kernel[axis] == 3 && is->strides[axis] == 1 && is->dilations[axis] == 1);
+    job->padded[1] += is->outputs[1] % 2;
+    return check_codes(job);
 }
 
 /* BYTES: neither side is centered, and the sums are corrected afterwards. */
@@ -69,6 +89,7 @@ static Status check_excess(const Product *job) {
 static Status check_bytes(Product *job) {
     REQUIRE(!job->is.paired || (DOT_SATURATES && job->pixel_bytes % 8 == 0));
     if (DOT_SATURATES && job->is.paired) job->tile = paired_bytes_tile;
+    if (job->group_filters <= PANEL / 2) job->tile = few_filters_tile;
     Status status = check_packed(job);
     return status ? status : check_excess(job);
 }

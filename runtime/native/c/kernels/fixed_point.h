@@ -1,5 +1,6 @@
-/* The arithmetic of a fixed-point rescale, for its own kernel and for a product's epilogue. */
+/* The steps of a fixed-point rescale, for programs and for a product's epilogue. */
 
+/* The rows of a product's RESCALING operand. */
 enum {
     RESCALE_INPUT_ZERO,
     RESCALE_LEFT,
@@ -11,25 +12,18 @@ enum {
     RESCALE_ROWS
 };
 
-INLINE void rescale_run(const int32_t *restrict rows, int64_t period, int64_t count,
-                        const char *restrict from, bool from_bytes, char *restrict to,
-                        bool to_bytes) {
-    const uint32_t *words = (const uint32_t *)rows;
-    for (int64_t i = 0; i < count; i++) {
-        int32_t x = from_bytes ? ((const int8_t *)from)[i] : ((const int32_t *)from)[i];
-        uint32_t centered = (uint32_t)x - words[RESCALE_INPUT_ZERO * period + i];
-        int32_t lifted = (int32_t)(centered << (words[RESCALE_LEFT * period + i] & 31));
-        uint64_t product = (uint64_t)((int64_t)lifted * rows[RESCALE_MULTIPLIER * period + i]);
-        int32_t high = (int32_t)((product + words[RESCALE_NUDGE * period + i]) >> 31);
-        int32_t right = rows[RESCALE_RIGHT * period + i] & 31, mask = (int32_t)((1u << right) - 1);
-        int32_t half = (mask >> 1) + ((high < 0) & rows[RESCALE_AWAY * period + i]);
-        int32_t y = (int32_t)((uint32_t)(high >> right) + ((high & mask) > half));
-        if (to_bytes) {
-            y = (y < -256  ? -256
-                 : y > 256 ? 256
-                           : y) +
-                (int8_t)rows[RESCALE_OUTPUT_ZERO * period + i];
-            to[i] = (char)(y < -128 ? -128 : y > 127 ? 127 : y);
-        } else ((int32_t *)to)[i] = y;
-    }
+INLINE Words lift(Words x, Words zero_point, Words left) { return (x - zero_point) << (left & 31); }
+
+/* (x * multiplier + nudge) >> 31 */
+INLINE Ints high_product(Words x, Words multiplier, Words nudge) {
+    Longs even = even_products(x, multiplier) + ((Longs)nudge & UINT32_MAX);
+    Longs odd = even_products((Words)((Longs)x >> 32), (Words)((Longs)multiplier >> 32));
+    odd += (Longs)nudge >> 32;
+    return (Ints)((even >> 31 & UINT32_MAX) | (odd << 1 & ~(uint64_t)UINT32_MAX));
+}
+
+INLINE Ints rounding_shift(Ints x, Ints right, Ints away) {
+    Ints mask = (Ints)(((1 + (Words){0}) << (Words)(right & 31)) - 1);
+    Ints half = (mask >> 1) + ((x < 0) & away & 1);
+    return (Ints)((Words)(x >> (right & 31)) - (Words)((x & mask) > half));
 }

@@ -104,3 +104,11 @@ INLINE Floats sine(Floats x, bool cosine) {
             if (far[lane]) result[lane] = cosine ? cosf(x[lane]) : sinf(x[lane]);
     return result;
 }
+
+/* Ties go away from zero. The addend is just below a half, so that no smaller fraction rounds up.
+ */
+INLINE Floats round_away(Floats x) {
+    Floats lifted = magnitude(x) + 0x1.fffffep-2f, nearest = round_even(lifted);
+    Floats whole = choose(nearest > lifted, nearest - 1, nearest);
+    return (Floats)((Ints)whole | ((Ints)x & INT32_MIN));
+}

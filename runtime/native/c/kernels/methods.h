@@ -16,6 +16,9 @@ static const Method methods[METHOD_COUNT] = {
     [BYTES] = {CODES_AS_BYTES, bytes_tile, PACKED(PANEL_BYTES, check_bytes),
                .prepare = add_excess, .prepared_bytes = 2 * sizeof(int32_t),
                .spare_bytes = excess_patch_bytes},
+    [WINOGRAD] = {CODES_AS_HALVES, halves_tile, PACKED(2 * PANEL, check_winograd)},
+    [WIDE_CODES] = {SHORTS_AS_HALVES, wide_tile, PACKED(2 * PANEL, check_wide_codes),
+                    .prepare = center_codes, .prepared_bytes = PANEL_BYTES},
     [FLOATS] = {FLOATS_AS_FLOATS, float_tile, PACKED(PANEL_BYTES, check_packed),
                 .prepare = use_stored},
     [FLOAT16S] = {NARROW(float16s)},
@@ -29,6 +32,8 @@ static const Method methods[METHOD_COUNT] = {
                           .begin_stream = regroup_rows, .stream = stream_rounded},
     [DEPTHWISE] = {CODES_AS_FLOATS, depthwise_tile, .per_channel = true,
                    PACKED(PANEL_BYTES, check_packed), .prepare = use_stored},
+    [WIDE_DEPTHWISE] = {SHORTS_AS_WORDS, wide_depthwise_tile, .per_channel = true,
+                        PACKED(PANEL_BYTES, check_packed), .prepare = use_stored},
     [SUM_POOL] = {CODES_AS_FLOATS, sum_pool_tile, .per_channel = true},
     [MAX_POOL] = {CODES_AS_FLOATS, max_pool_tile, .per_channel = true},
 };
@@ -37,6 +42,8 @@ static const Method methods[METHOD_COUNT] = {
 INLINE bool has_integer_sums(const Product *job) {
     return job->method->staging == CODES_AS_BYTES || job->method->staging == CODES_AS_HALVES;
 }
+
+INLINE bool has_wide_sums(const Product *job) { return staged_size(job->method->staging) == 2; }
 
 INLINE bool streams(const Product *job, const Block *block) {
     const Method *method = job->method;

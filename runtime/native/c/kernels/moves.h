@@ -1,19 +1,6 @@
-/* Copies, gathers and arithmetic on sizes. numpy does these as well, but a tape cannot call it. */
+/* Copies, gathers, resampling and arithmetic on sizes. */
 
 enum { BYTES_PER_TASK = 32768 };
-
-INLINE void copy_run(char *to, int64_t to_stride, const char *from, int64_t from_stride,
-                     int64_t count, int64_t itemsize) {
-    if (to_stride == itemsize && from_stride == itemsize)
-        memcpy(to, from, (size_t)(count * itemsize));
-    else if (itemsize == 4)
-        for (int64_t i = 0; i < count; i++) memcpy(to + i * to_stride, from + i * from_stride, 4);
-    else if (itemsize == 1)
-        for (int64_t i = 0; i < count; i++) to[i * to_stride] = from[i * from_stride];
-    else
-        for (int64_t i = 0; i < count; i++)
-            memcpy(to + i * to_stride, from + i * from_stride, (size_t)itemsize);
-}
 
 /* Two tensors of one shape, with the axes in the order of the target's memory and merged. */
 typedef struct {
@@ -116,6 +103,61 @@ static Status gather(const Tensor *operands, int threads) {
 
 static const Kernel gather_kernel = {
     "gather", gather, {{ANY, ANY, 0}, {ANY, 2, CONTIGUOUS}, {ANY, ANY, WRITTEN}}};
+
+/* Resample: (x [outer, length, inner], indices [taps, count], weights [taps, count], output
+ * [outer, count, inner]). Without weights there is one tap, and the elements may be of any type. */
+
+static int64_t resampled_per_task(const Tensor *output) {
+    return divide_up(BYTES_PER_TASK / 4, output->shape[2] * output->itemsize);
+}
+
+INLINE Floats weigh_taps(const Tensor *operands, const char *from, int64_t place, int64_t width) {
+    const int32_t *indices = (const int32_t *)operands[1].data + place;
+    const float *weights = (const float *)operands[2].data + place;
+    int64_t count = operands[1].shape[1], step = 4 * operands[0].shape[2];
+    Floats total = load_some(from + *indices * step, width, 0) * *weights;
+    for (int64_t at = count; at < operands[1].shape[0] * count; at += count)
+        total += load_some(from + indices[at] * step, width, 0) * weights[at];
+    return total;
+}
+
+static void resample_task(const void *job, int64_t task, Worker *worker) {
+    const Tensor *x = job, *output = x + 3;
+    const int32_t *indices = (const int32_t *)x[1].data;
+    int64_t count = output->shape[1], inner = x->shape[2], bytes = inner * x->itemsize;
+    int64_t first = task * resampled_per_task(output), place = first % count;
+    int64_t end = smaller(first + resampled_per_task(output), x->shape[0] * count);
+    const char *from = x->data + first / count * x->shape[1] * bytes;
+    for (char *to = output->data + first * bytes; to < output->data + end * bytes; to += bytes) {
+        if (!x[2].data) copy_bytes(to, from + indices[place] * bytes, bytes);
+        else if (inner == 1) *(float *)to = weigh_taps(x, from, place, 1)[0];
+        else
+            for (int64_t i = 0; i < inner; i += LANES)
+                store_some((float *)to + i, inner - i,
+                           weigh_taps(x, from + 4 * i, place, inner - i));
+        if (++place == count) place = 0, from += x->shape[1] * bytes;
+    }
+}
+
+static Status resample(const Tensor *operands, int threads) {
+    const Tensor *x = operands, *indices = x + 1, *weights = x + 2, *output = x + 3;
+    REQUIRE(output->shape[0] == x->shape[0] && output->shape[1] == indices->shape[1] &&
+            output->shape[2] == x->shape[2] && output->itemsize == x->itemsize);
+    int64_t count = element_count(indices);
+    REQUIRE(!weights->data || (x->itemsize == 4 && element_count(weights) == count));
+    for (int64_t i = 0; i < count; i++)
+        REQUIRE(((const uint32_t *)indices->data)[i] < smaller(x->shape[1], INT32_MAX));
+    int64_t tasks = divide_up(output->shape[0] * output->shape[1], resampled_per_task(output));
+    double work = (double)element_count(output) * (double)(x->itemsize * indices->shape[0]) / 8;
+    return run_tasks(resample_task, operands, tasks, work, 0, threads);
+}
+
+static const Kernel resample_kernel = {"resample",
+                                       resample,
+                                       {{ANY, 3, CONTIGUOUS},
+                                        {4, 2, CONTIGUOUS},
+                                        {4, 2, OPTIONAL | CONTIGUOUS},
+                                        {ANY, 3, CONTIGUOUS | WRITTEN}}};
 
 static bool combine(char sign, int64_t a, int64_t b, int64_t c, int64_t *result) {
     switch (sign) {

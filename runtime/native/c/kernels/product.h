@@ -4,7 +4,14 @@ enum {
     SLAB_BYTES = 48 << 10, /* what a block's slab should stay within... */
     FEWEST_PIXELS = 192,   /* ...unless so few pixels would not repay preparing each panel */
     MOST_PIXELS = 768,
+    POINTS_BYTES = 160 << 10, /* the same two for Winograd's transformed input */
+    FEWEST_SQUARES = 24,
 };
+
+/* Winograd's squares have two lines. */
+INLINE int64_t whole_lines(const Product *job, int64_t lines) {
+    return lines + (job->is.method == WINOGRAD && lines % 2);
+}
 
 /* Stages the block that a task belongs to, unless the worker holds it already. */
 static Block load_block(const Product *job, Worker *worker, int64_t slab, const Patch *patch,
@@ -24,29 +31,51 @@ static Block load_block(const Product *job, Worker *worker, int64_t slab, const 
                      (int64_t[]){job->lines, is->outputs[1], is->outputs[2]}, is->strides);
         list_offsets(job, runs, is->kernel, is->dilations);
         for (int64_t run = 0; run < patch->runs; run++) runs[run] = runs[run * job->merged_taps];
+        if (job->program.inputs)
+            reset_machine((Machine *)(scratch + job->machine_at), &job->program);
     }
     worker->loaded = slab;
     if (!job->in_place)
         stage_axis(job, scratch, from, 0, line * is->strides[0] - is->pads[0],
-                   (int64_t)covered(is, 0, lines),
+                   (int64_t)covered(is, 0, whole_lines(job, lines)),
                    smaller(job->depth, job->channels - group * job->depth));
+    if (is->method == WINOGRAD) transform_input(job, &block, lines);
     if (needs_patch_sums(job))
         add_up_patches(job, &block, patch, (uint32_t *)(scratch + job->patch_sums_at));
     if (streams(job, &block) && job->method->begin_stream) job->method->begin_stream(job, &block);
     return block;
 }
 
+/* One panel of a block that begins at the output's `first` pixel. */
+static void run_tiles(const Product *job, const Block *block, Panel panel, Patch *patch,
+                      const Epilogue *epilogue, int64_t first, Worker *worker) {
+    const uint32_t *patch_sums = (uint32_t *)(worker->scratch + job->patch_sums_at);
+    bool streamed = streams(job, block);
+    if (!streamed && job->method->prepare) job->method->prepare(job, block, panel, patch);
+    Row sums[2 * MOST_ROWS];
+    int64_t apart = has_wide_sums(job) ? 2 : 1;
+    for (int64_t pixel = 0, held = 0; pixel < block->count;) {
+        int rows = rows_of_tile(block->count - pixel);
+        if (streamed) job->method->stream(job, block, panel, patch, sums);
+        else job->tile(rows, block->slab, block->pixels + pixel, patch, sums + held * apart);
+        pixel += rows, held += rows;
+        if (held + ROWS <= MOST_ROWS && pixel < block->count) continue;
+        if (needs_patch_sums(job))
+            subtract_zero_points(epilogue, (int)held, patch_sums + pixel - held, sums);
+        finish(job, epilogue, first + pixel - held, (int)held, sums, worker);
+        held = 0;
+    }
+}
+
 static void product_task(const void *data, int64_t task, Worker *worker) {
     const Product *job = data;
     const Settings *is = &job->is;
-    const Tensor *output = &job->operands[OUTPUT], *residual = &job->operands[RESIDUAL];
     int64_t slab = task / job->tasks_per_block, group = slab % is->groups;
     int64_t line = slab / is->groups % job->blocks * job->lines;
     int64_t image = slab / is->groups / job->blocks, runs = job->taps / job->merged_taps;
     Patch patch = {(int32_t *)(worker->scratch + job->runs_at), runs, job->words / runs};
     Block block = load_block(job, worker, slab, &patch, image, group, line);
-    const uint32_t *patch_sums = (uint32_t *)(worker->scratch + job->patch_sums_at);
-    bool streamed = streams(job, &block), corrected = needs_patch_sums(job);
+    int64_t pixel = (image * is->outputs[0] + line) * job->line_pixels;
     int64_t start = task % job->tasks_per_block * job->panels_per_task;
     for (int64_t own = start; own < smaller(start + job->panels_per_task, job->panels); own++) {
         int64_t first = group * job->group_filters + own * PANEL;
@@ -55,20 +84,8 @@ static void product_task(const void *data, int64_t task, Worker *worker) {
             smaller(PANEL, smaller(job->group_filters - own * PANEL, is->filters - first))};
         Epilogue epilogue;
         load_epilogue(job, &epilogue, first, panel.width);
-        int64_t at = ((image * is->outputs[0] + line) * job->line_pixels * is->filters + first) *
-                     output->itemsize;
-        if (!streamed && job->method->prepare) job->method->prepare(job, &block, panel, &patch);
-        int rows;
-        for (int64_t pixel = 0; pixel < block.count;
-             pixel += rows, at += rows * epilogue.row_bytes) {
-            Sums sums;
-            rows = rows_of_tile(block.count - pixel);
-            if (streamed) job->method->stream(job, &block, panel, &patch, sums);
-            else job->tile(rows, block.slab, block.pixels + pixel, &patch, sums);
-            if (corrected) subtract_zero_points(&epilogue, rows, patch_sums + pixel, sums);
-            finish_tile(&epilogue, output->itemsize, rows, sums, output->data + at,
-                        residual->data ? residual->data + at : NULL);
-        }
+        if (is->method == WINOGRAD) winograd(job, &block, panel, &epilogue, pixel, worker);
+        else run_tiles(job, &block, panel, &patch, &epilogue, pixel, worker);
     }
 }
 
@@ -118,6 +135,7 @@ static const struct {
 } slab_words[] = {
     [CODES_AS_BYTES] = {4, 4},
     [CODES_AS_HALVES] = {2, 4},
+    [SHORTS_AS_HALVES] = {2, 4},
     [FLOATS_AS_FLOATS] = {1, 4},
     [FLOATS_AS_CHUNKS] = {ROUNDED_CHUNK, sizeof(InputChunk)},
 };
@@ -128,17 +146,17 @@ static Status lay_out_patch(Product *job) {
     int64_t input_size = job->operands[INPUT].itemsize;
     job->tile = method->tile;
     if (method->per_channel) { /* a group is then the channels of one panel */
-        REQUIRE(is->filters == job->channels && !is->stacked &&
-                (input_size == 1 || input_size == 4));
+        REQUIRE(is->filters == job->channels && !is->stacked);
+        REQUIRE(has_wide_sums(job) ? input_size == 2 : input_size == 1 || input_size == 4);
         int64_t exact_taps = method->stored_bytes ? EXACT_TAPS : EXACT_TAPS * 255;
-        if (input_size == 1 && job->taps > exact_taps) return UNSUITED;
+        if (input_size < 4 && job->taps > exact_taps) return UNSUITED;
         is->groups = divide_up(job->channels, PANEL);
         job->depth = job->group_filters = PANEL;
         job->pixel_bytes = PANEL_BYTES;
         job->words = job->taps;
     } else {
         REQUIRE(job->channels % is->groups == 0 && is->filters % is->groups == 0);
-        REQUIRE(input_size == (has_integer_sums(job) ? 1 : 4) && (!is->stacked || is->groups == 1));
+        REQUIRE(input_size == staged_size(method->staging) && (!is->stacked || is->groups == 1));
         job->depth = job->channels / is->groups, job->group_filters = is->filters / is->groups;
         int64_t words = divide_up(job->depth, slab_words[method->staging].channels);
         job->pixel_bytes = words * slab_words[method->staging].bytes;
@@ -152,7 +170,7 @@ static bool needs_no_staging(const Product *job) {
     const Settings *is = &job->is;
     int64_t itemsize = job->operands[INPUT].itemsize;
     Staging staging = job->method->staging;
-    bool same = staging == FLOATS_AS_FLOATS ||
+    bool same = staging == FLOATS_AS_FLOATS || staging == SHORTS_AS_HALVES ||
                 (staging == CODES_AS_BYTES && !flips_bytes(is->signed_input));
     same &= job->taps == 1 && job->channel_stride == itemsize &&
             job->depth * itemsize == job->pixel_bytes;
@@ -175,12 +193,17 @@ static double divide_work(Product *job, int threads) {
     int64_t lines =
         smaller(SLAB_BYTES / job->slab_steps[0] / is->strides[0], MOST_PIXELS / job->line_pixels);
     lines = larger(lines, divide_up(FEWEST_PIXELS, job->line_pixels));
+    if (is->method == WINOGRAD) {
+        int64_t squares = larger(POINTS_BYTES / POINTS / job->pixel_bytes, FEWEST_SQUARES);
+        lines = 2 * divide_up(squares, squares_across(job));
+    }
     int64_t blocks = divide_up(is->outputs[0], lines);
     /* Threads that have blocks of their own share neither staging nor cache lines of the output. */
     if (blocks > 1 || (job->batch * is->groups == 1 && job->panels < 4 * threads))
         blocks = round_up(blocks, threads);
     job->lines = divide_up(is->outputs[0], blocks);
     if (job->line_pixels == 1) job->lines = smaller(round_up(job->lines, ROWS), is->outputs[0]);
+    job->lines = whole_lines(job, job->lines);
     job->blocks = divide_up(is->outputs[0], job->lines);
     job->panels_per_task = job->panels < 16 * threads && job->blocks == 1 ? 1 : 4;
     job->tasks_per_block = divide_up(job->panels, job->panels_per_task);
@@ -198,7 +221,11 @@ static double divide_work(Product *job, int threads) {
     job->patch_sums_at = job->runs_at + 4 * job->taps;
     job->panel_at = round_up(job->patch_sums_at + 4 * pixels, PANEL_BYTES);
     job->spare_at = round_up(job->panel_at + job->words * method->prepared_bytes, PANEL_BYTES);
-    return (double)(job->spare_at + (method->spare_bytes ? method->spare_bytes(job) : 0));
+    int64_t spare_bytes = is->method == WINOGRAD ? winograd_bytes(job)
+                          : method->spare_bytes  ? method->spare_bytes(job)
+                                                 : 0;
+    job->machine_at = round_up(job->spare_at + spare_bytes, PANEL_BYTES);
+    return (double)(job->machine_at + (job->program.inputs ? machine_bytes(&job->program) : 0));
 }
 
 static Status product(const Tensor *operands, int threads) {
@@ -211,11 +238,14 @@ static Status product(const Tensor *operands, int threads) {
     if (isinf(scratch_bytes)) return UNSUITED;
     int64_t depth = job.method->per_channel ? 1 : job.depth;
     double work = (double)(element_count(&operands[OUTPUT]) + 2 * job.is.filters) *
-                  (double)(depth * job.taps + 8) / 16;
+                  (double)(depth * job.taps + 8 + 2 * job.program.cycles) / 16;
     return run_tasks(product_task, &job,
                      job.batch * job.blocks * job.is.groups * job.tasks_per_block, work,
                      scratch_bytes, threads);
 }
 
 #define AS_OPERAND(name, itemsize, rank, flags) {itemsize, rank, flags},
-static const Kernel product_kernel = {"product", product, {SLOTS(AS_OPERAND)}};
+static const Kernel product_kernel = {
+    "product",
+    product,
+    {SLOTS(AS_OPERAND)[SLOT_COUNT... PROGRAM + MAX_INPUTS - 1] = {ANY, 2, OPTIONAL}}};

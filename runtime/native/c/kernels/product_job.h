@@ -9,6 +9,7 @@ typedef struct {
     const Method *method;
     const Tensor *operands;
     Tile tile;
+    Program program; /* with no inputs, if there is none */
     /* The input, in bytes. */
     int64_t batch, channels, sizes[AXES], batch_stride, channel_stride, steps[AXES];
     int zero_point; /* for BYTES, that of the input as it is staged */
@@ -21,7 +22,7 @@ typedef struct {
     /* The division of the work. */
     int64_t group_filters, panels, lines, blocks, line_pixels, panels_per_task, tasks_per_block;
     /* Where things are in a worker's scratch, after the slab. */
-    int64_t pixels_at, runs_at, patch_sums_at, panel_at, spare_at;
+    int64_t pixels_at, runs_at, patch_sums_at, panel_at, spare_at, machine_at;
 } Product;
 
 /* A block's input, and the worker's memory. */
@@ -45,6 +46,8 @@ typedef enum {
     CODES_AS_BYTES,
     CODES_AS_HALVES,
     CODES_AS_FLOATS,
+    SHORTS_AS_HALVES,
+    SHORTS_AS_WORDS,
     FLOATS_AS_FLOATS,
     FLOATS_AS_CHUNKS
 } Staging;

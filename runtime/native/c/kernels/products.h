@@ -1,4 +1,8 @@
 /* The kernels that gain from a dot product. Each file builds on those before it. */
+#include "functions.h"
+#include "fixed_point.h"
+#include "elements.h"
+#include "programs.h"
 #include "tiles.h"
 #include "panels.h"
 #include "product_job.h"
@@ -8,8 +12,8 @@
 #include "rounded.h"
 #include "low_bit_rows.h"
 #include "methods.h"
-#include "fixed_point.h"
 #include "epilogue.h"
+#include "winograd.h"
 #include "product.h"
 
 /* Describe: (traits), which it fills in. */

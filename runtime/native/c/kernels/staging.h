@@ -3,12 +3,18 @@
 /* Whether bytes must change their sign bit, and so their zero point, to suit the dot product. */
 INLINE bool flips_bytes(bool is_signed) { return is_signed != DOT_IS_SIGNED; }
 
+/* Of an element of the input. */
+INLINE int64_t staged_size(Staging staging) {
+    return staging <= CODES_AS_FLOATS ? 1 : staging <= SHORTS_AS_WORDS ? 2 : 4;
+}
+
 INLINE Words stage_vector(const char *from, int zero_point, Staging staging, bool is_signed) {
     switch (staging) {
     case CODES_AS_BYTES: return load_words(from) ^ (flips_bytes(is_signed) ? 0x80808080 : 0);
     case CODES_AS_HALVES:
         return (Words)(load_bytes_as_halves(from, is_signed) - (uint16_t)zero_point);
     case CODES_AS_FLOATS: return (Words)to_floats(load_bytes(from, is_signed) - zero_point);
+    case SHORTS_AS_WORDS: return load_shorts(from);
     default: return load_words(from);
     }
 }
@@ -21,6 +27,8 @@ INLINE void stage_element(void *to, const char *from, int zero_point, Staging st
         break;
     case CODES_AS_HALVES: *(int16_t *)to = (int16_t)(byte_at(from, is_signed) - zero_point); break;
     case CODES_AS_FLOATS: *(float *)to = (float)(byte_at(from, is_signed) - zero_point); break;
+    case SHORTS_AS_HALVES: memcpy(to, from, 2); break;
+    case SHORTS_AS_WORDS: *(uint32_t *)to = *(const uint16_t *)from; break;
     default: memcpy(to, from, 4);
     }
 }
@@ -28,8 +36,9 @@ INLINE void stage_element(void *to, const char *from, int zero_point, Staging st
 INLINE void stage_pixels(const Product *job, char *to, const char *from, int64_t step,
                          int64_t count, int64_t channels, Staging staging, bool is_signed) {
     int64_t stride = job->channel_stride, pixel_bytes = job->pixel_bytes;
-    int64_t size = staging == CODES_AS_BYTES ? 1 : staging == CODES_AS_HALVES ? 2 : 4;
-    int64_t per_vector = sizeof(Words) / size, input_size = staging == FLOATS_AS_FLOATS ? 4 : 1;
+    bool as_halves = staging == CODES_AS_HALVES || staging == SHORTS_AS_HALVES;
+    int64_t size = staging == CODES_AS_BYTES ? 1 : as_halves ? 2 : 4;
+    int64_t per_vector = sizeof(Words) / size, input_size = staged_size(staging);
     int zero_point = job->zero_point;
     if (channels * size < pixel_bytes)
         memset(to, staging == CODES_AS_BYTES ? zero_point : 0, (size_t)(count * pixel_bytes));
@@ -42,8 +51,21 @@ INLINE void stage_pixels(const Product *job, char *to, const char *from, int64_t
                 to + pixel * pixel_bytes + c * size,
                 stage_vector(from + pixel * step + c * input_size, zero_point, staging, is_signed));
         }
+    bool is_few = stride == input_size && channels >= 4 && channels < per_vector;
+    for (int64_t pixel = 0; is_few && pixel < count; pixel++) {
+        const char *own = from + pixel * step;
+        char some[sizeof(Words)];
+        /* Reading on into the next pixels is safe if they follow without a gap. */
+        if (step != channels * stride || (count - pixel) * channels < per_vector) {
+            store_words(some, (Words){0});
+            copy_bytes(some, own, channels * input_size);
+            own = some;
+        }
+        store_words(some, stage_vector(own, zero_point, staging, is_signed));
+        copy_bytes(to + pixel * pixel_bytes, some, channels * size);
+    }
     /* Channels first: a few pixels at a time, so that both sides stay in the cache. */
-    for (int64_t start = 0; !adjacent && start < count; start += 32)
+    for (int64_t start = 0; !adjacent && !is_few && start < count; start += 32)
         for (int64_t c = 0, end = smaller(start + 32, count); c < channels; c++)
             for (int64_t pixel = start; pixel < end; pixel++)
                 stage_element(to + pixel * pixel_bytes + c * size, from + pixel * step + c * stride,
@@ -61,6 +83,10 @@ static void stage_run(const Product *job, char *to, const char *from, int64_t st
     if (staging == FLOATS_AS_CHUNKS) round_rows(job, to, from, step, count);
     else if (staging == CODES_AS_BYTES) STAGE(channels, CODES_AS_BYTES);
     else if (staging == CODES_AS_HALVES) STAGE(channels, CODES_AS_HALVES);
+    else if (staging == SHORTS_AS_HALVES)
+        stage_pixels(job, to, from, step, count, channels, SHORTS_AS_HALVES, true);
+    else if (staging == SHORTS_AS_WORDS)
+        stage_pixels(job, to, from, step, count, channels, SHORTS_AS_WORDS, true);
     else if (job->operands[INPUT].itemsize == 4) STAGE(channels, FLOATS_AS_FLOATS);
     else if (channels == PANEL) STAGE(PANEL, CODES_AS_FLOATS);
     else STAGE(channels, CODES_AS_FLOATS);

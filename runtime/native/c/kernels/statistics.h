@@ -99,6 +99,84 @@ static const Kernel moments_kernel = {"moments",
                                        {4, ANY, OPTIONAL | CONTIGUOUS | WRITTEN},
                                        {4, ANY, OPTIONAL | CONTIGUOUS | WRITTEN}}};
 
+/* Reduce: (x [outer, length, inner], its `Elements` and the `Fold`, center, output [outer, inner]).
+ * The center is taken from each term of a sum. Sums of codes are exact. */
+
+enum { FOLDED = 256 }; /* so many codes of 16 bits add up exactly in a float */
+
+INLINE Floats fold_two(Floats a, Floats b, Fold fold) {
+    return fold == LARGEST ? maximum(a, b) : fold == LEAST ? minimum(a, b) : a + b;
+}
+
+INLINE double fold_doubles(double a, double b, Fold fold) {
+    return fold < LARGEST ? a + b : b != b || (fold == LARGEST ? b > a : b < a) ? b : a;
+}
+
+/* Up to FOLDED columns. A single one is taken as several, which are then folded too. */
+static void fold_columns(const Tensor *x, const char *from, int64_t width, Elements elements,
+                         Fold fold, double *totals) {
+    float identity = fold == LARGEST ? -INFINITY : fold == LEAST ? INFINITY : 0;
+    float row[FOLDED + LANES], partial[FOLDED];
+    bool is_row = x->shape[2] == 1;
+    int64_t length = x->shape[1], lanes = is_row ? LANES : round_up(width, LANES);
+    for (int64_t i = 0; i < width; i++) totals[i] = identity;
+    for (int64_t start = 0; start < length; start += FOLDED) {
+        int64_t count = smaller(FOLDED, length - start);
+        for (int64_t i = 0; i < lanes; i += LANES) store(partial + i, splat(identity));
+        for (int64_t n = start; n < start + (is_row ? 1 : count); n++) {
+            int64_t some = is_row ? count : width;
+            Matrix piece = {(char *)from + n * x->shape[2] * x->itemsize, 0, x->itemsize};
+            read_rows(row, some, piece, 1, some, elements);
+            store(row + some, splat(identity));
+            for (int64_t i = 0; i < some; i += LANES) {
+                float *to = partial + (is_row ? 0 : i);
+                store(to, fold_two(load(to), load(row + i), fold));
+            }
+        }
+        for (int64_t i = 0; i < (is_row ? LANES : width); i++)
+            totals[is_row ? 0 : i] = fold_doubles(totals[is_row ? 0 : i], partial[i], fold);
+    }
+}
+
+static int64_t strips_per_task(const Tensor *x) {
+    return rows_per_task(x->shape[1] * smaller(x->shape[2], FOLDED));
+}
+
+static void reduce_task(const void *job, int64_t task, Worker *worker) {
+    const Tensor *x = job;
+    const int32_t *settings = (const int32_t *)x[1].data;
+    int64_t length = x->shape[1], inner = x->shape[2], strips = divide_up(inner, FOLDED);
+    double totals[FOLDED], offset = x[2].data ? (double)length * *(const float *)x[2].data : 0;
+    int64_t end = smaller((task + 1) * strips_per_task(x), x->shape[0] * strips);
+    for (int64_t strip = task * strips_per_task(x); strip < end; strip++) {
+        int64_t outer = strip / strips, first = strip % strips * FOLDED;
+        int64_t width = smaller(FOLDED, inner - first);
+        fold_columns(x, x->data + (outer * length * inner + first) * x->itemsize, width,
+                     (Elements)settings[0], (Fold)settings[1], totals);
+        for (int64_t i = 0, at = outer * inner + first; i < width; i++, at++)
+            if (settings[1] == INT32_SUM)
+                ((uint32_t *)x[3].data)[at] = (uint32_t)(int64_t)totals[i];
+            else ((float *)x[3].data)[at] = (float)(totals[i] - offset);
+    }
+}
+
+static Status reduce(const Tensor *operands, int threads) {
+    const Tensor *x = operands;
+    const uint32_t *settings = (const uint32_t *)x[1].data;
+    REQUIRE(x[1].shape[0] == 2 && settings[0] < ELEMENTS_COUNT && settings[1] < FOLD_COUNT);
+    REQUIRE(x->itemsize == size_of(settings[0]) &&
+            (settings[1] != INT32_SUM || settings[0] >= UINT16S));
+    REQUIRE(element_count(&x[3]) == x->shape[0] * x->shape[2]);
+    int64_t strips = x->shape[0] * divide_up(x->shape[2], FOLDED);
+    return run_tasks(reduce_task, operands, divide_up(strips, strips_per_task(x)),
+                     (double)element_count(x) / 2, 0, threads);
+}
+
+static const Kernel reduce_kernel = {
+    "reduce",
+    reduce,
+    {{ANY, 3, CONTIGUOUS}, {4, 1, CONTIGUOUS}, {4, 0, OPTIONAL}, {4, ANY, CONTIGUOUS | WRITTEN}}};
+
 /* Dynamic quantization: (x, codes, scale, zero point). NaN has no part in the range. */
 
 enum { MAX_PARTS = 64 };

@@ -4,17 +4,15 @@
  * The 8-bit dot product is the fastest. Where it can saturate, it gets only weights for which that
  * is impossible: see `survey` in panels.h. */
 
-enum { PANEL_BYTES = 4 * PANEL, VECTORS = PANEL / LANES };
 enum { PREFETCH_BYTES = 6144 }; /* how far ahead of a stream of weights to ask for them */
 
-_Static_assert(PANEL % (2 * LANES) == 0, "codes are stored from two vectors at a time");
 _Static_assert(ROWS <= 8, "DEFINE_TILE has a case for each number of rows");
 
 #define EACH_ROW UNROLLED for (int row = 0; row < rows; row++)
-#define EACH_VECTOR UNROLLED for (int v = 0; v < VECTORS; v++)
 #define EACH_SUM EACH_ROW EACH_VECTOR
 
-typedef Words Sums[ROWS][VECTORS];
+typedef Words Row[VECTORS]; /* a pixel's sums */
+typedef Row Sums[ROWS];
 
 /* A pixel's patch is read where it lies, as `runs` stretches of `words` words. No copy is made. */
 typedef struct Patch {
@@ -34,7 +32,8 @@ INLINE int rows_of_tile(int64_t left) {
     return (int)(left <= ROWS ? left : smaller(ROWS, (left + 1) / 2));
 }
 
-/* Defines a `Tile` from an inline function, compiled once for each number of rows. */
+/* Defines a `Tile` from an inline function, compiled once for each number of rows. Inlined, it
+ * would share its registers with the caller. */
 #ifdef ROLLED
 #define WITH_ROWS(count, body, variant) \
     if (count == 8) body(rows, slab, pixels, patch, result, variant)
@@ -43,13 +42,13 @@ INLINE int rows_of_tile(int64_t left) {
     if (count <= ROWS && rows == count) \
     body(count <= ROWS ? count : 1, slab, pixels, patch, result, variant)
 #endif
-#define DEFINE_TILE(name, body, variant)                                                    \
-    static void name(int rows, const char *slab, const int32_t *pixels, const Patch *patch, \
-                     Sums result) {                                                         \
-        WITH_ROWS(8, body, variant);                                                        \
-        else WITH_ROWS(7, body, variant); else WITH_ROWS(6, body, variant);                 \
-        else WITH_ROWS(5, body, variant); else WITH_ROWS(4, body, variant);                 \
-        else WITH_ROWS(3, body, variant); else WITH_ROWS(2, body, variant);                 \
+#define DEFINE_TILE(name, body, variant)                                                          \
+    static __attribute__((noinline)) void name(int rows, const char *slab, const int32_t *pixels, \
+                                               const Patch *patch, Sums result) {                 \
+        WITH_ROWS(8, body, variant);                                                              \
+        else WITH_ROWS(7, body, variant); else WITH_ROWS(6, body, variant);                       \
+        else WITH_ROWS(5, body, variant); else WITH_ROWS(4, body, variant);                       \
+        else WITH_ROWS(3, body, variant); else WITH_ROWS(2, body, variant);                       \
         else body(1, slab, pixels, patch, result, variant); }
 
 /* Asks for as much as a panel has for one word. */
@@ -58,12 +57,14 @@ INLINE void prefetch_words(const char *base, int64_t offset) {
         prefetch(base, offset + line);
 }
 
-typedef enum { ONE_FLOAT, TWO_HALVES, FOUR_BYTES } Word;
+/* With FEW_FILTERS the words are four bytes too, and only half of the panel is in use. */
+typedef enum { ONE_FLOAT, TWO_HALVES, FOUR_BYTES, FEW_FILTERS } Word;
 
 INLINE void add_products(Words sums[VECTORS], Words x, const Words weights[VECTORS], Word word) {
     EACH_VECTOR
-        sums[v] = word == TWO_HALVES ? dot_halves(sums[v], x, weights[v])
-                                     : dot_with_splat(sums[v], x, weights[v], true);
+        if (word != FEW_FILTERS || v < VECTORS / 2)
+            sums[v] = word == TWO_HALVES ? dot_halves(sums[v], x, weights[v])
+                                         : dot_with_splat(sums[v], x, weights[v], true);
 }
 
 INLINE void dot_products(int rows, const char *slab, const int32_t *pixels, const Patch *patch,
@@ -94,18 +95,59 @@ INLINE void dot_products(int rows, const char *slab, const int32_t *pixels, cons
                 panel += PANEL_BYTES;
             } while ((at += 4) < end);
         } while (++run < last_run);
-    } while (DOT_SATURATES && word == FOUR_BYTES && (patch = patch->then));
+    } while (DOT_SATURATES && word >= FOUR_BYTES && (patch = patch->then));
     EACH_SUM result[row][v] = word == ONE_FLOAT ? (Words)reals[row][v] : sums[row][v];
 }
 
 DEFINE_TILE(float_tile, dot_products, ONE_FLOAT)
 DEFINE_TILE(halves_tile, dot_products, TWO_HALVES)
 DEFINE_TILE(bytes_tile, dot_products, FOUR_BYTES)
+DEFINE_TILE(few_filters_tile, dot_products, FEW_FILTERS)
+
+/* Sums of 16-bit codes outgrow 32 bits, so they are taken in pieces that cannot. Each pixel has two
+ * rows of the result: the sum of its pieces' upper halves, and of their lower ones. */
+enum { WIDE_WORDS = 128 };
+
+static void wide_tile(int rows, const char *slab, const int32_t *pixels, const Patch *patch,
+                      Sums result) {
+    int64_t runs = larger(WIDE_WORDS / patch->words, 1);
+    memset(result, 0, 2 * (size_t)rows * sizeof(Row));
+    for (int64_t run = 0; run < patch->runs; run += runs)
+        for (int64_t word = 0; word < patch->words; word += WIDE_WORDS) {
+            Patch piece = {patch->offsets + run, smaller(runs, patch->runs - run),
+                           smaller(WIDE_WORDS, patch->words - word),
+                           patch->panel + (run * patch->words + word) * PANEL_BYTES};
+            Sums sums;
+            halves_tile(rows, slab + 4 * word, pixels, &piece, sums);
+            for (int row = 0; row < rows; row++) EACH_VECTOR {
+                    result[2 * row][v] += (Words)((Ints)sums[row][v] >> 16);
+                    result[2 * row + 1][v] += sums[row][v] & 0xffff;
+                }
+        }
+}
+
+/* The slab has a word for each channel, whose upper half is 0. So few taps fit in 32 bits. */
+static void wide_depthwise_tile(int rows, const char *slab, const int32_t *pixels,
+                                const Patch *patch, Sums result) {
+    for (int row = 0; row < rows; row++) {
+        Row sums = {{0}};
+        for (int64_t tap = 0; tap < patch->runs; tap++) EACH_VECTOR {
+                const char *from = slab + pixels[row] + patch->offsets[tap];
+                sums[v] =
+                    dot_halves(sums[v], load_words(from + v * sizeof(Words)),
+                               load_words(patch->panel + tap * PANEL_BYTES + v * sizeof(Words)));
+            }
+        EACH_VECTOR {
+            result[2 * row][v] = (Words)((Ints)sums[v] >> 16);
+            result[2 * row + 1][v] = sums[v] & 0xffff;
+        }
+    }
+}
 
 /* Where the weights are smaller still, the products of two words are added before they are widened.
  * That takes more registers, so it goes three rows at a time. */
 INLINE void add_paired_products(int rows, const char *slab, const int32_t *pixels,
-                                const Patch *patch, Words (*result)[VECTORS]) {
+                                const Patch *patch, Row *result) {
     Sums sums;
     const char *from[ROWS], *panel = patch->panel;
     EACH_SUM sums[row][v] = patch->then ? result[row][v] : (Words){0};
