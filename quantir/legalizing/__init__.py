@@ -1,5 +1,6 @@
 """Rewrites that say what a back end cannot take in what it can. See docs/legalizing.md."""
 
+from quantir.legalizing.codes import with_plain_codes
 from quantir.legalizing.floats import (
     conversions,
     halves_in_float32,
@@ -9,9 +10,15 @@ from quantir.legalizing.floats import (
     rounded_products,
 )
 from quantir.legalizing.loops import unroll_loops
-from quantir.legalizing.moves import at_most_parts, constant_pads, from_the_start
+from quantir.legalizing.moves import (
+    at_most_parts,
+    constant_pads,
+    from_the_start,
+    gather_in_runs,
+    gather_nd_as_gather,
+)
 from quantir.legalizing.narrowing import narrow_indices, widened
-from quantir.legalizing.operands import require, sizes, stored
+from quantir.legalizing.operands import is_uniform, left_open, require, sizes, stored
 from quantir.legalizing.ranks import at_most_axes, equal_ranks, with_its_rescale
 from quantir.legalizing.selection import (
     INSTRUCTION,
@@ -22,7 +29,12 @@ from quantir.legalizing.selection import (
     node_of,
     select,
 )
-from quantir.legalizing.substitutes import reduce_by_halves, substitutes
+from quantir.legalizing.substitutes import in_32_bits, reduce_by_halves, substitutes
+from quantir.legalizing.wide_sums import (
+    unusual_wide_sums_in_floats,
+    wide_sums_into_rescales,
+    without_negative_bias,
+)
 from quantir.legalizing.windows import (
     average_by_convolution,
     average_by_slices,
@@ -47,8 +59,13 @@ __all__ = [
     "equal_ranks",
     "exact_strides",
     "from_the_start",
+    "gather_in_runs",
+    "gather_nd_as_gather",
     "halves_in_float32",
+    "in_32_bits",
+    "is_uniform",
     "layers_in_floats",
+    "left_open",
     "legalize",
     "narrow_floats_by_table",
     "narrow_indices",
@@ -66,6 +83,10 @@ __all__ = [
     "substitutes",
     "three_d_as_two_d",
     "unroll_loops",
+    "unusual_wide_sums_in_floats",
+    "wide_sums_into_rescales",
     "widened",
     "with_its_rescale",
+    "with_plain_codes",
+    "without_negative_bias",
 ]

@@ -1,5 +1,7 @@
 """Plainer forms of the operations that only move elements. No result changes."""
 
+import math
+
 import numpy as np
 
 from quantir import InputError, ir
@@ -52,3 +54,36 @@ def from_the_start(b: ir.Builder, indices: ir.Value, lengths: ir.Value) -> ir.Va
     places, ends = indices.constant, stored(lengths)
     require(((-ends <= places) & (places < ends)).all(), "an index is too large")
     return b.constant(places % ends, np.int32)
+
+
+@ir.rule(p.GATHER_ND("x", "indices"))
+def gather_nd_as_gather(b: ir.Builder, match: ir.Match) -> ir.Value:
+    """The axes that are indexed become one, and the batch's with them."""
+    x, indices, first = match["x"], match["indices"], match.root.attributes["batch_dims"]
+    shape, (*outer, depth) = sizes(x), sizes(indices)
+    lengths = shape[first : first + depth]
+    places = from_the_start(b, indices, b.sizes(lengths))
+    strides = b.constant([math.prod(lengths[n + 1 :]) for n in range(depth)], places.dtype)
+    rows = b.reduce(b.mul(places, strides), p.Reduction.SUM, [-1])
+    starts = np.arange(math.prod(shape[:first])) * math.prod(lengths)
+    starts = starts.reshape([*outer[:first], *[1] * len(outer[first:])])
+    table = b.reshape(x, [-1, *shape[first + depth :]])
+    return b.gather(table, b.add(rows, b.constant(starts, rows.dtype)), 0)
+
+
+def gather_in_runs(most: int) -> ir.Rule[ir.Value]:
+    """A few runs of neighbours are slices, which every NPU has."""
+
+    @ir.rule(p.GATHER("x", ir.constant("indices")))
+    def as_slices(b: ir.Builder, match: ir.Match) -> ir.Value | None:
+        x, axis = match["x"], match.root.attributes["axis"]
+        places = stored(from_the_start(b, match["indices"], b.constant(x.size(axis)))).ravel()
+        breaks = np.flatnonzero(np.diff(places) != 1) + 1
+        if len(breaks) >= most:
+            return None
+        parts = [
+            b.slice(x, axis, int(run[0]), int(run[-1]) + 1) for run in np.split(places, breaks)
+        ]
+        return b.reshape(b.concat(parts, axis), sizes(match.root.output))
+
+    return as_slices

@@ -10,7 +10,7 @@ import numpy as np
 from quantir import ir
 from quantir.ir import primitives as p
 from quantir.legalizing.operands import sizes, stored
-from quantir.runtime.ir.dtypes import FLOAT32, INT8, INT16, INT32
+from quantir.runtime.ir.dtypes import FLOAT16, FLOAT32, INT8, INT16, INT32
 
 _DIGITS = {"bool": 1, "uint8": 2, "int16": 3, "int32": 5}  # in base 128, with the number's sign
 _EXPONENT_BITS = 7  # which reach every power of 2 in float32
@@ -136,6 +136,20 @@ def _by_squaring(b: ir.Builder, x: ir.Value, y: ir.Value) -> ir.Value:
         power = b.where(_is_odd(b, rest), b.mul(power, x), power)
         x, rest = b.mul(x, x), b.emit(p.FLOOR, b.mul(rest, 0.5))
     return b.where(b.less(y, 0), b.div(1, power), power)
+
+
+@ir.rule(ir.operation())
+def in_32_bits(b: ir.Builder, match: ir.Match) -> ir.Value | None:
+    """For arithmetic that has no narrower types. The result wraps or rounds as it would."""
+    op, traits = match.root, match.root.primitive.traits
+    narrow = op.inputs[0].dtype
+    moves = op.primitive in (p.GATHER, p.CONCAT) and narrow != np.int8  # or digits would come back
+    widens = ir.Trait.WIDENS in traits or op.primitive is p.CUMULATE or moves
+    if not widens or narrow.kind not in "biuf" or narrow.itemsize > 2 or op.primitive is p.WHERE:
+        return None
+    wide = FLOAT32 if narrow == FLOAT16 else INT32
+    operands = (b.cast(x, wide) if x.dtype == narrow else x for x in op.inputs)
+    return b.cast(b.emit(op.primitive, *operands, **op.attributes), op.output.dtype)
 
 
 substitutes = (

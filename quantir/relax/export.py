@@ -11,7 +11,6 @@ from quantir import Limits, QuantirError, UnsupportedError, ir, legalizing
 from quantir.ir import primitives as p
 
 Shapes = Mapping[str, int | Sequence[int]]
-
 TABLE = {
     p.ADD: "R.add", p.SUB: "R.subtract", p.MUL: "R.multiply", p.POW: "R.power", p.ABS: "R.abs",
     p.EQUAL: "R.equal", p.LESS: "R.less", p.WHERE: "R.where", p.AND: "R.bitwise_and",
@@ -72,20 +71,11 @@ def is_narrow(dtype: Any) -> bool:
 
 def _refusal(op: ir.Op) -> str | None:
     primitive, x, y = op.primitive, op.inputs[0] if op.inputs else op.output, op.output
-    values = [*op.inputs, *op.outputs]
-    values += [value for body in op.subgraphs().values() for value in body.inputs]
-    if any(value.dtype.names for value in values):
-        return "sequences and optionals are not written"
-    if any(value.shape is None for value in values):
-        return "a rank is known only at run time: give shapes="
+    if reason := legalizing.left_open(op):
+        return reason
     if primitive not in TABLE:
         return f"no Relax is written for {primitive}"
-    if any(op[name].constant is None for name in op.operands.keys() & {"axis", "axes"}):
-        return "its axes are known only at run time"
-    if window := op.attribute("window"):
-        is_open = not all(isinstance(size, int) for size in x.dims[2:])
-        if window.auto_pad is not p.AutoPad.NOTSET or (window.ceil_mode and is_open):
-            return "its padding depends on sizes that are open: give shapes="
+    window = op.attribute("window")
     moves = primitive is p.WHERE or primitive.traits & (ir.Trait.MOVES | ir.Trait.CONVERTS)
     faults = {
         f"TVM does not compute in {x.dtype}": is_narrow(x.dtype) and not moves,

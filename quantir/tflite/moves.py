@@ -4,7 +4,7 @@ import numpy as np
 
 from quantir import ir
 from quantir.ir import primitives as p
-from quantir.legalizing import INSTRUCTION, from_the_start, sizes, stored
+from quantir.legalizing import INSTRUCTION, from_the_start, gather_in_runs, sizes, stored
 from quantir.tflite.instructions import FLOAT32, INT8, INT16, emit, indices
 
 MOST_PARTS, _MOST_COPIES = 10, 1024
@@ -83,18 +83,6 @@ def nearest_neighbours(b: ir.Builder, match: ir.Match) -> ir.Value | None:
     return None
 
 
-@ir.rule(p.GATHER("x", ir.constant("indices")))
-def _gather_runs(b: ir.Builder, match: ir.Match) -> ir.Value | None:
-    """A few runs of neighbours are slices, which every NPU has."""
-    x, axis = match["x"], match.root.attributes["axis"]
-    places = stored(from_the_start(b, match["indices"], b.constant(x.size(axis)))).ravel()
-    breaks = np.flatnonzero(np.diff(places) != 1) + 1
-    if len(breaks) >= MOST_PARTS:
-        return None
-    parts = [b.slice(x, axis, int(run[0]), int(run[-1]) + 1) for run in np.split(places, breaks)]
-    return b.reshape(b.concat(parts, axis), sizes(match.root.output))
-
-
 @ir.rule(p.GATHER("x", "indices"))
 def _gather(b: ir.Builder, match: ir.Match) -> ir.Value:
     x, axis = match["x"], match.root.attributes["axis"]
@@ -136,5 +124,5 @@ def _where(b: ir.Builder, match: ir.Match) -> ir.Value:
 
 RULES = (
     *(_reshape, _transpose, _concat, _slice, _pad),
-    *(_gather_runs, _gather, _gather_nd, _table, _broadcast, _where),
+    *(gather_in_runs(MOST_PARTS), _gather, _gather_nd, _table, _broadcast, _where),
 )

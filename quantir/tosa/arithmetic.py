@@ -140,20 +140,6 @@ def _argmax(b: ir.Builder, match: ir.Match) -> ir.Value:
     return widened(b, b.reshape(y, sizes(match.root.output)), (0, x.size(axis)))
 
 
-@ir.rule(ir.operation())
-def in_32_bits(b: ir.Builder, match: ir.Match) -> ir.Value | None:
-    """Most of TOSA's arithmetic has no narrower types. The result wraps or rounds as it would."""
-    op, traits = match.root, match.root.primitive.traits
-    narrow = op.inputs[0].dtype
-    moves = op.primitive in (p.GATHER, p.CONCAT) and narrow != np.int8  # or digits would come back
-    widens = ir.Trait.WIDENS in traits or op.primitive is p.CUMULATE or moves
-    if not widens or narrow.kind not in "biuf" or narrow.itemsize > 2 or op.primitive is p.WHERE:
-        return None
-    wide = FLOAT32 if narrow == FLOAT16 else INT32
-    operands = (b.cast(x, wide) if x.dtype == narrow else x for x in op.inputs)
-    return b.cast(b.emit(op.primitive, *operands, **op.attributes), op.output.dtype)
-
-
 RULES = (
     *(_clamp, _logical, _elementwise, _compare, _where, _periodic, _round, _cast),
     *(_reduce, _argmax),

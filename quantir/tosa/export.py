@@ -5,7 +5,7 @@ from typing import Any
 
 import quantir
 from quantir import Limits, UnsupportedError, ir, legalizing
-from quantir.tosa import arithmetic, division, fixed_point, layers, moves, wide_sums
+from quantir.tosa import arithmetic, division, fixed_point, layers, moves
 from quantir.tosa.operators import MOST_AXES, MOST_PARTS, STORABLE
 from quantir.tosa.text import as_text
 
@@ -40,15 +40,15 @@ def select(graph: ir.Graph) -> legalizing.Selection:
     rules = (
         *(six_axes, legalizing.equal_ranks, two_d, legalizing.exact_strides),
         *(legalizing.at_most_parts(MOST_PARTS), legalizing.constant_pads, *legalizing.conversions),
-        *wide_sums.RULES,
+        *legalizing.wide_sums_into_rescales,
         *(*moves.RULES, *layers.RULES, *fixed_point.RULES, division.divide, division.square_root),
         *arithmetic.RULES,
-        *(arithmetic.in_32_bits, legalizing.split_groups, legalizing.average_by_convolution),
+        *(legalizing.in_32_bits, legalizing.split_groups, legalizing.average_by_convolution),
         *(*legalizing.substitutes, legalizing.average_by_slices),
     )
     stages = (
-        wide_sums.IN_FLOATS,
-        [wide_sums.without_negative_bias],
+        legalizing.unusual_wide_sums_in_floats,
+        [legalizing.without_negative_bias],
         [legalizing.with_its_rescale(two_d)],
     )
     return legalizing.select(graph, legalizing.Backend("TOSA", STORABLE, rules, stages))

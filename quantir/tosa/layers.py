@@ -7,7 +7,7 @@ import numpy as np
 
 from quantir import ir
 from quantir.ir import primitives as p
-from quantir.legalizing import require, sizes, stored
+from quantir.legalizing import is_uniform, require, sizes, stored, with_plain_codes
 from quantir.tosa.operators import (
     FLOAT32,
     INT8,
@@ -15,21 +15,16 @@ from quantir.tosa.operators import (
     INT32,
     INT48,
     LONGEST_WINDOW,
-    UINT8,
     emit,
     typed,
 )
-
-
-def _is_uniform(zero_point: ir.Value) -> bool:
-    return zero_point.constant is not None and len(np.unique(zero_point.constant)) == 1
 
 
 def _zero_points(b: ir.Builder, op: ir.Op) -> list[ir.Value]:
     """Floats have them too."""
     given = [op.operands.get(f"{name}_zero_point", b.like(0, op[name])) for name in "xw"]
     same = op["x"].dtype == op["w"].dtype != INT16
-    plain = (same or op.output.dtype == INT48) and all(map(_is_uniform, given))
+    plain = (same or op.output.dtype == INT48) and all(map(is_uniform, given))
     require(plain, "TOSA's products take one stored zero point for each operand")
     return [b.constant(stored(each).ravel()[:1]) for each in given]
 
@@ -82,43 +77,6 @@ def _matmul(b: ir.Builder, match: ir.Match) -> ir.Value:
     return b.add(b.reshape(sums, sizes(y)), bias)
 
 
-@ir.rule(ir.operation([p.CONV_INTEGER, p.MATMUL_INTEGER]))
-def _with_plain_codes(b: ir.Builder, match: ir.Match) -> ir.Value | None:
-    """A product is linear, so any other codes or zero points make several with plain int8."""
-    op = match.root
-    if op.output.dtype == INT48:
-        return None
-    name = next(
-        (n for n in "xw" if op[n].dtype != INT8 or not _is_uniform(op[f"{n}_zero_point"])), ""
-    )
-    if not name:
-        return None
-    codes, zero_point = op[name], op[f"{name}_zero_point"]
-
-    def product(codes: ir.Value, zero_point: ir.Value) -> ir.Value:
-        operands = op.operands | {name: codes, f"{name}_zero_point": zero_point}
-        return b.emit(op.primitive, *list(operands.values())[:4], **op.attributes)
-
-    wide = [b.cast(each, INT32) for each in (codes, zero_point)]
-    if codes.dtype == UINT8:
-        sums = product(*(b.cast(b.sub(each, 128), INT8) for each in wide))
-    elif codes.dtype != INT8:
-        lows = [b.binary(p.AND, each, 255) for each in wide]
-        byte = np.dtype(f"{codes.dtype.kind}1")
-        highs = [b.div(b.sub(each, low), 256) for each, low in zip(wide, lows, strict=True)]
-        sums = b.mul(product(*(b.cast(each, byte) for each in highs)), 256)
-        sums = b.add(sums, product(*(b.cast(each, UINT8) for each in lows)))
-    else:
-        shape, zero = sizes(codes), b.like(0, codes)
-        if op.primitive is p.MATMUL_INTEGER:
-            summed = -1 if name == "x" else -2
-            require(sizes(zero_point, 2)[summed] == 1, "a zero point varies within a sum")
-            shape = (1, shape[-1]) if name == "x" else (shape[-2], 1)
-        ones = b.broadcast(b.like(1, codes), shape)
-        sums = b.sub(product(codes, zero), b.mul(product(ones, zero), wide[1]))
-    return b.add(sums, op.operands.get("bias"))
-
-
 @ir.rule(ir.operation([p.MAX_POOL, p.AVERAGE_POOL, p.INTEGER_AVERAGE_POOL], channels_last=True))
 def _pool(b: ir.Builder, match: ir.Match) -> ir.Value:
     op, x, window = match.root, match.root["x"], match.root.attributes["window"]
@@ -140,4 +98,4 @@ def _pool(b: ir.Builder, match: ir.Match) -> ir.Value:
     return emit(b, "avg_pool2d", [x, zero, zero], op.output.type, acc_type=sums, **options)
 
 
-RULES = _convolution, _matmul, _with_plain_codes, _pool
+RULES = _convolution, _matmul, with_plain_codes, _pool

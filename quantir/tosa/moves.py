@@ -6,7 +6,14 @@ import numpy as np
 
 from quantir import ir
 from quantir.ir import primitives as p
-from quantir.legalizing import INSTRUCTION, from_the_start, require, sizes, stored
+from quantir.legalizing import (
+    INSTRUCTION,
+    from_the_start,
+    gather_nd_as_gather,
+    require,
+    sizes,
+    stored,
+)
 from quantir.tosa.operators import INT32, emit, typed
 
 
@@ -89,19 +96,4 @@ def _gather(b: ir.Builder, match: ir.Match) -> ir.Value:
     return b.reshape(emit(b, "gather", operands, typed(x.dtype, (batch, count, width))), sizes(y))
 
 
-@ir.rule(p.GATHER_ND("x", "indices"))
-def _gather_nd(b: ir.Builder, match: ir.Match) -> ir.Value:
-    """The axes that are indexed become one, and the batch's with them."""
-    x, indices, first = match["x"], match["indices"], match.root.attributes["batch_dims"]
-    shape, (*outer, depth) = sizes(x), sizes(indices)
-    lengths = shape[first : first + depth]
-    places = from_the_start(b, indices, b.sizes(lengths))
-    strides = b.constant([math.prod(lengths[n + 1 :]) for n in range(depth)], places.dtype)
-    rows = b.reduce(b.mul(places, strides), p.Reduction.SUM, [-1])
-    starts = np.arange(math.prod(shape[:first])) * math.prod(lengths)
-    starts = starts.reshape([*outer[:first], *[1] * len(outer[first:])])
-    table = b.reshape(x, [-1, *shape[first + depth :]])
-    return b.gather(table, b.add(rows, b.constant(starts, rows.dtype)), 0)
-
-
-RULES = _reshape, _transpose, _concat, _slice, _pad, _broadcast, _gather, _gather_nd
+RULES = _reshape, _transpose, _concat, _slice, _pad, _broadcast, _gather, gather_nd_as_gather

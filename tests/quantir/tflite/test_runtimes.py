@@ -166,7 +166,9 @@ def test_int64_arithmetic_is_narrowed_only_where_no_overflow_can_show():
     nodes = [node("Add", ["ids", "two"], ["y"], "sum"), node("Gather", ["table", "y"], ["rows"])]
     assert "GATHER" in operators(check(make_model(nodes, inputs, ["rows"], stored), inputs))
     model = make_model(nodes, inputs, ["y"], stored)
-    with pytest.raises(quantir.UnsupportedError, match=r"TFLite:\n  node 'sum'.*not fit int32$"):
+    with pytest.raises(
+        quantir.UnsupportedError, match=r"TFLite:\n  node 'sum'.*not fit int32: [^\n]*$"
+    ):
         quantir.export_tflite(model)
     assert [each.node for each in quantir.check(model, target="tflite").placement.host] == ["sum"]
 

@@ -1,16 +1,18 @@
-"""Products of 16-bit codes. Their sums have 48 bits, and must go straight into a rescale."""
+"""Products of 16-bit codes, for a back end whose 48-bit sums must go straight into a rescale."""
 
 from dataclasses import replace
 
 import numpy as np
 
-from quantir import ir, legalizing
+from quantir import ir
 from quantir.ir import primitives as p
-from quantir.legalizing import INSTRUCTION, sizes, stored
-from quantir.tosa.operators import INT8, INT16, INT32, INT48
+from quantir.legalizing.floats import layers_in_floats, products_in_floats
+from quantir.legalizing.operands import sizes, stored
+from quantir.legalizing.selection import INSTRUCTION
+from quantir.runtime.ir.dtypes import INT8, INT16, INT32, INT64
 
 _COLUMN = p.Window((1, 1), (1, 1), (1, 1), (0,) * 4)
-_IS_WIDE = ir.Pattern(test=lambda value: value.dtype == INT48)
+_IS_WIDE = ir.Pattern(test=lambda value: value.dtype == INT64)
 
 
 def _is_dense(op: ir.Op) -> bool:
@@ -18,7 +20,7 @@ def _is_dense(op: ir.Op) -> bool:
 
 
 def _lacks_an_operator(match: ir.Match) -> bool:
-    if "sums" not in match.values or match["sums"].dtype != INT48:
+    if "sums" not in match.values or match["sums"].dtype != INT64:
         return False
     op, rescale = match.op("sums"), match.root
     zero_points = [op[f"{name}_zero_point"].constant for name in "xw"]
@@ -33,10 +35,10 @@ def _lacks_an_operator(match: ir.Match) -> bool:
     )
 
 
-IN_FLOATS = [
+unusual_wide_sums_in_floats = tuple(
     replace(rule, pattern=rule.pattern.where(_lacks_an_operator, ""))
-    for rule in (legalizing.products_in_floats, *legalizing.layers_in_floats)
-]
+    for rule in (products_in_floats, *layers_in_floats)
+)
 """For 16-bit codes with a zero point, and whatever else TOSA's operators cannot take."""
 
 
@@ -117,4 +119,4 @@ def _wait_for_the_sums(b: ir.Builder, match: ir.Match) -> ir.Value | None:
     return None if match.uses.made_by(match.root["x"], INSTRUCTION) else match.root.output
 
 
-RULES = _matmul, _second_tap, _rescale_first, _wait_for_the_sums
+wide_sums_into_rescales = _matmul, _second_tap, _rescale_first, _wait_for_the_sums
