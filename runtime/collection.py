@@ -1,4 +1,4 @@
-"""Holds Python's garbage collector off while a graph or a tape is built."""
+"""Holds Python's garbage collector off while a model loads."""
 
 import gc
 from collections.abc import Iterator
@@ -8,10 +8,11 @@ from contextlib import contextmanager
 @contextmanager
 def without_collection() -> Iterator[None]:
     """All the many new objects stay in use, so looking through them would only cost time."""
-    was_on = gc.isenabled()
+    if not gc.isenabled():  # by the program, or by another thread's load
+        yield
+        return
     try:
         gc.disable()
         yield
     finally:
-        if was_on:
-            gc.enable()
+        gc.enable()

@@ -42,6 +42,14 @@ class Bound:
     def code(self) -> bytes:
         return b"".join([encode(*call) for call in self.calls])
 
+    @cached_property
+    def size(self) -> int:
+        """The bytes that it keeps. An array that was not made for these layouts is read-only."""
+        operands = (x for _, each in self.calls for x in each)
+        arrays = (x.buffer if isinstance(x, View) else x for x in operands)
+        made = (x for x in arrays if isinstance(x, np.ndarray) and x.flags.writeable)
+        return 2 * len(self.code) + sum(x.nbytes for x in made)
+
     def run(self, arrays: Sequence[Array]) -> Any:
         """Call by call, as no tape does. `NotImplemented` if a kernel declines."""
         buffers = [*arrays, *(empty(*each) for each in self.buffers)]
@@ -95,7 +103,7 @@ class Calls:
         return x.transpose(undoing(order)) if order else x
 
     def result(self, shape: Ints, dtype: DType, order: Sequence[int] = ()) -> View:
-        """For a result that may have any strides, and so lie in a concatenation."""
+        """For the step's final result, if it may have any strides and so lie in a concatenation."""
         return self._target or self.empty(shape, dtype, order)
 
     def is_donated(self, x: View) -> bool:
@@ -108,9 +116,11 @@ class Calls:
         self._parts.append((place, target, self._calls[-1]))
 
     def contiguous(self, x: View) -> View:
-        if not x.is_contiguous:
-            self("copy", x, x := self.empty(x.shape, x.dtype))
-        return x
+        return x if x.is_contiguous else self.copy(x)
+
+    def copy(self, x: View) -> View:
+        self("copy", x, y := self.empty(x.shape, x.dtype))
+        return y
 
     def reshape(self, x: View, shape: Ints) -> View:
         return x.reshaped(shape) or self.reshape(self.contiguous(x), shape)

@@ -95,7 +95,7 @@ class View(NamedTuple):
         shape, strides = list(self.shape), list(self.strides)
         places = range(shape[axis])[part]
         shape[axis], strides[axis] = len(places), strides[axis] * (places.step if places[1:] else 1)
-        return self.laid_out(shape, strides, places.start * self.strides[axis] if places else 0)
+        return self.laid_out(shape, strides, places.start * self.strides[axis] if all(shape) else 0)
 
     def broadcast(self, shape: Ints) -> "View | None":
         extra = len(shape) - self.ndim

@@ -4,6 +4,7 @@ TensorFlow's exporter passes a recurrent layer's weights so, and only constants 
 """
 
 from quantir.runtime import primitives as p
+from quantir.runtime.errors import QuantirError
 from quantir.runtime.ir.builder import Builder
 from quantir.runtime.ir.graph import Graph, Value
 from quantir.runtime.ir.patterns import Match, rule
@@ -24,9 +25,11 @@ def _without_stored_states(b: Builder, match: Match) -> list[Value] | None:
         return tuple(x for n, x in enumerate(values, start) if n not in same)
 
     inner = Builder(op.origin)
-    results = inner.inline(
-        body, [op.inputs[n + 1] if n in same else x for n, x in enumerate(body.inputs)]
-    )
+    inputs = [op.inputs[n + 1] if n in same else x for n, x in enumerate(body.inputs)]
+    try:
+        results = inner.inline(body, inputs)
+    except QuantirError:  # left for run time, which may never enter the body
+        return None
     shorter = Graph(others(body.inputs), tuple(inner.ops), others(results))
     made = iter(
         b.emit_many(p.LOOP, *others(op.inputs, -1), body=shorter, carried=carried - len(same))

@@ -27,12 +27,12 @@ class Guard:
     def kind_of(self, step: Step) -> int:
         """A number that steps share if they differ only in the contents of their weights."""
         places = {value: place for place, value in enumerate(step.inputs)}
-        form = []
+        form, numbers = [], count(len(step.inputs))
         for op in step.ops:
             operands = (_operand_form(value, places) for value in op.inputs)
             nested = {key: _graph_form(graph) for key, graph in op.subgraphs().items()}
             form.append((op.primitive, *operands, *{**op.attributes, **nested}.items()))
-            places.update((value, -len(places) - 1) for value in op.outputs)
+            places.update(zip(op.outputs, numbers, strict=False))
         return self._kinds.setdefault(tuple(form), next(self._numbers))
 
     def run(self, step: Step, kind: int, arrays: Sequence[Array], shapes: Hashable) -> list[Array]:

@@ -127,14 +127,15 @@ class Binder:
             else:
                 bound = self._bind(each, operands)
                 found = bound, [layout(y.shape, y.strides) for y in bound.results]
-                self.tapes.keep(key, found, 2 * len(bound.code))
+                self.tapes.keep(key, found, bound.size)
         return found
 
     def _twin(self, each: Instruction) -> Hashable:
         """What steps share if they do the same, as the attention of all a decoder's layers does."""
         if each not in self._twins:
             step, each.kind = each.step, self.guard.kind_of(each.step)
-            hidden = (x.constant for op in step.ops for x in op.inputs if x not in step.inputs)
+            read = {x for op in step.ops for x in op.inputs}
+            hidden = (x.constant for x in read.difference(step.inputs))
             has_weights = any(x is not None and x.size > MAX_TRACKED for x in hidden)
             self._twins[each] = each if has_weights else (self.guard, each.kind, step.kernel)
         return self._twins[each]

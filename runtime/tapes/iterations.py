@@ -66,7 +66,8 @@ class Iterations:
             entering.append(Fixed.of(x.copy("K")) if is_wanted else layout_of(x))
         key, tapes = (self, *entering), self._binder.tapes
         if key not in tapes.kept:
-            tapes.keep(key, self._tape(entering, len(states)), 1000 * len(self._instructions))
+            made = self._tape(entering, len(states))
+            tapes.keep(key, made, made[0].size() if made else 0)
         if not (found := tapes.kept.get(key)):
             return 0, states, []
         tape, rows = found
@@ -81,7 +82,7 @@ class Iterations:
         try:
             binding = self._binder.bind(self._instructions, dict(enumerate(entering)), None)
         except DeclinedError:
-            self._declined = True
+            self._declined = not any(0 in x.shape for x in entering)  # an empty batch passes
             return None
         except (QuantirError, MemoryError):
             return None
@@ -90,6 +91,7 @@ class Iterations:
         dtypes = [value.dtype for value in self._body.outputs]
         rows = [(x.shape, dtype) for x, dtype in zip(ends, dtypes, strict=True)][1 + carried :]
         stacks = [layout(shape, dense_strides(shape, dtype.itemsize)) for shape, dtype in rows]
+        # The stacks of rows have no slots in the body, so they get negative ones.
         places = [*range(1, 1 + carried), *range(-1, -1 - len(rows), -1)]
         fresh = {
             slot
@@ -128,9 +130,8 @@ class Iterations:
                 raise UnsuitedError
             if slot == place or not new.size:
                 continue
-            if slot not in fresh and place > 0:  # it may lie in a state that is overwritten first
-                calls("copy", new, new := calls.empty(new.shape, new.dtype))
-            copies.append((new, old))
+            may_lie_in_a_state = slot not in fresh and place > 0  # which is overwritten first
+            copies.append((calls.copy(new) if may_lie_in_a_state else new, old))
         for pair in reversed(copies):
             calls("copy", *pair)
         return calls.finish([])

@@ -17,6 +17,7 @@ from quantir.runtime.plan.instructions import Instruction
 from quantir.runtime.tapes.binding import Binder, Binding, Fixed, for_step
 
 _ALIGNMENT = 64
+_TAPE_BYTES, _LINK_BYTES = 200, 800  # of Python's objects, for each step
 _SPARE_BYTES = 256  # so that a small tensor that grows with each token seldom needs a new place
 
 
@@ -42,19 +43,20 @@ class Link(NamedTuple):
     results: Mapping[int, tuple[int, int]]
     """By slot, the array and the offset."""
     arena_bytes: int
+    has_parts_in_place: bool
 
     def fits(self, index: int, old: Bound | None, new: Bound | None) -> bool:
         if not (old and new):
             return old is new
-        same_flow = [y[:2] for y in old.results] == [y[:2] for y in new.results]
-        if (
-            not same_flow
-            or len(old.buffers) != len(new.buffers)
-            or bool(old.calls) != bool(new.calls)
-        ):
+        if _flow(old) != _flow(new):
             return False
         pairs = ((self.buffers[index, n], each) for n, each in enumerate(new.buffers))
         return all(own.array is not None or _bytes(*each) <= own.size for own, each in pairs)
+
+
+def _flow(bound: Bound) -> object:
+    """All that a link depends on, but for the buffers' sizes."""
+    return [(y.buffer, y.offset) for y in bound.results], len(bound.buffers), bool(bound.calls)
 
 
 def _bytes(shape: Sequence[int], dtype: DType) -> int:
@@ -80,7 +82,7 @@ def link(
     bounds: Sequence[Bound | None],
     inputs: Mapping[int, int],
     outputs: Iterable[int],
-    parts: Iterable[_Part] = (),
+    parts: Sequence[_Part] = (),
 ) -> Link:
     """`inputs` has for each slot the bytes by which it moves on with each round."""
     nowhere = _Buffer(array=0), 0
@@ -118,7 +120,7 @@ def link(
         rows = ((last if x.array is None else x.array, x.offset + at, x.advance) for x, at in table)
         return array("q", [number for row in rows for number in row]).tobytes()
 
-    return Link(tuple(map(encoded, tables)), buffers, given_out, results, arena_bytes)
+    return Link(tuple(map(encoded, tables)), buffers, given_out, results, arena_bytes, bool(parts))
 
 
 def _share_arena(buffers: Sequence[_Buffer]) -> int:
@@ -143,6 +145,7 @@ def in_place(
     makers = {each.writes[0]: n for n, each in enumerate(instructions) if len(each.writes) == 1}
     wholes = ((index, bound) for index, bound in enumerate(binding.bounds) if bound)
     for index, whole in wholes:
+        spared = set()
         for place, target, call in whole.parts:
             slot = instructions[index].reads[place]
             if reads[slot] > 1 or slot not in makers or not binding.bounds[makers[slot]]:
@@ -151,11 +154,12 @@ def in_place(
             operands = for_step(binder.operands(each, binding.known))
             placed = each.step.bind and each.step.bind(operands, target)
             if placed and placed.results[0] == target._replace(buffer=len(each.reads)):
-                rest = bounds[index] or whole
                 bounds[producer] = placed
-                bounds[index] = replace(rest, calls=[x for x in rest.calls if x is not call])
+                spared.add(id(call))
                 number = int(target.buffer) - len(instructions[index].reads)
                 parts.append(_Part(producer, (index, number)))
+        if spared:
+            bounds[index] = replace(whole, calls=[x for x in whole.calls if id(x) not in spared])
     return bounds, parts
 
 
@@ -179,6 +183,13 @@ class Tape:
                 self._results.append(known.array)
             else:
                 self._results.append(View(*link.results[slot], dtype, known.shape, known.strides))
+
+    def size(self, last: "Tape | None" = None) -> int:
+        """The bytes that it keeps, beyond those of the binding's steps and of the `last` tape."""
+        pairs = zip(self.bounds, self.binding.bounds, strict=False)
+        own = (bound.size for bound, shared in pairs if bound and bound is not shared)
+        has_own_link = last is None or last.link is not self.link
+        return (_TAPE_BYTES + _LINK_BYTES * has_own_link) * len(self.bounds) + sum(own)
 
     def repeat(self, inputs: list[Array], rounds: int) -> int:
         """The number of steps that were done before a kernel declined, as for a bad index."""

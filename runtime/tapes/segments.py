@@ -23,7 +23,6 @@ from quantir.runtime.tapes.binding import (
 from quantir.runtime.tapes.linking import Tape, in_place, link
 
 _ENTERING_BYTES = 64 << 10  # of what follows from shapes. A tape is for the contents of so many
-_BYTES_PER_STEP = 400  # of Python's objects in a tape
 
 
 def segments(instructions: Sequence[Instruction], binder: Binder) -> list["Segment"]:
@@ -71,7 +70,8 @@ class Segment:
             try:
                 results = self._tape(inputs)(inputs)
             except DeclinedError as error:
-                return {error.instruction, *self._declining(arrays)}
+                if all(x.size for x in inputs):  # no kernel takes an empty batch, but that passes
+                    return {error.instruction, *self._declining(arrays)}
             except (QuantirError, MemoryError):  # the steps say what is wrong, and where
                 pass
             else:
@@ -107,10 +107,8 @@ class Segment:
         tapes = self._binder.tapes
         tape: Tape | None = tapes.kept.get(key)
         if tape is None:
-            tape = self._new_tape(inputs, tapes.kept.get(self))
-            tapes.keep(
-                key, tape, _BYTES_PER_STEP * len(self.instructions) + sum(map(len, contents))
-            )
+            tape = self._new_tape(inputs, last := tapes.kept.get(self))
+            tapes.keep(key, tape, tape.size(last) + sum(map(len, contents)))
             tapes.keep(self, tape)
         return tape
 
@@ -120,14 +118,13 @@ class Segment:
         }
         binding = self._binder.bind(self.instructions, entering, last.binding if last else None)
         bounds = binding.bounds
-        # A tape whose steps are not the binding's own has parts in place, and is linked anew.
-        if last and last.bounds is last.binding.bounds:
+        if last and not last.link.has_parts_in_place:
             fitting = (last.link.fits(n, last.bounds[n], bounds[n]) for n in binding.changed)
             if all(fitting):
                 return Tape(binding, bounds, last.link, self._outputs)
-        placed, parts = in_place(self._binder, self.instructions, binding, self._outputs)
-        bounds, still = placed if parts else bounds, dict.fromkeys(self._inputs, 0)
-        linked = link(self.instructions, bounds, still, self._outputs, parts)
+        bounds, parts = in_place(self._binder, self.instructions, binding, self._outputs)
+        advances = dict.fromkeys(self._inputs, 0)
+        linked = link(self.instructions, bounds, advances, self._outputs, parts)
         return Tape(binding, bounds, linked, self._outputs)
 
     def _declining(self, arrays: list[Any]) -> Iterator[Instruction]:

@@ -13,6 +13,7 @@ class Tapes:
 
     def __init__(self) -> None:
         self.kept: dict[Hashable, Any] = {}
+        """Bound steps by their operands, and the tapes of segments and of loops by their inputs."""
         self.size = 0
 
     def keep(self, key: Hashable, value: object, size: int = 0) -> None:

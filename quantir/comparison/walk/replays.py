@@ -1,4 +1,4 @@
-"""Calls a model again and again as a program would, so that its tapes are recorded and replayed."""
+"""Calls a model again and again as a program would, so that its tapes are built and replayed."""
 
 import math
 from collections.abc import Callable, Iterator, Mapping
@@ -19,11 +19,11 @@ from quantir.runtime.ir.dtypes import Array
 from quantir.runtime.ir.graph import Graph, Value
 from quantir.runtime.plan.stopping import check_stop, stopping_when
 
-# Shapes that come twice are recorded, and again after each cut. Other values show a stale buffer.
+# A call may cut the plan, so that the next has other tapes. Other values show a stale buffer.
 _CALLS = (
-    *["these inputs", "rotated inputs"] * 4,
-    *["smaller inputs"] * 3,
-    *["larger inputs"] * 3,
+    *["these inputs", "rotated inputs"] * 2,
+    *["smaller inputs"] * 2,
+    *["larger inputs"] * 2,
     *["these inputs", "rotated inputs"],
 )
 

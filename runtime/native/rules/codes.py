@@ -50,9 +50,11 @@ def table(library: Library, match: Match) -> Step | None:
 
 
 def _look_up(library: Library, ops: Sequence[Op], codes: Value, entries: Array) -> Step:
+    stored = Value.of(entries).constant
+
     def describe(calls: Calls, x: View) -> View:
         vector, filled, y = calls.mapped(x, entries.dtype)
-        calls("look_up", entries, vector, filled)
+        calls("look_up", stored, vector, filled)
         return y
 
     return native_step(library, "look_up", ops, (codes,), describe)

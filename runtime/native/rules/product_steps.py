@@ -77,11 +77,10 @@ class ProductCall:
         if fused.entries:
             fixed[Slot.ENTRIES] = fused.entries()
         if packed:
-            self._settings, fixed = (
-                self._settings._replace(**packed.changes),
-                fixed | packed.operands,
-            )
-        self._fixed: list[Any] = in_order(fixed, Slot)
+            self._settings = self._settings._replace(**packed.changes)
+            fixed |= packed.operands
+        stored = {slot: Value.of(x).constant for slot, x in fixed.items() if x is not None}
+        self._fixed: list[Any] = in_order(stored, Slot)
         self._weight_shape = (
             packed.shape if packed else (product.settings.filters,) * product.in_place
         )

@@ -304,3 +304,46 @@ def test_weights_that_a_loop_only_hands_on_are_packed_once():
     assert (y.tolist(), same.tolist()) == ([[22, 32]], [[1, 2], [3, 4]])
     (loop,) = (op for op in run_passes(model.graph, [fix_stored_states]).ops if op.subgraphs())
     assert loop.attributes["carried"] == 1
+
+
+def test_a_stored_state_that_does_not_fit_a_body_that_never_runs():
+    model = quantir.load(parse("""g (int64 trips, float[3] x) => (float[3] y)
+        <float[2] w = {1, 2}> {
+        same, y = Loop(trips, , w, x) <body = step (int64 i, bool go, float[n] m, float[3] s)
+            => (bool more, float[n] kept, float[3] next) {
+                more = Identity(go)  kept = Identity(m)  next = Add(s, m)
+        }>
+    }"""))  # fmt: skip
+    assert model.run({"trips": 0, "x": [1, 2, 3]})["y"].tolist() == [1, 2, 3]
+
+
+def test_an_empty_batch_costs_no_later_run_its_tape(rng, replays):
+    b = ir.Builder()
+    x = b.input("x", f32, ["n", 2])
+    joined = b.concat([b.matmul(x, b.constant(np.eye(2, dtype=f32))), x], 1)
+    model = quantir.load(b.finish({"y": b.slice(joined, 1, 1, 3)}))
+    for count in (2, 0, 3):
+        replays.clear()
+        x = rng.random((count, 2), f32)
+        np.testing.assert_array_equal(model.run({"x": x})["y"], x[:, ::-1], strict=True)
+    assert replays == [(3, 1)]
+
+
+def test_a_view_into_an_empty_concatenation():
+    b = ir.Builder()
+    x = b.input("x", f32, ["n", 2])
+    model = quantir.load(b.finish({"y": b.slice(b.concat([x, x], 1), 1, 2, 4)}))
+    assert model.run({"x": np.zeros((0, 2), f32)})["y"].shape == (0, 2)
+
+
+def test_the_indices_that_tapes_keep_count_toward_their_bound(monkeypatch):
+    monkeypatch.setattr(tapes, "KEPT_BYTES", 200_000)
+    b = ir.Builder()
+    operands = b.input("x", f32, [1, "n"]), b.constant([0, 2, 0, 2]), b.constant(0, f32)
+    model = quantir.load(b.finish({"y": b.emit(p.PAD, *operands, mode=p.PadMode.REFLECT)}))
+    tracemalloc.start()
+    for length in range(20_000, 20_020):
+        model.run({"x": np.ones((1, length), f32)})
+    held, _ = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert held < 500_000  # each length has 80 kB of them
