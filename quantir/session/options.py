@@ -1,4 +1,10 @@
-"""Honours or refuses each of a session's options that could change a result."""
+"""Honours or refuses each of a session's options that could change a result.
+
+onnxruntime's option objects cannot be asked which weights, sizes or adapters they hold, so those
+are found by applying them to a graph without nodes. That is done once for each `RunOptions`, whose
+`add_active_adapter` is wrapped to learn of a change. Config entries cannot be listed either, so the
+ones below are asked for by name.
+"""
 
 import os
 import sys
