@@ -2,6 +2,11 @@
 
 pytest -p tests.support.coverage_plugin --coverage-table=check    # fail if it is stale
 pytest -p tests.support.coverage_plugin --coverage-table=write    # regenerate it
+
+An expected failure is a refused case, and its reason goes under Limits. The oracle is whatever
+gives the expected values: a node test of ONNX's whose stored values are not used is none. A test
+that passes what `verify` returns to `record_property("cases", ...)` counts with those cases. A
+marked test may not skip, so that every machine with the same onnx and onnxruntime gives one table.
 """
 
 import json
