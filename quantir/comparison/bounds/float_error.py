@@ -1,7 +1,18 @@
 """How far one operation's result may be from ours when it is computed correctly in another way.
 
-docs/comparing.md states these rules. They take float32 arithmetic for granted, and a narrower
-result rounds once more.
+The rules take float32 arithmetic for granted, and a narrower result rounds once more. With
+e = 2^-23 and g(n) = (sqrt(n) + 4) e, the errors are:
+
+- A product, convolution, sum or mean of n terms: g(n) of the sum of the terms' magnitudes.
+- Add and Sub: 2 e of the operands' magnitudes.
+- Dequantize, and a quantize after other arithmetic: 2 e of the code's and the zero point's.
+- Softmax: g(n) + 8 e of the result, and the exponent's rounding.
+- Normalization: g(n) of the result, times the mean square over the variance, as in one pass.
+- Attention: the scores' error, times twice the largest value. A mask over a whole row adds its own.
+- Resize, GridSample, RoiAlign, DFT and rotary embedding: (longest axis + 4) e of the largest input.
+- Any other function: 8 e of the result, plus 8 e for those, such as Sigmoid and Log, that are
+  differences from 1.
+- An int32 bias that fusion cuts back: the amount that is cut.
 """
 
 import math
