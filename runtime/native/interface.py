@@ -40,7 +40,15 @@ def in_order(entries: Mapping[Any, _Entry], names: type[IntEnum]) -> list[_Entry
 
 
 class Method(IntEnum):
-    """The product kernel's formats of weights, and its pools."""
+    """The product kernel's formats of weights, and its pools. To add a format:
+
+    1. Name it here, and in `METHODS` in c/interface.h.
+    2. Give it a row in c/kernels/methods.h: how the input is staged, which tile multiplies, what
+       checks its operands, and what turns stored weights into a panel. A `stream` function, which
+       serves one or two rows without a panel, is optional.
+    3. Match it with a rule that returns a `Product`, as in rules/low_bit_products.py.
+    4. Test it in test_weight_formats.py, where one-hot inputs show each weight to the bit.
+    """
 
     _generate_next_value_ = _numbered_as("Method")
     CODES = auto()
