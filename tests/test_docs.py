@@ -5,11 +5,9 @@ import shlex
 import shutil
 from pathlib import Path
 
-import numpy as np
 import pytest
 
 from quantir.cli.main import main
-from tests.support import digits
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -17,16 +15,16 @@ GUIDE = "adding-a-converter.md"  # test_new_converter.py follows it from start t
 
 
 def examples(page):
-    """Python blocks, and the `quantir` commands of shell blocks, in order."""
+    """Python blocks, and the `quantir` commands of shell blocks with their statuses, in order."""
     blocks = re.findall(r"^```(\w*)\n(.*?)^```", page.read_text("utf-8"), re.DOTALL | re.MULTILINE)
     for language, code in blocks:
         if language == "python":
             yield code
         elif language == "sh":
-            lines = (
-                shlex.split(line, comments=True) for line in code.replace("\\\n", "").splitlines()
-            )
-            yield from (words[1:] for words in lines if words[:1] == ["quantir"])
+            for line in code.replace("\\\n", "").splitlines():
+                words = shlex.split(line, comments=True)
+                if words[:1] == ["quantir"]:
+                    yield words[1:], int(line.endswith("# exits 1"))
 
 
 @pytest.mark.parametrize(
@@ -35,19 +33,18 @@ def examples(page):
     ids=lambda p: p.name,
 )
 def test_the_examples_run(page, tmp_path, monkeypatch):
-    for file in (digits.MODEL, digits.FLOAT_MODEL, digits.INPUTS):
-        shutil.copy(file, tmp_path)
-    shutil.copytree(digits.FOLDER, tmp_path / "examples/digits")
-    (tmp_path / "data").mkdir()
-    for index, batch in enumerate(np.split(digits.samples(32)["pixels"], 4)):
-        np.savez(tmp_path / "data" / f"{index}.npz", pixels=batch)
+    """As typed in a fresh clone, so a page may read only what it has made or `examples/` holds."""
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
+    if page.name in ("performance.md", "viewing.md"):  # these still name the model by itself
+        shutil.copy(ROOT / "examples/digits/model.onnx", tmp_path)
     monkeypatch.chdir(tmp_path)
     names = {"__name__": "example"}
     for example in examples(page):
         if isinstance(example, str):
             exec(compile(example, page.name, "exec"), names)
         else:
-            assert main(example) == 0, example
+            arguments, status = example
+            assert main(arguments) == status, arguments
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
