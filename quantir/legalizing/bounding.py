@@ -7,8 +7,10 @@ import numpy as np
 
 from quantir import ir
 from quantir.ir import primitives as p
+from quantir.runtime.ir.dtypes import INT32
+from quantir.runtime.ir.types import element_count
 from quantir.runtime.passes.dead_code import remove_dead_code
-from quantir.runtime.passes.driver import applying, until_stable
+from quantir.runtime.passes.driver import applying, run_passes, until_stable
 
 _SUMS = p.ADD, p.SUB
 _LARGEST = 2**31
@@ -57,4 +59,53 @@ def _distance(b: ir.Builder, match: ir.Match) -> ir.Value | None:
     return b.sub(b.emit(p.MAX, *pair), b.emit(p.MIN, *pair))
 
 
-bound_early = until_stable(applying(_compare_first, _remainders_first, _distance), remove_dead_code)
+def _saturated(b: ir.Builder, total: ir.Op) -> ir.Value:
+    """The sum where it is within 2^29, and else a number of its sign from there to int32's end.
+
+    A sum of the terms' high halves says which. It is off by less than 2^16 for each term.
+    """
+    halves = b.cast(b.div(total["x"], 2**16), INT32)
+    rough = b.emit(total.primitive, halves, *total.inputs[1:], **total.attributes)
+    held = b.clamp(rough, -(2**14), 2**14)
+    near = b.where(b.equal(rough, held), b.cast(total.output, held.dtype), b.mul(held, 2**16))
+    return b.cast(near, total.output.dtype)
+
+
+def _may_overflow(match: ir.Match) -> bool:
+    """And has few enough terms for `_saturated`. A count of truth values fits as it is."""
+    total = match.op("total")
+    x, axes = total["x"], total.operands.get("axis") or total.operands.get("axes")
+    listed = range(x.rank) if axes is None else axes.ints()
+    terms = listed and element_count([x.dim(axis) for axis in listed])
+    cast = match.uses.made_by(x, p.CAST)
+    return bool(terms and terms <= 2**13) and not (cast and cast["x"].dtype.itemsize < 4)
+
+
+_TOTAL = p.CUMULATE(_IS_WIDE, product=False) | p.REDUCE(_IS_WIDE, kind=p.Reduction.SUM)
+_TOTAL = _TOTAL.named("total").shared().where(_may_overflow, "it needs no bound")
+_SMALL = ir.Pattern(
+    test=lambda x: x.constant is not None and bool(np.all(np.abs(x.constant / 2**29) < 1))
+)
+
+
+@ir.rule(p.MIN(p.MAX(_TOTAL, _SMALL.named("low")).shared(), _SMALL.named("high")))
+def _clamp_total(b: ir.Builder, match: ir.Match) -> ir.Value:
+    return b.clamp(_saturated(b, match.op("total")), match["low"], match["high"])
+
+
+@ir.rule(
+    ir.operation([p.MIN, p.MAX, p.LESS, p.LESS_EQUAL], _TOTAL, _SMALL.named("bound"))
+    | ir.operation([p.LESS, p.LESS_EQUAL], _SMALL.named("bound"), _TOTAL)
+)
+def _compare_total(b: ir.Builder, match: ir.Match) -> ir.Value:
+    """As in positions that are counted from a mask: `max(cumsum(mask) - 1, 0)`."""
+    op, total, bound = match.root, match["total"], match["bound"]
+    near = _saturated(b, match.op("total"))
+    y = b.emit(op.primitive, *(near if x is total else x for x in op.inputs))
+    return y if y.dtype == bool else b.where(b.equal(y, bound), bound, total)
+
+
+def bound_early(graph: ir.Graph) -> ir.Graph:
+    reordering = applying(_compare_first, _remainders_first, _distance)
+    totals = applying(_clamp_total), remove_dead_code, applying(_compare_total)
+    return run_passes(graph, [until_stable(reordering, remove_dead_code), *totals])

@@ -48,22 +48,43 @@ def one_d_as_two_d(b: ir.Builder, match: ir.Match) -> ir.Value | None:
 
 @ir.rule(_WINDOWED)
 def three_d_as_two_d(b: ir.Builder, match: ir.Match) -> ir.Value | None:
-    """A window that slides along the first of three axes only sees the others as one."""
+    """Axes that the window does not slide along join the batch, or each other.
+
+    A max pool that slides along all three is one of each kind.
+    """
     op, old = match.root, match.root.attributes["window"]
-    idle = {*old.kernel[1:], *old.strides[1:]} == {1} and not any(old.pads[1:3] + old.pads[4:])
-    if old.rank != 3 or not idle:
+    if old.rank != 3:
         return None
-    axis = _spatial_axes(op)[1]
+    axes = zip(old.kernel, old.strides, old.pads[:3], old.pads[3:], strict=True)
+    deep, *flat = (each != (1, 1, 0, 0) for each in axes)
+    if not any(flat):
+        axis, window = _spatial_axes(op)[1], _along(old, 0, None)
+    elif not deep and op.attribute("channels_last"):
+        axis, window = 0, _along(old, 1, 2)
+    elif deep and op.primitive is p.MAX_POOL:
+        planes = _again(b, op, {}, window=_along(old, None, 1, 2))
+        return _again(b, op, {"x": planes}, window=_along(old, 0, None, None))
+    else:
+        return None
     images = {
         name: b.reshape(x, [*sizes(x)[:axis], -1, *sizes(x)[axis + 2 :]])
         for name, x in op.operands.items()
         if name in IMAGES
     }
-    window = replace(
-        old, kernel=old.kernel[:2], strides=old.strides[:2], dilations=old.dilations[:2],
-        pads=(old.pads[0], 0, old.pads[3], 0),
-    )  # fmt: skip
     return b.reshape(_again(b, op, images, window=window), sizes(op.output))
+
+
+def _along(window: p.Window, *axes: int | None) -> p.Window:
+    """Some of its axes. None is one along which it does not slide."""
+
+    def picked(numbers: tuple[int, ...], idle: int = 1) -> tuple[int, ...]:
+        return tuple(idle if axis is None else numbers[axis] for axis in axes)
+
+    return replace(
+        window, kernel=picked(window.kernel), strides=picked(window.strides),
+        dilations=picked(window.dilations),
+        pads=picked(window.pads, 0) + picked(window.pads[window.rank :], 0),
+    )  # fmt: skip
 
 
 @ir.rule(_WINDOWED)

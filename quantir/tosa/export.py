@@ -1,10 +1,12 @@
 """From a model to TOSA, by way of `lower`."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import quantir
 from quantir import Limits, UnsupportedError, ir, legalizing
+from quantir.ir import primitives as p
 from quantir.tosa import arithmetic, division, fixed_point, layers, moves
 from quantir.tosa.operators import MOST_AXES, MOST_PARTS, STORABLE
 from quantir.tosa.text import as_text
@@ -37,8 +39,9 @@ def select(graph: ir.Graph) -> legalizing.Selection:
         if len(value.shape or ()) > MOST_AXES:
             raise UnsupportedError(f"{value.label} has more than the {MOST_AXES} axes of TOSA")
     six_axes, two_d = legalizing.at_most_axes(MOST_AXES), legalizing.one_d_as_two_d
+    flat_pools = replace(legalizing.three_d_as_two_d, pattern=p.MAX_POOL("x"))
     rules = (
-        *(six_axes, legalizing.equal_ranks, two_d, legalizing.exact_strides),
+        *(six_axes, legalizing.equal_ranks, two_d, flat_pools, legalizing.exact_strides),
         *(legalizing.at_most_parts(MOST_PARTS), legalizing.constant_pads, *legalizing.conversions),
         *legalizing.wide_sums_into_rescales,
         *(*moves.RULES, *layers.RULES, *fixed_point.RULES, division.divide, division.square_root),

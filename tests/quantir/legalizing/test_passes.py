@@ -7,7 +7,7 @@ import quantir
 from quantir import legalizing
 from quantir.ir import primitives as p
 from tests.support.layers import codes
-from tests.support.microcontroller import narrowed
+from tests.support.microcontroller import narrowed, run_micro
 from tests.support.models import Case, assert_identical
 from tests.support.standard import normal, parse
 
@@ -149,3 +149,36 @@ def test_narrow_indices():
 def test_what_may_not_fit_int32_is_not_narrowed(case):
     with pytest.raises(quantir.UnsupportedError, match=r"node 'node'.*may not fit"):
         legalizing.narrow_indices(quantir.from_onnx(case.model))
+
+
+@pytest.mark.parametrize("total", ["CumSum(mask, one)", "ReduceSum(mask, axes)"])
+@pytest.mark.parametrize(
+    "bound", ["Clip(before, zero)", "Clip(before, zero, one)", "Min(before, one)"]
+)
+def test_a_sum_is_clamped_rightly_even_if_it_passes_32_bits(total, bound):
+    model = parse(f"""g (int64[40, 6] mask) => (int32[40, N] y) {{
+        zero = Constant<value = int64 {{0}}>()
+        one = Constant<value = int64 {{1}}>()
+        axes = Constant<value = int64[1] {{1}}>()
+        total = {total}
+        before = Sub(total, one)
+        position = {bound}
+        y = Cast<to = 6>(position)
+    }}""")
+    rng = np.random.default_rng(0)
+    inputs = {"mask": rng.integers(-(2**31), 2**31, (40, 6)) >> rng.choice([0, 1, 2, 30], (40, 1))}
+    graph = quantir.from_onnx(model)
+    narrow = legalizing.narrow_indices(graph)
+    assert not [op for op in narrow.ops if op.output.dtype == i64]
+    assert_identical(results(narrow, narrowed(inputs)), results(graph, inputs))
+
+
+@pytest.mark.parametrize("kernel", [(1, 2, 2), (2, 1, 1), (3, 2, 3)])
+def test_a_max_pool_of_three_axes_is_made_of_flat_ones(kernel):
+    window = {"kernel_shape": kernel, "strides": kernel, "pads": [n // 3 for n in kernel] * 2}
+    case = Case("MaxPool", codes(2, 3, 5, 6, 7), ceil_mode=1, **window)
+    graph = legalized(case, legalizing.three_d_as_two_d, "nhwc")
+    assert {op.attributes["window"].rank for op in windowed(graph)} == {2}
+    (ours,) = run_micro(quantir.export_tflite(case.model), case.inputs)
+    assert_identical([ours], results(graph, case.inputs))
+    assert "tosa.max_pool2d" in quantir.export_tosa(case.model)
