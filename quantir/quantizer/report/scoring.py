@@ -1,7 +1,7 @@
 """Measures a quantized model's error, and each layer's part in it."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
@@ -167,14 +167,20 @@ class Scorer:
     def rank(self, built: Built, *, always: bool) -> dict[SourceNode, float] | None:
         """The worst output's ratio with each layer quantized alone, from the lowest up.
 
-        In an integer-only model every node that computes is ranked. None if that is much work,
-        unless it is `always` wanted.
+        In an integer-only model every node that computes is ranked. The parts of one of the user's
+        nodes count as one. None if that is much work, unless it is `always` wanted.
         """
         layers = [layer for layer in layers_of(built.plans) if layer.product]
-        names = {layer.node: self._names(layer, built) for layer in layers}
-        listeners = {layer.node: self._alone(layer, *names[layer.node]) for layer in layers}
-        for node, tensors in _other_steps(built).items():
-            names[node], listeners[node] = tensors, _rounding(tensors, built)
+        results = {layer: self._names(layer, built) for layer in layers}
+        parts = [(x.node, ends, self._alone(x, *ends)) for x, ends in results.items()]
+        parts += [(node, tensors, _rounding(tensors, built)) for node, tensors in _others(built)]
+        firsts: dict[object, SourceNode] = {}
+        names: dict[SourceNode, list[str]] = defaultdict(list)
+        listeners: dict[SourceNode, list[Listener]] = defaultdict(list)
+        for node, tensors, listener in parts:
+            first = firsts.setdefault(node.whole or node, node)
+            names[first] += tensors
+            listeners[first].append(listener)
         model = Tapped(
             self.scheme.root, {n for each in names.values() for n in each}, self._watched
         )
@@ -184,7 +190,7 @@ class Scorer:
             sizes.clear()
             expected = model.run(batch, lambda name, x: sizes.update({name: x.size}))
             reached = [node for node in names if names[node][-1] in sizes]
-            products = (sizes.get(names[x.node][-1], 0) * x.weight[0].size for x in layers)
+            products = (sizes.get(results[x][-1], 0) * x.weight[0].size for x in layers)
             work += len(reached) * (sum(products) + _WORK_OF_A_TAP * len(sizes))
             if work > _RANKING_WORK and index:
                 break
@@ -192,7 +198,7 @@ class Scorer:
                 return None
             with progress_bar("Ranking", len(reached), self.scheme.options.progress) as advance:
                 for node in reached:
-                    ratios[node].add(model.run(batch, listeners[node]), expected)
+                    ratios[node].add(model.run(batch, _in_turn(listeners[node])), expected)
                     advance(1)
         found = {node: worst(each.decibels().values()) for node, each in ratios.items()}
         return dict(sorted(found.items(), key=lambda item: item[1]))
@@ -213,16 +219,21 @@ class Scorer:
         return listener
 
 
-def _other_steps(built: Built) -> dict[SourceNode, list[str]]:
-    """The tensors that each reads and makes. The parts of one of the user's nodes count as one."""
-    firsts: dict[object, SourceNode] = {}
-    found: dict[SourceNode, list[str]] = defaultdict(list)
+def _others(built: Built) -> Iterator[tuple[SourceNode, list[str]]]:
+    """The steps that compute and are no layers, with the tensors that each reads and makes."""
     for plan in (plan for plan in built.plans if isinstance(plan, IntegerPlan)):
         for node, step in plan.steps.items():
             if step.kind not in COPIES and not (step.layer and step.layer.product):
-                first = firsts.setdefault(node.whole or node, node)
-                found[first] += [plan.network.prefix + x for x in (*step.inputs, step.output)]
-    return found
+                yield node, [plan.network.prefix + x for x in (*step.inputs, step.output)]
+
+
+def _in_turn(listeners: Sequence[Listener]) -> Listener:
+    def listener(name: str, x: Array) -> Array:
+        for each in listeners:
+            x = x if (changed := each(name, x)) is None else changed
+        return x
+
+    return listener
 
 
 def _rounding(names: Collection[str], built: Built) -> Listener:

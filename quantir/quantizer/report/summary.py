@@ -10,7 +10,8 @@ import onnx
 from quantir.exporter.editing import graphs_within
 from quantir.quantizer.calibration.data import Batch
 from quantir.quantizer.calibration.ranges import Precision, Ranges
-from quantir.quantizer.planning.network import Network
+from quantir.quantizer.planning.integer_plan import IntegerPlan
+from quantir.quantizer.planning.network import Network, SourceNode
 from quantir.quantizer.planning.plan import Plan
 from quantir.quantizer.report.normalization import normalization_warning
 from quantir.quantizer.report.ratios import POOR, worst
@@ -118,8 +119,7 @@ def summarize(
     floats = [
         FloatNode(node.label, node.origin.operator, reason)
         for plan in built.plans
-        for node, reason in plan.float_nodes().items()
-        if not scheme.options.integer_only or node in plan.excluded  # the others only move codes
+        for node, reason in _in_floats(plan).items()
     ]
     ranking = (scores.ranking or {}).items()
     return Summary(
@@ -131,13 +131,20 @@ def summarize(
         scores.batches,
         _ranges(scheme, built),
         scores.scored_on.value,
-        [RankedLayer(node.label, node.origin.operator, ratio) for node, ratio in ranking],
-        [node.label for node in built.widened],
+        [RankedLayer(x.label, (x.whole or x.origin).operator, ratio) for x, ratio in ranking],
+        list(dict.fromkeys(node.label for node in built.widened)),
         list(_warnings(scheme, built, scores, samples, floats)),
         scores.agreement,
         metric=scores.metric if scheme.options.metric else None,
         accuracy=None if scheme.options.metric else scores.metric,
     )
+
+
+def _in_floats(plan: Plan) -> Mapping[SourceNode, str]:
+    if not isinstance(plan, IntegerPlan):
+        return plan.float_nodes()
+    nodes = (x for x in plan.network.nodes if x in plan.excluded)  # the others only move codes
+    return {x: plan.excluded[x] for x in nodes if not x.reads_only_sizes}
 
 
 def _ranges(scheme: Scheme[Plan], built: Built) -> Ranges:

@@ -53,7 +53,8 @@ def test_a_recurrent_layer_is_unrolled(kind, attributes, options):
 def test_its_parts_are_ranked_and_saved_under_its_name():
     original, batches = recurrent("GRU", 2)
     model, summary = summarized(original, iter(batches), integer_only=True)
-    assert {layer.name for layer in summary.layers} == {"all"}
+    assert [(layer.name, layer.operator) for layer in summary.layers] == [("all", "GRU")]
+    assert summarized(original, batches, integer_only=True, target_db=42)[1].widened == ["all"]
     assert quantir.quantize(original, batches, ranges=summary.ranges, integer_only=True) == model
     with pytest.raises(
         InputError, match=r"inside node 'all' \(GRU-14\), so use ranges that quantize"
