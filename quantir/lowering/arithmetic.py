@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from quantir.lowering import functions, rows
+from quantir.lowering import functions, pairs, rows
 from quantir.lowering.codes import MOST_STEPS
 from quantir.lowering.interpolation import (
     BLEND_BITS,
@@ -80,6 +80,7 @@ class FixedPoint(Rescaler):
             functions.table.using(self),
             rows.gain_and_bias.using(self),
             functions.interpolated_table.using(self),
+            pairs.divide.using(self),
             Rule(operation([p.MIN, p.MAX], "x", constant("bound")), _drop_idle_clamp),
         ]
 
@@ -292,9 +293,9 @@ def _agrees_on_every_pair(uses: Uses, result: Value, *codes: Codes) -> bool:
 
     (*addends, y), op = codes, uses.producers[uses.producers[result]["x"]]
     every = np.arange(-128, 128).reshape(-1, *[1] * result.rank)
-    pairs = every, every[:, None]
-    ours = rescaled(result, op.primitive.compute(*map(rescaled, op.inputs, pairs)))
-    reals = ((q - stored(x.zero_point)) * x.scale for q, x in zip(pairs, addends, strict=True))
+    both = every, every[:, None]
+    ours = rescaled(result, op.primitive.compute(*map(rescaled, op.inputs, both)))
+    reals = ((q - stored(x.zero_point)) * x.scale for q, x in zip(both, addends, strict=True))
     steps = op.primitive.compute(*(each.astype(FLOAT32) for each in reals)) / y.scale
     theirs = (np.rint(steps) + stored(y.zero_point)).clip(-128, 127)
     return bool(np.abs(ours - theirs).max() <= MOST_STEPS)

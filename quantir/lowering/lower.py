@@ -9,7 +9,7 @@ import numpy as np
 from quantir.importer.files.loading import ModelFile, Source
 from quantir.importer.input_shapes import Shapes
 from quantir.importer.pipeline import import_as_written, import_passes
-from quantir.lowering import moves, rows, signs, transposed, unfusing
+from quantir.lowering import moves, pairs, rows, signs, transposed, unfusing
 from quantir.lowering.arithmetic import FixedPoint
 from quantir.lowering.codes import MOST_STEPS
 from quantir.lowering.edges import Edge, cut_edges
@@ -43,6 +43,7 @@ from quantir.runtime.primitives.fixed_point.rescaling import ROUNDINGS
 LAYOUTS = ("nchw", "nhwc")
 IO_CHOICES = ("original", "int8")
 FUNCTIONS = ("tables", "builtin")
+NO_RULE = "it is not between a dequantize and a quantize with stored scales"
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -147,7 +148,7 @@ def _to_integers(
         *(*signed, remove_dead_code),
         applying(*arithmetic.rules, missed=missed),
         *signed,
-        *step(compare_codes, _wide_layer_in_floats, *ties),
+        *step(compare_codes, pairs.compare, _wide_layer_in_floats, *ties),
         saturate_rescales(overflowing),
     ]
 
@@ -210,6 +211,5 @@ def _floats(graph: Graph, reasons: Mapping[Origin | None, str]) -> dict[Origin, 
 
     found = {}
     for op in filter(computes_in_floats, graph.walk()):
-        default = "it is not between a dequantize and a quantize with stored scales"
-        found[op.origin or Origin(op.primitive.name)] = reasons.get(op.origin, default)
+        found[op.origin or Origin(op.primitive.name)] = reasons.get(op.origin, NO_RULE)
     return found

@@ -97,6 +97,7 @@ HARD_LAYERS = {
     "padded pool, far finer": lambda: pool(3, 400),
     **{f"add, {n} times finer": lambda n=n: pair("Add", n) for n in (60, 124, 300, 1e4)},
     **{f"mul, {n} times finer": lambda n=n: pair("Mul", n) for n in (0.4, 1, 5, 1e6)},
+    **{f"div, {n} times finer": lambda n=n: pair("Div", n) for n in (1e-3, 1, 1e6)},
     **{f"dense, {n} times finer": lambda n=n: dense(n) for n in (3, 300, 5e4)},
     "mean, far finer": lambda: Layer("ReduceMean", (codes(9, 5), 1, 3), [1], y=(3e-8, 0)),
     "far finer scale": lambda: Layer("Identity", (EVERY_CODE, 1, 3), y=(1e-8, 0)),

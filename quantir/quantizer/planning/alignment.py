@@ -8,6 +8,7 @@ import math
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Generic, NamedTuple, TypeVar
 
 from quantir.quantizer.planning.channels import Channels
@@ -125,7 +126,8 @@ class Alignment:
             selects = step.kind is Role.SELECTION
             self._align(step, "largest_input" if selects else policies.get(step.kind, "none"))
         quantized = set(plan.quantized)
-        for pair in filter(quantized.issuperset, plan.shared):
+        compared = (pair for names in plan.decisions.values() for pair in pairwise(names))
+        for pair in filter(quantized.issuperset, (*plan.shared, *compared)):
             self._ties.append(_Tie(*pair, None))
             self._scales.join(*pair)
             self._deciders |= {name: self._deciders.get(name, name) for name in pair}

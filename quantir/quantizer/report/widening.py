@@ -9,6 +9,8 @@ from itertools import accumulate
 from quantir.quantizer.calibration.made_up import takes_tokens
 from quantir.quantizer.calibration.ranges import Precision
 from quantir.quantizer.planning.network import SourceNode
+from quantir.quantizer.planning.quotients import divided_sums
+from quantir.quantizer.planning.steps import StaticPlan
 from quantir.quantizer.report.ratios import FLOOR, POOR, worst
 from quantir.quantizer.report.scoring import ScoredOn, Scorer, Scores
 from quantir.quantizer.schemes.scheme import Built, Widening
@@ -97,6 +99,13 @@ class Search:
     def _widenings(self) -> list[Widening]:
         return self._scheme.widenings(self._scorer.judged, self._scorer.samples, self._ranked)
 
+    @cached_property
+    def _always_wide(self) -> frozenset[str]:
+        """What the data need not show to be too coarse."""
+        plans = (plan for plan in self._plain.plans if isinstance(plan, StaticPlan))
+        names = frozenset(x.network.prefix + name for x in plans for name in divided_sums(x))
+        return names if names and self._widenings else frozenset()
+
     def _ranked(self) -> list[str]:
         tables = (node for plan in self._plain.plans for node in plan.tables)
         return [node.path for node in (*(self.ranking(always=True) or ()), *tables)]
@@ -105,7 +114,7 @@ class Search:
         """With so many of the widenings, and so many layers in floats."""
         widened = frozenset(each.name for each in (self._widenings[:wide] if wide else ()))
         kept = frozenset(self._ranked()[:floats] if floats else ())
-        given = self._scheme.given or Precision()
+        given = self._scheme.given or Precision(self._always_wide)
         precision = Precision(widened | given.wide, kept | given.floats)
         built = self._plain if precision == Precision() else self._scheme.build(precision)
         return built, self._scorer.score(built)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from quantir.exporter.editing import origins_of
 from quantir.importer.pipeline import import_as_written
-from quantir.lowering.lower import lower
+from quantir.lowering.lower import NO_RULE, lower
 from quantir.quantizer.calibration.data import Batch
 from quantir.quantizer.planning.network import SourceNode
 from quantir.quantizer.schemes.scheme import Built
@@ -15,6 +15,7 @@ from quantir.runtime.ir.types import static_shape
 
 NO_INTEGER_FORM = "these nodes have no integer form. Exclude them to leave them in floats:"
 _LISTED = 10
+_IN_PLAIN_WORDS = {NO_RULE: "this operator, with operands like these, is only computed in floats"}
 
 
 def check_integer_only(built: Built, batches: Sequence[Batch]) -> None:
@@ -35,7 +36,7 @@ def check_integer_only(built: Built, batches: Sequence[Batch]) -> None:
     for part, reason in lower(graph).floats.items():
         named = (x.whole or x.origin for x in makers[part.output] if x not in excluded)
         for origin in named if makers[part.output] else [part]:
-            reasons.setdefault(origin, reason)
+            reasons.setdefault(origin, _IN_PLAIN_WORDS.get(reason, reason))
     floats = [f"{origin}: {reason}" for origin, reason in reasons.items()]
     if floats:
         more = [f"and {len(floats) - _LISTED} more"] * (len(floats) > _LISTED)

@@ -14,7 +14,7 @@ from quantir.runtime.errors import UnsupportedError
 from quantir.runtime.ir.builder import Builder
 from quantir.runtime.ir.dtypes import is_float
 from quantir.runtime.ir.graph import Graph, Op, Value
-from quantir.runtime.ir.patterns import Match, constant, operation, rule
+from quantir.runtime.ir.patterns import Match, Rule, constant, operation, rule, scalar
 from quantir.runtime.ir.primitive import Trait
 from quantir.runtime.ir.types import static_shape
 from quantir.runtime.ir.uses import Uses
@@ -23,6 +23,8 @@ from quantir.runtime.passes.driver import applying, run_passes, until_stable
 from quantir.runtime.passes.folding import fold_constants
 
 _LAYER = operation([p.CONV, p.MATMUL], "x", constant("w"))
+_GATE = p.DIV("x", p.ADD(p.EXP(), scalar(rank=8))).shared()
+"""A sigmoid that is spelled out. Its divisor spans more than any codes do."""
 
 
 def respelled(network: Network, options: Options) -> Network:
@@ -107,7 +109,9 @@ def _einsum_in_parts(b: Builder, match: Match) -> tuple[Value, ...] | None:
 
 def _parts(node: SourceNode) -> Graph | None:
     """A loop is unrolled, so that each of its steps has its own scales."""
-    simpler = applying(_in_parts, _by_reciprocal, _as_two_halves, _padded_first)
+    is_gate = any(_GATE.match(op, node.network.uses) for op in node.ops)
+    dividing = Rule(p.DIV("x", "divisor" if is_gate else constant("divisor")), _by_reciprocal)
+    simpler = applying(_in_parts, dividing, _as_two_halves, _padded_first)
     graph = until_stable(unroll_loops, simpler)(whole := _graph(node))
     if any(op.primitive is p.LOOP for op in graph.ops):
         reason = "its number of steps depends on the data, or is too large to unroll"
@@ -126,8 +130,8 @@ def _in_parts(b: Builder, match: Match) -> tuple[Value, ...] | None:
     return b.decompose(match.root)
 
 
-@rule(p.DIV("x", "divisor"))
 def _by_reciprocal(b: Builder, match: Match) -> Value | None:
+    """Not for every divisor, since a reciprocal saturates at one below those of calibration."""
     x, divisor = match["x"], match["divisor"]
     if not is_float(x.dtype) or x.constant is not None or divisor.scalar() is not None:
         return None

@@ -18,6 +18,7 @@ from quantir.quantizer.planning.alignment import Alignment
 from quantir.quantizer.planning.integer_plan import IntegerPlan
 from quantir.quantizer.planning.layers import Layer, swap_channels
 from quantir.quantizer.planning.network import SourceNode
+from quantir.quantizer.planning.quotients import divisor_of
 from quantir.quantizer.planning.steps import COPIES, Role, StaticPlan, Step, looked_up
 from quantir.quantizer.rounding.parameters import Activations, Parameters
 from quantir.quantizer.rounding.weights import IntegerWeight
@@ -29,6 +30,8 @@ from quantir.runtime.ir.patterns import operation
 from quantir.runtime.ir.primitive import Primitive
 from quantir.runtime.ir.types import TensorType
 from quantir.runtime.primitives.quantized.quantization import quantize
+
+_NUDGE = 2.0**-60  # of a step
 
 
 @dataclass(frozen=True)
@@ -149,6 +152,9 @@ class StaticWriter:
             operands = {name: read(name) for name in step.inputs}
             if step.kind is Role.OTHER:
                 operands |= {name: self._constant(name, step) for name in _stored_operands(node)}
+                if divisor := divisor_of(step):  # which may be rounded to 0, and 0 / 0 is NaN
+                    nudge = self.w.constant(self.parameters[divisor].scale * _NUDGE, FLOAT32)
+                    operands[divisor] = self.w.add(operands[divisor], nudge)
             for each in step.nodes:
                 is_real = self.plan.network.is_activation(each.key)
                 operands[each.key] = y = self._copy(each, operands, FLOAT32 if is_real else None)

@@ -1,0 +1,103 @@
+"""Quotients and comparisons of two activations, in integers."""
+
+import numpy as np
+import pytest
+
+import quantir
+from quantir import UnsupportedError
+from tests.support.float_networks import Net, summarized
+from tests.support.integer_road import arrives
+from tests.support.layers import EVERY_CODE, Layer
+from tests.support.models import make_model
+
+i16 = np.int16
+
+
+@pytest.mark.parametrize("scale", [100, 1e-2, 1e-4, 1e-9])
+@pytest.mark.parametrize("zero_point", [0, -32768])
+def test_a_quotient_of_16_bit_codes_is_within_a_step(scale, zero_point):
+    rng = np.random.default_rng(0)
+    sides = rng.integers(-32768, 32768, (2, 4000)) >> rng.integers(0, 16, (2, 4000))
+    sides[:, :4] = [[32767, -32768] * 2, [-32768, -32768, -32767, 32767]]
+    a, b = ((side, 0.01, i16(zero_point)) for side in sides)
+    layer = Layer("Div", a, b, y=(scale, i16(0)), fed=(0, 1))
+    graph = quantir.lower(layer.model)
+    assert not graph.floats
+    assert layer.steps(layer.run(graph)) <= 1
+
+
+@pytest.mark.parametrize("options", [{}, {"activations": "int16"}])
+def test_a_masked_mean_holds_for_sequences_shorter_than_those_of_calibration(options):
+    net = Net()
+    net("Unsqueeze", "kept", net("Cast", "flags", "mask", to=1), [2])
+    net("Mul", "terms", net("MatMul", "tokens", "x", net.random(8, 8)), "kept")
+    net("ReduceSum", "count", "kept", [1])
+    net("Div", "y", net("ReduceSum", "sum", "terms", [1]), net("Clip", "safe", "count", 1e-9))
+
+    def batch(length):
+        x = net.random(1, 1, 8) + net.random(1, 200, 8) / 4
+        return {"x": np.float32(x), "mask": np.int64([np.arange(200) < length])}
+
+    original = make_model(net.nodes, batch(1), ["y"], net.stored, opset=17)
+    batches = [batch(200) for _ in range(32)]
+    model, decibels = arrives(original, batches, inputs=batch(1), **options)
+    assert decibels > 30
+    for each in (model, quantir.lower(model)):
+        assert not quantir.load(each).run(batch(0))["y"].any()
+
+
+def test_a_sigmoid_that_is_spelled_as_a_division_stays_precise():
+    net = Net(8)
+    net("Exp", "power", net("MatMul", "gate", "x", net.random(8, 8)))
+    net("Div", "y", net("MatMul", "a", "x", net.random(8, 8)), net("Add", "more", "power", 1.0))
+    assert arrives(net.model(), net.batches())[1] > 30
+
+
+def peaks():
+    net = Net(2, 6, 6)
+    net("Sigmoid", "heat", net.conv("a", "x", 2, 2))
+    net("MaxPool", "around", "heat", kernel_shape=[3, 3], pads=[1] * 4)
+    net("Mul", "y", "heat", net("Cast", "kept", net("Equal", "peak", "around", "heat"), to=1))
+    return net
+
+
+def best_of_a_row():
+    net = Net(8)
+    net("ReduceMax", "best", net("MatMul", "a", "x", net.random(8, 8)), axes=[1])
+    net("Where", "y", net("GreaterOrEqual", "wins", "a", "best"), "a", 0.0)
+    return net
+
+
+@pytest.mark.parametrize("make", [peaks, best_of_a_row])
+@pytest.mark.parametrize("options", [{"align": "none"}, {"activations": "int16"}])
+def test_two_activations_are_compared(make, options):
+    net = make()
+    batches = net.batches()
+    model, _ = arrives(net.model(), batches, **options)
+    ours, exact = (quantir.load(x).run(batches[0])["y"] for x in (model, net.model()))
+    assert np.mean((ours != 0) == (exact != 0)) > 0.98  # near ties may round to equal codes
+
+
+@pytest.mark.parametrize("operator", ["Equal", "Less", "GreaterOrEqual"])
+@pytest.mark.parametrize("ratio", [1, 4, 0.5, 1.1])
+def test_codes_are_compared_exactly_or_not_at_all(operator, ratio):
+    a, b = np.meshgrid(EVERY_CODE, EVERY_CODE)
+    layer = Layer(operator, (a, 0.03, 5), (b, 0.03 * ratio, -9), y=(1, 0), fed=(0, 1))
+    model = layer.model
+    del model.graph.node[-1]
+    model.graph.node[-1].output[0] = "y"
+    model.graph.output[0].type.tensor_type.elem_type = 9
+    graph = quantir.lower(model)
+    assert ["scales differ" in text for text in graph.floats.values()] == [True] * (ratio == 1.1)
+    np.testing.assert_array_equal(layer.run(graph), layer.run(model))
+
+
+def test_a_refusal_is_in_plain_words_and_what_is_excluded_is_listed():
+    net = Net(8)
+    net("Less", "low", net("MatMul", "a", "x", net.random(8, 8)), net.random(8))
+    net("Where", "y", "low", "a", 0.0)
+    with pytest.raises(UnsupportedError, match=r"'low'.*only computed in floats"):
+        quantir.quantize(net.model(), net.batches(), integer_only=True)
+    model, summary = summarized(net.model(), net.batches(), integer_only=True, exclude="low")
+    assert [x.name for x in summary.floats] == [x.name for x in quantir.lower(model).floats]
+    assert summary.floats
