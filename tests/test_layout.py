@@ -34,6 +34,7 @@ ORDER = [
     "op_converters",
     "importer",
     "ir",
+    "pages",
     "viewer",
     "data",
     "oracles",

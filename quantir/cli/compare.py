@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import textwrap
 from collections.abc import Sequence
 from pathlib import Path
@@ -84,8 +85,10 @@ def execute(arguments: argparse.Namespace) -> int:
     )
     differs = result.first_mismatch is not None
     if arguments.html is not None:
+        paths = filter(None, (arguments.model, arguments.against))
+        title = " against ".join(Path(os.path.abspath(path)).name for path in paths)
         with atomic_write(arguments.html) as page:
-            page.write(render_page(result, Path(arguments.model).name).encode())
+            page.write(render_page(result, title).encode())
     if arguments.json:
         print(json.dumps(result.to_json(), indent=2))
     else:
@@ -124,7 +127,7 @@ def _print_tables(result: Comparison, everything: bool) -> None:
     if nodes := result.nodes if everything else _notable(result):
         _print_nodes(nodes, len(result.nodes) - len(nodes))
     if layers := [node for node in result.nodes if node.quantization_error]:
-        rows = ((str(node.quantization_error), node.operator, node.name) for node in layers)
+        rows = ((x.format_difference(x.quantization_error), x.operator, x.name) for x in layers)
         print_columns(("against the float model", "operator", "node"), rows)
         print()
     if result.outputs:
@@ -150,8 +153,8 @@ def _print_nodes(nodes: Sequence[NodeComparison], left_out: int) -> None:
     rows = (
         (
             " ".join(filter(None, (node.status, _kind(node), marks.get(node.note)))),
-            str(node.difference or ""),
-            str(node.drift or ""),
+            node.format_difference(node.difference),
+            node.format_difference(node.drift),
             node.operator,
             node.name,
         )

@@ -154,7 +154,7 @@ def _objections(result: Comparison, strict: bool) -> Iterator[str]:
         first = undecided[0]
         yield (
             f"the difference in {len(undecided)} of the nodes could not be judged, first in"
-            f" '{first.name}': {first.difference}; {first.note}"
+            f" '{first.name}': {first.format_difference(first.difference)}; {first.note}"
         )
     unjudged = [name for name, evidence in result.layers if evidence is not Evidence.JUDGED]
     if result.counts[Status.UNCHECKED] == len(result.nodes):

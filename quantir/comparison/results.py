@@ -51,6 +51,16 @@ class NodeComparison:
     undecided: bool = False
     """Whether it is unchecked, and differs in a way that a fault could cause."""
 
+    def other_tensor(self, difference: Difference | None) -> str:
+        """The tensor that differs, unless it is the one result: an accumulator, for example."""
+        if difference and difference.differing and self.outputs != (difference.tensor,):
+            return difference.tensor
+        return ""
+
+    def format_difference(self, difference: Difference | None) -> str:
+        tensor = self.other_tensor(difference)
+        return f"{difference}, in '{tensor}'" if tensor else str(difference or "")
+
 
 @dataclass(frozen=True)
 class Comparison:
@@ -92,7 +102,9 @@ class Comparison:
     def __str__(self) -> str:
         if first := self.first_mismatch:
             verdict = f"The first node that differs is '{first.name}' ({first.operator}): "
-            verdict += "; ".join(filter(None, (str(first.difference), first.note)))
+            verdict += "; ".join(
+                filter(None, (first.format_difference(first.difference), first.note))
+            )
         else:
             verdict = "No node differs beyond its bound" if self.ok else "Not passed"
         verdict += "".join(f". {text[0].upper()}{text[1:]}" for text in self.objections)

@@ -1,23 +1,17 @@
-"""Many models' coverage as one self-contained HTML page. Every text passes through `_text`."""
+"""Many models' coverage as one self-contained HTML page."""
 
-import html
 import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from importlib.resources import files
 from pathlib import Path
-from string import Template
 
 from quantir.coverage.placement import PlacedNode, Placement, percentage
 from quantir.coverage.ranking import Next, share
 from quantir.coverage.survey import Survey
-from quantir.runtime.ir.printer import printable
+from quantir.pages.markup import Markup, folded, page, read, table, text
 
 _WIDTH, _HEIGHT, _LEFT, _TOP, _BOTTOM = 1000, 300, 50, 12, 255
-
-
-class _Markup(str):
-    """Already HTML."""
+_RADII = {"multiply-adds": 6, "models": 3.5}  # so that neither dot hides the other
 
 
 def render_page(survey: Survey, target: str | None, worse: Sequence[str] | None) -> str:
@@ -35,11 +29,16 @@ def render_page(survey: Survey, target: str | None, worse: Sequence[str] | None)
         "Not checked": survey.errors
         and _list((f"{path}: {error}" for path, error in survey.errors.items()), names),
     }
-    return Template(files("quantir.coverage").joinpath("page.html").read_text("utf-8")).substitute(
-        title=_text(f"Coverage on {target}" if target else "Coverage"),
-        verdict=_text(verdict),
-        sections="\n".join(f"<h2>{k}</h2>\n{body}" for k, body in sections.items() if body),
-    )
+    title = f"Coverage of {_subject(names)}" + f" on {target}" * bool(target)
+    parts = [f"<h1>{text(title)}</h1>", f"<p>{text(verdict)}</p>"]
+    parts += [f"<h2>{heading}</h2>\n{body}" for heading, body in sections.items() if body]
+    return page(title, "\n".join(parts), read("pages/document.css", "coverage/page.css"))
+
+
+def _subject(names: dict[str, str]) -> str:
+    """The one model's file, or the folder of them all."""
+    first, *others = map(Path, names.values())
+    return first.parts[0] if others else first.name
 
 
 def _short_names(paths: Sequence[str]) -> dict[str, str]:
@@ -48,30 +47,15 @@ def _short_names(paths: Sequence[str]) -> dict[str, str]:
     return {path: os.path.relpath(path, root) for path in paths}
 
 
-def _text(value: object) -> str:
-    return value if isinstance(value, _Markup) else html.escape(printable(str(value)))
-
-
-def _list(items: Iterable[str], names: dict[str, str] | None = None) -> _Markup:
+def _list(items: Iterable[str], names: dict[str, str] | None = None) -> Markup:
     def shortened(item: str) -> str:
         if not names:
             return item
         paths = "|".join(map(re.escape, sorted(names, key=len, reverse=True)))
         return re.sub(rf"(?<![\w./\\-])(?:{paths})(?!\w)", lambda path: names[path[0]], item)
 
-    return _Markup(f"<ul>{''.join(f'<li>{_text(shortened(x))}</li>' for x in items)}</ul>")
-
-
-def _folded(summary: object, body: str) -> _Markup:
-    return _Markup(f"<details><summary>{_text(summary)}</summary>{body}</details>")
-
-
-def _table(headings: Sequence[str], rows: Iterable[Sequence[object]], anchor: str = "") -> str:
-    lines = [f"<thead><tr>{''.join(f'<th>{each}</th>' for each in headings)}</tr></thead>"]
-    for number, row in enumerate(rows, 1):
-        name = f' id="{anchor}{number}"' if anchor else ""
-        lines.append(f"<tr{name}>{''.join(f'<td>{_text(cell)}</td>' for cell in row)}</tr>")
-    return f"<table>{''.join(lines)}</table>"
+    entries = "".join(f"<li>{text(shortened(item))}</li>" for item in items)
+    return Markup(entries and f"<ul>{entries}</ul>")
 
 
 def _plot(survey: Survey, models: int) -> str:
@@ -112,8 +96,8 @@ def _curve(
     yield f'<polyline class="{name}" points="{" ".join(f"{x},{y}" for x, y in points)}"/>'
     for number, (x, y) in enumerate(points):
         when = f"with {number}, {ranked[number - 1].primitive}" if number else "today"
-        title = f"<title>{_text(f'{percentage(shares[number])} of the {name} {when}')}</title>"
-        dot = f'<circle class="{name}" cx="{x}" cy="{y}" r="4">{title}</circle>'
+        title = f"<title>{text(f'{percentage(shares[number])} of the {name} {when}')}</title>"
+        dot = f'<circle class="{name}" cx="{x}" cy="{y}" r="{_RADII[name]}">{title}</circle>'
         yield f'<a href="#next{number}">{dot}</a>' if number else dot
 
 
@@ -124,18 +108,19 @@ def _next(survey: Survey, names: dict[str, str]) -> str:
             *(number, each.primitive, _list(each.reasons), each.wins, each.regions_joined),
             *(
                 each.models_completed,
-                _folded(len(each.models), _list(map(names.__getitem__, each.models))),
+                folded(len(each.models), _list(map(names.__getitem__, each.models))),
             ),
             percentage(each.share_after),
         )
         for number, each in enumerate(survey.next, 1)
     )
     hint = (
-        "Regions joined and models completed hold if an entry alone is built. The last column is"
+        "A region is a part of a model that the target runs without the host. Regions joined and"
+        " models completed hold if an entry alone is built. The last column is"
         " the target's share of the multiply-adds once it and all above it are."
     )
-    table = _table((*headings, "Models completed", "Models", "Then covered"), rows, "next")
-    return f'<p class="hint">{hint}</p>{table}'
+    ranked = table((*headings, "Models completed", "Models", "Then covered"), rows, "next")
+    return f'<p class="hint">{hint}</p>{ranked}'
 
 
 def _models(survey: Survey, names: dict[str, str]) -> Iterator[str]:
@@ -145,7 +130,7 @@ def _models(survey: Survey, names: dict[str, str]) -> Iterator[str]:
         else:
             floats = survey.floats[model]
             summary = f"{names[model]}: imported, with {sum(floats.values())} nodes in floats"
-            yield _folded(summary, _table(("Operator", "Nodes in floats"), floats.items()))
+            yield folded(summary, table(("Operator", "Nodes in floats"), floats.items()))
 
 
 def _placement(name: str, placement: Placement) -> str:
@@ -162,8 +147,8 @@ def _placement(name: str, placement: Placement) -> str:
         *(("target", operator, count, "") for operator, count in placement.on_target.items()),
     ]
     sizes = (f"The dimension '{each}' needs a size (--dim)." for each in placement.open_dimensions)
-    table = _table(("Runs on", "Operator", "Nodes", "Why"), rows)
-    return _folded(_Markup(meter + _text(summary)), _list([*sizes, *placement.uncounted]) + table)
+    nodes = table(("Runs on", "Operator", "Nodes", "Why"), rows)
+    return folded(Markup(meter + text(summary)), _list([*sizes, *placement.uncounted]) + nodes)
 
 
 def _placed(where: str, nodes: Sequence[PlacedNode]) -> Iterator[tuple[object, ...]]:
@@ -171,7 +156,7 @@ def _placed(where: str, nodes: Sequence[PlacedNode]) -> Iterator[tuple[object, .
     for node in nodes:
         groups.setdefault((node.operator, *node.reasons), []).append(node.node)
     for (operator, *reasons), members in groups.items():
-        yield where, operator, _folded(len(members), _list(members)), _list(reasons)
+        yield where, operator, folded(len(members), _list(members)), _list(reasons)
 
 
 def _blockers(survey: Survey, names: dict[str, str]) -> str:
@@ -179,4 +164,6 @@ def _blockers(survey: Survey, names: dict[str, str]) -> str:
         (x.operator or "", x.reason, _list(map(names.__getitem__, x.models)), x.command or "")
         for x in survey.blockers
     )
-    return _table(("Operator", "Why", "Models", "To start a converter"), rows)
+    hint = "A dash means that no one operator is the cause, or that no new converter would help."
+    blockers = table(("Operator", "Why", "Models", "To start a converter"), rows)
+    return f'<p class="hint">{hint}</p>{blockers}'

@@ -18,7 +18,6 @@ class GraphCanvas {
   constructor(canvas, overview, metrics, { onClick, onDoubleClick }) {
     Object.assign(this, { canvas, overview, metrics });
     this.#listenToPointer(onClick, onDoubleClick);
-    this.#listenToKeys();
     new ResizeObserver(() => this.repaint()).observe(canvas);
     matchMedia("(prefers-color-scheme: dark)").addEventListener("change", () => this.repaint());
   }
@@ -65,6 +64,23 @@ class GraphCanvas {
     this.zoom = clamp(before * factor, Math.min(this.#fittingZoom(), 0.25), LARGEST_ZOOM);
     const kept = before / this.zoom;
     this.moveTo(x + (this.x - x) * kept, y + (this.y - y) * kept);
+  }
+
+  press(event) {
+    const actions = {
+      ArrowLeft: () => this.#pan(-80, 0),
+      ArrowRight: () => this.#pan(80, 0),
+      ArrowUp: () => this.#pan(0, -80),
+      ArrowDown: () => this.#pan(0, 80),
+      PageUp: () => this.#pan(0, MARGIN - this.canvas.clientHeight),
+      PageDown: () => this.#pan(0, this.canvas.clientHeight - MARGIN),
+      "+": () => this.zoomBy(1.4),
+      "=": () => this.zoomBy(1.4),
+      "-": () => this.zoomBy(1 / 1.4),
+    };
+    if (!actions[event.key] || event.ctrlKey || event.metaKey || event.altKey) return;
+    event.preventDefault();
+    actions[event.key]();
   }
 
   repaint() {
@@ -138,25 +154,6 @@ class GraphCanvas {
       overview.setPointerCapture(event.pointerId);
       const { top, bottom } = this.bounds;
       this.moveTo(0, top + ((bottom - top) * event.offsetY) / overview.clientHeight);
-    };
-  }
-
-  #listenToKeys() {
-    const actions = {
-      ArrowLeft: () => this.#pan(-80, 0),
-      ArrowRight: () => this.#pan(80, 0),
-      ArrowUp: () => this.#pan(0, -80),
-      ArrowDown: () => this.#pan(0, 80),
-      PageUp: () => this.#pan(0, MARGIN - this.canvas.clientHeight),
-      PageDown: () => this.#pan(0, this.canvas.clientHeight - MARGIN),
-      "+": () => this.zoomBy(1.4),
-      "=": () => this.zoomBy(1.4),
-      "-": () => this.zoomBy(1 / 1.4),
-    };
-    this.canvas.onkeydown = (event) => {
-      if (!actions[event.key] || event.ctrlKey || event.metaKey || event.altKey) return;
-      event.preventDefault();
-      actions[event.key]();
     };
   }
 

@@ -18,12 +18,12 @@ LONGEST_EDGE = 40
 """In rows. A longer one could not be followed by eye, and would make the layout quadratic."""
 
 
-def draw(graph: Graph) -> dict[str, Any]:
+def draw(graph: Graph, title: str = "graph") -> dict[str, Any]:
     """The first of the "graphs" is the outermost. Records refer to each other by position."""
     labels = Labels(graph)
     tensors = Tensors(labels)
     graphs: list[dict[str, Any]] = []
-    _Sheet(labels, tensors, graphs).add(graph.metadata.graph_name, holder=None)
+    _Sheet(labels, tensors, graphs).add(title, holder=None)
     return {
         "graphs": graphs,
         "tensors": [vars(tensor) for tensor in tensors.records.values()],
@@ -49,6 +49,14 @@ def _op_kind(op: Op) -> str:
 
 def _origin(origin: Origin) -> str:
     return f"{origin.operator} {origin.name or f'that makes {origin.output}'}"
+
+
+def _attributes(op: Op) -> dict[str, str]:
+    attributes = format_attributes(op)
+    if "window" in attributes and op.attributes.get("group", 1) > 1 and op["x"].shape:
+        channels = op["x"].shape[-1 if op.attributes.get("channels_last") else 1]
+        attributes["group"] += " (depthwise)" * (channels == op.attributes["group"])
+    return attributes
 
 
 def _fitted(lines: Iterable[str]) -> list[str]:
@@ -162,7 +170,7 @@ class _Sheet:
             op.operands,
             op.outputs,
             origin=op.origin and _origin(op.origin),
-            attributes=list(format_attributes(op).items()),
+            attributes=list(_attributes(op).items()),
             nested=[
                 _Sheet(labels, self.tensors, self.graphs).add(key, holder)
                 for key, labels in self.labels.nested.get(op, {}).items()

@@ -32,9 +32,12 @@ const view = new GraphCanvas(byId("graph"), byId("overview"), metrics, {
     if (node?.kind === "connector") go(view.graph.producers.get(node.tensor));
     else go(node ?? view.graph, { reveal: false });
   },
-  onDoubleClick: (node) => node?.nested?.length && go(node.nested[0]),
+  onDoubleClick: (node) => {
+    if (node?.nested?.length) go(node.nested.find((inner) => inner.operations) ?? node.nested[0]);
+  },
 });
 let matches = [];
+let editing = false; // whether the left and right arrows belong to the search box
 
 function go(target, options) {
   if (target.address !== location.hash) history.pushState(null, "", target.address);
@@ -42,12 +45,16 @@ function go(target, options) {
 }
 
 function followAddress({ reveal = true } = {}) {
-  const [index, position] = location.hash.slice(1).split("/").map(Number);
-  const graph = graphs[index] ?? graphs[0];
-  const node = graph.nodes[position];
+  const address = location.hash || graphs[0].address;
+  const graph = graphs.find((each) => each.address === address.split("/")[0]) ?? graphs[0];
+  const node = graph.nodes.find((each) => each.address === address);
+  const known = node || graph.address === address;
+  byId("problem").textContent = known ? "" : `This page has nothing at ${address}.`;
   byId("path").replaceChildren(...path(graph));
+  byId("siblings").replaceChildren(...siblings(graph));
   byId("legend").replaceChildren(...legend(graph));
   byId("details").replaceChildren(...(node ? details(node) : []));
+  byId("details").scrollTop = 0;
   if (graph !== view.graph) view.open(graph);
   view.selected = node;
   if (node && reveal) view.reveal(node);
@@ -58,8 +65,11 @@ function followAddress({ reveal = true } = {}) {
 function searchedText(node) {
   const constants = node.operands.map(([, t]) => t).filter((t) => !node.graph.producers.has(t));
   const own = [...node.results.map((result) => result.tensor), ...constants];
-  const words = own.flatMap((t) => [t.label, t.type, t.scale, ...t.names]);
-  return [node.lines[0], node.origin, ...words, ""].join("\n").toLowerCase();
+  const words = own.flatMap((t) => [t.label, t.type, t.scale, t.layout, ...t.names]);
+  const attributes = (node.attributes ?? []).map(([key, value]) => `${key}=${value}`);
+  const around = node.graph.holder ? [node.graph] : [];
+  const titles = [...around, ...(node.nested ?? [])].map((graph) => graph.title);
+  return [node.lines[0], node.origin, ...words, ...attributes, ...titles, ""].join("\n").toLowerCase();
 }
 
 // A node must have every word. Those with a name that is the whole query come first.
@@ -77,6 +87,12 @@ function search() {
   listMatches();
 }
 
+// Other keys move the drawing, wherever the focus is.
+function isForPanel({ key, target }) {
+  if (target !== byId("search")) return key.startsWith("Page") && target.closest("aside");
+  return key.length === 1 || (editing && ["ArrowLeft", "ArrowRight"].includes(key));
+}
+
 // Lists the page of matches that holds the selected one.
 function listMatches() {
   const current = matches.indexOf(view.selected);
@@ -91,9 +107,14 @@ function listMatches() {
   view.repaint();
 }
 
-byId("search").oninput = search;
+byId("search").oninput = () => {
+  editing = true;
+  search();
+};
+byId("search").onfocus = byId("search").onclick = () => (editing = true);
 byId("search").onkeydown = (event) => {
   if (event.key !== "Enter" || !matches.length) return;
+  editing = false;
   const current = matches.indexOf(view.selected);
   go(matches.at(event.shiftKey ? Math.max(current, 0) - 1 : (current + 1) % matches.length));
 };
@@ -101,6 +122,7 @@ byId("zoom-in").onclick = () => view.zoomBy(1.4);
 byId("zoom-out").onclick = () => view.zoomBy(1 / 1.4);
 byId("fit").onclick = () => view.fit();
 addEventListener("keydown", (event) => {
+  if (!isForPanel(event)) view.press(event);
   if (event.key !== "/" || event.target === byId("search")) return;
   event.preventDefault();
   byId("search").focus();

@@ -27,8 +27,8 @@ function link(target, ...children) {
   return element("a", { href: target.address, onclick }, ...children);
 }
 
-function note(text, className = "") {
-  return text && element("small", { className }, text);
+function note(text) {
+  return text && element("small", {}, text);
 }
 
 function legend(graph) {
@@ -43,6 +43,17 @@ function path(graph, inner) {
   const title = graph.holder ? `${caption(graph.holder)} ${graph.title}` : graph.title || "graph";
   const step = inner ? link(inner.holder, title) : element("span", {}, title);
   return graph.holder ? [...path(graph.holder.graph, graph), step] : [step];
+}
+
+// The other branch of an If.
+function siblings(graph) {
+  const others = graph.holder?.nested.filter((other) => other !== graph) ?? [];
+  return others.map((other) => link(other, `Go to ${other.title}`));
+}
+
+// What makes an input of a nested graph: a node further out, or else the one that holds the graph.
+function maker({ holder }, tensor) {
+  return holder.graph.producers.get(tensor) ?? holder;
 }
 
 function caption(node) {
@@ -63,14 +74,36 @@ function section(title, rows) {
   return rows.length ? [element("h3", {}, title), element("dl", {}, ...entries)] : [];
 }
 
-function describe({ label, type, names, scale, zero_point, layout, elements }, producer) {
+// Each number beside its index. A last entry that starts with … counts those left out.
+function numbered(title, numbers) {
+  if (!numbers) return "";
+  const entries = numbers.split(", ");
+  const lines = entries.map((entry, index) =>
+    entry.startsWith("…") ? entry : `${String(index).padStart(4)}  ${entry}`,
+  );
+  const count = entries.at(-1).startsWith("…") ? `first ${entries.length - 1}` : entries.length;
+  const summary = element("summary", {}, `${count} ${title}`);
+  return element("details", {}, summary, element("pre", {}, lines.join("\n")));
+}
+
+function describe(tensor, producer) {
+  const { label, type, names, scale, zero_point, layout } = tensor;
   return [
     producer ? link(producer, label) : label,
     /^[%$]/.test(label) && ` ${type}`,
     note(scale && `scale ${scale}, zero point ${zero_point}${layout && `, along ${layout}`}`),
     ...names.map((name) => note(`ONNX tensor ${name}`)),
-    note(elements, "elements"),
+    numbered("scales", tensor.scales),
+    numbered("zero points", tensor.zero_points),
+    numbered("elements", tensor.elements),
   ];
+}
+
+// An input or an output of a nested graph leads out of it.
+function waysOut({ kind, graph, results: [input] }) {
+  if (kind !== "terminal" || !graph.holder) return [];
+  const outer = input ? maker(graph, input.tensor) : graph.holder;
+  return section(input ? "Comes from" : "Goes to", [["", link(outer, caption(outer))]]);
 }
 
 function details(node) {
@@ -95,6 +128,7 @@ function details(node) {
       "Operands",
       operands.map(([name, tensor]) => [name, ...describe(tensor, graph.producers.get(tensor))]),
     ),
+    ...waysOut(node),
     ...section("Attributes", attributes),
     ...section("Read by", readers),
   ];

@@ -10,8 +10,10 @@ from numpy.typing import ArrayLike
 from onnx import TensorProto, helper, numpy_helper
 
 from quantir.comparison.baselines.cases import Case
+from quantir.comparison.baselines.conventions import Stored
 from quantir.comparison.baselines.dump_storage import Storage
 from quantir.comparison.bounds.doubts import Doubt, NodeData, doubt_about_onnxruntime
+from quantir.comparison.differences import is_equal
 from quantir.comparison.walk.containers import as_fed
 from quantir.data.feeds import as_container, as_type
 from quantir.oracles.exact_runtime import exact_session, import_onnxruntime
@@ -116,6 +118,12 @@ class Dump:
             return as_type(array, ours.dtype, name)
         except InputError:
             return array  # which is then reported as being of another type
+
+    def stored(self, name: str, ours: Array, found: Array) -> Stored | None:
+        """How it holds `found`, if that is from here and not from one of quantir's own runs."""
+        if name in self.arrays and is_equal(self.like(name, ours), found):
+            return self.storage.of(name, self.arrays[name], ours)
+        return None
 
     def doubt(self, data: NodeData) -> Doubt | None:
         return None

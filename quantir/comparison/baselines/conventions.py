@@ -1,6 +1,7 @@
 """The same tensor stored in another way: channels last or first, and signed or unsigned."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import TypeAlias, TypeVar
 
 import numpy as np
@@ -15,6 +16,22 @@ Size = TypeVar("Size")
 Move: TypeAlias = tuple[int, int]
 """From which axis and to which the channels have been moved."""
 CHANNELS_LAST, CHANNELS_FIRST = (1, -1), (-1, 1)
+
+
+@dataclass(frozen=True)
+class Stored:
+    """How a dump holds one tensor. A diagnosis speaks in these terms, so that it can be checked."""
+
+    shape: tuple[int, ...]
+    move: Move | None = None
+    offset: int = 0
+    """What each of its codes has more than ours."""
+
+    def turned(self, array: Array) -> Array:
+        return np.moveaxis(array, *self.move) if self.move else array
+
+    def axis(self, ours: int, rank: int) -> int:
+        return moved_shape(tuple(range(rank)), self.move).index(ours) if self.move else ours
 
 
 def image_names(graph: Graph) -> set[str]:

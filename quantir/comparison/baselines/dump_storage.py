@@ -16,6 +16,7 @@ from quantir.comparison.baselines.conventions import (
     CHANNELS_FIRST,
     CHANNELS_LAST,
     Move,
+    Stored,
     distance,
     image_names,
     moved_shape,
@@ -50,24 +51,40 @@ class Storage:
 
     def read(self, name: str, array: Array, ours: Array) -> Array:
         """A dumped tensor, stored as ours is."""
-        if ours.dtype in self.shifts and (codes := shifted(array, ours.dtype)) is not None:
-            array = codes if name in self.computed or _is_shifted(array, ours) else array
+        array = self._signed(name, array, ours)
         if name in self.constants:
             return _as_list(array, ours)
-        if ours.ndim < 3:
+        if (move := self._move_of(name, array, ours)) is None:
             return array
+        moved = _undone(array, ours, move)
+        return np.moveaxis(array, *move[::-1]) if moved is None else moved
+
+    def of(self, name: str, array: Array, ours: Array) -> Stored:
+        """What `read` undoes."""
+        codes = self._signed(name, array, ours)
+        offset = 0 if codes is array or not array.size else int(array.flat[0]) - int(codes.flat[0])
+        move = None if name in self.constants else self._move_of(name, codes, ours)
+        return Stored(array.shape, move, offset)
+
+    def _signed(self, name: str, array: Array, ours: Array) -> Array:
+        if ours.dtype in self.shifts and (codes := shifted(array, ours.dtype)) is not None:
+            return codes if name in self.computed or _is_shifted(array, ours) else array
+        return array
+
+    def _move_of(self, name: str, array: Array, ours: Array) -> Move | None:
+        if ours.ndim < 3:
+            return None
         for move in _MOVES:
             if _is_idle(move, ours) and array.shape == moved_shape(ours.shape, move):
-                return array.reshape(ours.shape)
+                return move
         if self.move is None:
-            return array
+            return None
         if name in self.images and not _is_idle(self.move, ours):
-            if (moved := _undone(array, ours, self.move)) is not None:
-                return moved
-            return np.moveaxis(array, *self.move[::-1]) if array.shape == ours.shape else array
+            fits = array.shape == ours.shape or _undone(array, ours, self.move) is not None
+            return self.move if fits else None
         moves = (None,) if name in self.images else (None, *_MOVES)
-        forms = [x for move in moves if (x := _undone(array, ours, move)) is not None]
-        return min(forms, key=lambda x: distance(x, ours), default=array)
+        forms = {move: x for move in moves if (x := _undone(array, ours, move)) is not None}
+        return min(forms, key=lambda move: distance(forms[move], ours), default=None)
 
     def notes(self) -> Iterator[str]:
         if self.move:

@@ -7,7 +7,7 @@ import numpy as np
 
 from quantir.runtime.ir.dtypes import Array
 
-_STRIP, _PLANE = 128, 48  # cells along an axis, at most
+_STRIP, _PLANE = 512, 64  # cells along an axis, at most
 
 
 class Symptom(StrEnum):
@@ -40,16 +40,23 @@ class Heatmap:
     axes: tuple[int, ...]
     sizes: tuple[int, ...]
     shares: tuple[tuple[float, ...], ...]
-    """Rows of cells, each with the share of its elements that are wrong."""
+    """Rows of cells. Each has the share of wrong elements at its worst index, never an average."""
+    spans: tuple[int, ...]
+    """How many indices a cell covers along each axis."""
+    worst: tuple[int, ...]
+    """The first index with the largest share."""
+    as_bad: int
+    """How many indices have that share."""
 
     @staticmethod
     def of(wrong: Array, *axes: int) -> "Heatmap":
-        shares = wrong.mean(tuple(axis for axis in range(wrong.ndim) if axis not in axes))
-        for axis, size in enumerate(sizes := shares.shape):
-            starts = np.arange(0, size, -(-size // (_PLANE if axes[1:] else _STRIP)))
-            lengths = np.diff(starts, append=size).reshape(-1, *[1] * (len(axes) - 1 - axis))
-            shares = np.add.reduceat(shares, starts, axis) / lengths
-        return Heatmap(axes, sizes, tuple(map(tuple, np.atleast_2d(shares).tolist())))
+        cells = shares = wrong.mean(tuple(axis for axis in range(wrong.ndim) if axis not in axes))
+        spans = tuple(-(-size // (_PLANE if axes[1:] else _STRIP)) for size in shares.shape)
+        for axis, (size, span) in enumerate(zip(shares.shape, spans, strict=True)):
+            cells = np.maximum.reduceat(cells, np.arange(0, size, span), axis)
+        rows = tuple(map(tuple, np.atleast_2d(cells).tolist()))
+        worst = np.argwhere(shares == shares.max())
+        return Heatmap(axes, shares.shape, rows, spans, tuple(worst[0].tolist()), len(worst))
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from functools import cached_property
 
 import numpy as np
 
-from quantir.comparison.baselines.conventions import shifted, sign_offset
+from quantir.comparison.baselines.conventions import Stored, shifted, sign_offset
 from quantir.comparison.bounds.lineage import Trace
 from quantir.comparison.bounds.tolerance import errors, float_tolerance, yardstick
 from quantir.comparison.diagnosis.causes import Diagnosis, Example, Heatmap, Symptom
@@ -41,6 +41,7 @@ class Context:
     channels_last: bool = False
     dumped: bool = False
     accumulator_agrees: bool | None = None
+    stored: Stored | None = None
 
 
 @np.errstate(all="ignore")
@@ -52,18 +53,21 @@ def diagnose(expected: Array, found: Array, context: Context) -> Diagnosis:
         return Diagnosis(kind, text + sums, (), agrees)
     pattern = _Pattern(expected, found, context)
     kind, text = next(pattern.explanations())
+    if len(pattern.stored.shape) == 1 < found.ndim:
+        shape = format_shape(pattern.stored.turned(found).shape)
+        sums += f" The flat buffer was read as {shape}."
     roundings = pattern.roundings[0] if kind is Symptom.ROUNDING else ()
     return Diagnosis(kind, text + sums, pattern.examples(), agrees, roundings, pattern.heatmaps())
 
 
-def diagnose_constant(expected: Array, found: Array, what: str) -> Diagnosis:
+def diagnose_constant(expected: Array, found: Array, what: str, stored: Stored | None) -> Diagnosis:
     """For a layer's multiplier, shift or table."""
     text = f"Its {what.replace('_', ' ')} is not the one that the model's scales give."
     if (expected.dtype, expected.shape) != (found.dtype, found.shape):
         return Diagnosis(Symptom.UNKNOWN, f"{text} {_types(expected, found)}")
     if "shift" in what and np.array_equal(found, 31 - expected):
         text += " It is 31 less that, as TFLite counts it: dump the whole shift to the right."
-    pattern = _Pattern(expected.ravel(), found.ravel(), Context())
+    pattern = _Pattern(expected.ravel(), found.ravel(), Context(stored=stored))
     return Diagnosis(Symptom.UNKNOWN, text, pattern.examples(), heatmaps=pattern.heatmaps())
 
 
@@ -138,6 +142,7 @@ class _Pattern:
 
     def __init__(self, expected: Array, found: Array, context: Context) -> None:
         self.expected, self.found, self.context = expected, found, context
+        self.stored = context.stored or Stored(found.shape)
         self.wrong = _wrong(expected, found)
         if not self.wrong.any():  # the bound was one on the whole tensor
             self.wrong = np.asarray(expected != found)
@@ -274,11 +279,8 @@ class _Pattern:
         gross = not self.codes or self.largest > 1
         if (chance < _CHANCE or whole) and share <= (0.97 if gross else 0.5):
             which = f"channel{'s' * (channels.size > 1)} {_listed(channels)}"
-            yield (
-                share,
-                Symptom.CHANNEL,
-                f"It differs only in {which} of {hit.size}, on axis {axis}.",
-            )
+            where = f"{which} of {hit.size}, on axis {self.stored.axis(axis, self.wrong.ndim)}"
+            yield share, Symptom.CHANNEL, f"It differs only in {where}."
 
     def _border(self) -> Iterator[tuple[float, Symptom, str]]:
         shape = self.wrong.shape
@@ -324,20 +326,29 @@ class _Pattern:
 
     def examples(self) -> tuple[Example, ...]:
         """The first, the last and some between."""
-        places = np.flatnonzero(self.wrong)
+        stored = self.stored
+        wrong, expected, found = map(stored.turned, (self.wrong, self.expected, self.found))
+        places = np.flatnonzero(wrong)
         chosen = np.unique(places[np.linspace(0, places.size - 1, _EXAMPLES).astype(int)])
-        number = float if is_float(self.expected.dtype) else int
+        number = float if is_float(expected.dtype) else int
+        size = math.prod(stored.shape)  # one multiplier in a dump may stand for every channel's
         return tuple(
             Example(
-                tuple(map(int, np.unravel_index(place, self.wrong.shape))),
-                *(number(x.flat[place]) for x in (self.expected, self.found)),
+                tuple(map(int, np.unravel_index(place % size, stored.shape))),
+                *(number(x.flat[place]) + stored.offset for x in (expected, found)),
             )
             for place in chosen
         )
 
     def heatmaps(self) -> tuple[Heatmap, ...]:
-        """The plane of the last two spatial axes, and a strip for each other axis."""
-        long = [axis for axis, size in enumerate(self.wrong.shape) if size > 1]
-        plane = [axis for axis in long if axis in self.space or len(long) == 2][-2:]
-        groups = [plane] * bool(plane) + [[axis] for axis in long if axis not in plane]
-        return tuple(Heatmap.of(self.wrong, *axes) for axes in groups)
+        """The plane of the last two spatial axes, and a strip for each other axis.
+
+        A matrix is a plane too, and has a strip for its channels as well.
+        """
+        wrong = self.stored.turned(self.wrong)
+        space = [self.stored.axis(axis, wrong.ndim) for axis in self.space]
+        long = [axis for axis, size in enumerate(wrong.shape) if size > 1]
+        plane = [axis for axis in long if axis in space or len(long) == 2][-2:]
+        channel = self.stored.axis(self.channel, wrong.ndim)
+        strips = [[axis] for axis in long if axis not in plane or axis == channel]
+        return tuple(Heatmap.of(wrong, *axes) for axes in [plane] * bool(plane) + strips)

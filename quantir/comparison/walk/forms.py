@@ -156,8 +156,9 @@ class Forms:
         if finding.arrays is None:
             return Diagnosis(Symptom.UNKNOWN, "It holds other tensors than it should.")
         name = finding.tensor
+        stored = self._dump.stored(name, *finding.arrays) if self._dump else None
         if name in self.constants:
-            return diagnose_constant(*finding.arrays, name.rpartition(":")[2])
+            return diagnose_constant(*finding.arrays, name.rpartition(":")[2], stored)
         node = name if name in self.written.tensors else name.rpartition(":")[0]
         group = self._groups.operators.get(node)
         context = Context(
@@ -167,6 +168,7 @@ class Forms:
             channels_last=self._is_channels_last(name, finding.arrays[0]),
             dumped=self._dump is not None,
             accumulator_agrees=self._sums_agree.get(group.output if group else node),
+            stored=stored,
         )
         return diagnose(*finding.arrays, context)
 

@@ -153,6 +153,6 @@ def test_heatmaps_show_where_the_wrong_elements_lie():
     found[0, 299, 1, 99] = 50
     plane, strip = diagnose(expected, found, Context()).heatmaps
     assert (plane.axes, strip.axes) == ((2, 3), (1,))
-    assert np.argwhere(plane.shares).tolist() == [[1, 33]]
-    assert np.argwhere(strip.shares).tolist() == [[0, 99]]
-    assert plane.shares[1][33] == pytest.approx(1 / 300)
+    assert np.argwhere(plane.shares).tolist() == [[1, 49]]
+    assert np.argwhere(strip.shares).tolist() == [[0, 299]]
+    assert plane.shares[1][49] == pytest.approx(1 / 300)

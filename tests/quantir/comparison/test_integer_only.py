@@ -155,7 +155,7 @@ def test_a_lowered_graph_takes_a_dump_in_the_models_own_types_and_layout(form):
         quantir.compare(graph, network.inputs, against=dump, rounding="single")
     dump[network.layers[1]][:, 5] //= 2
     diagnosis = quantir.compare(graph, network.inputs, against=dump).first_mismatch.diagnosis
-    assert "channel 5 of 16, on axis 3" in diagnosis.text
+    assert "channel 5 of 16, on axis 1" in diagnosis.text  # the dump's axis, not the graph's
 
 
 @pytest.mark.parametrize(

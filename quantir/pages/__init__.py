@@ -1,0 +1,1 @@
+"""What the graph page, the comparison report and the coverage page share."""
