@@ -6,7 +6,7 @@ BUILD_INPUTS = setup.cfg setup.py pyproject.toml constraints.txt \
 	$(wildcard runtime/native/c/*.[ch] runtime/native/c/kernels/*.h)
 PYTEST = .venv/bin/python -m pytest -n auto -p tests.support.coverage_plugin
 
-.PHONY: demo test test-compilers lint coverage-table converter-index primitives interface benchmark
+.PHONY: demo test test-compilers test-pages lint coverage-table converter-index primitives interface benchmark
 
 demo: .venv-demo/installed
 	@.venv-demo/bin/python examples/digits/demo.py
@@ -16,6 +16,9 @@ test: lint
 
 test-compilers: .venv/installed .venv-arm/installed
 	PATH="$(CURDIR)/.venv-arm/bin:$$PATH" $(PYTEST) -m compilers
+
+test-pages: .venv-pages/installed
+	.venv-pages/bin/python -m pytest -m browser tests/quantir/pages
 
 lint: .venv/installed
 	.venv/bin/ruff check .
@@ -40,9 +43,10 @@ benchmark: .venv/installed .venv-models/installed
 
 .venv/installed: PACKAGES = -c constraints.txt -e '.[dev]'
 .venv-demo/installed: PACKAGES = -c constraints.txt -e .
+.venv-pages/installed: PACKAGES = -c constraints.txt -e '.[compare]' hypothesis playwright pytest
 .venv-models/installed: PACKAGES = -r benchmarks/requirements.txt
 
-.venv/installed .venv-demo/installed .venv-models/installed: $(BUILD_INPUTS)
+.venv/installed .venv-demo/installed .venv-pages/installed .venv-models/installed: $(BUILD_INPUTS)
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/python -m pip install --quiet $(PACKAGES)
 	touch $@

@@ -12,6 +12,7 @@ from PIL import Image
 from quantir.cli.main import main
 from tests.support import digits
 from tests.support.browser import chromium
+from tests.support.chips import chip_dump
 
 ROOT = Path(__file__).parents[2]
 CHIP = """
@@ -25,16 +26,19 @@ attributes.group = [1]
 """
 
 
+def break_channel(codes):
+    codes[:, 3] ^= 8
+    return codes
+
+
 def write_pages():
-    """The report is of a dump in which one channel of the first convolution is wrong."""
+    """The report is of a dump in which one channel of the second convolution is wrong."""
     shutil.copytree(digits.FOLDER, "digits")
     model = "digits/model.onnx"
     main(["show", model, "--html", "graph.html"])
 
     np.savez("inputs.npz", **digits.samples())
-    main(["run", model, "inputs.npz", "--dump", "chip.npz"])
-    dump = dict(np.load("chip.npz"))
-    dump["sums1_quantized"][:, 3] ^= 8
+    dump = chip_dump(model, digits.samples(), ["sums2_quantized"], change=break_channel)
     np.savez("chip.npz", **dump)
     main(["compare", model, "inputs.npz", "--against", "chip.npz", "--html", "report.html"])
 
@@ -49,6 +53,7 @@ def take_picture(browser, name, height):
     if name == "graph":
         page.fill("#search", "conv_integer")
         page.press("#search", "Enter")
+        page.get_by_text("8 scales").click()
     picture = Image.open(io.BytesIO(page.screenshot())).convert("RGB")
     small = picture.quantize(256, Image.Quantize.MAXCOVERAGE, dither=Image.Dither.NONE)
     small.save(ROOT / "docs" / "images" / f"{name}.png", optimize=True)
@@ -57,5 +62,5 @@ def take_picture(browser, name, height):
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder, chdir(folder), chromium() as browser:
         write_pages()
-        for name, height in {"graph": 720, "report": 1000, "coverage": 860}.items():
+        for name, height in {"graph": 720, "report": 1180, "coverage": 980}.items():
             take_picture(browser, name, height)
