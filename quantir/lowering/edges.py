@@ -126,12 +126,14 @@ def _exit_in_parts(
             return source.value, [source.scale, stored(source.zero_point)]
         if op.primitive is p.CONCAT:
             return _joined(b, list(map(parts, op.inputs)), op.attributes["axis"])
+        if op.primitive is p.PAD and op["fill"].scalar() == 0:
+            codes, (scale, zero_point) = parts(op["x"])
+            after = [_spread(scale, op, scale.max()), _spread(zero_point, op, 0)]
+            return on_codes(b, op, codes, op["pads"], b.like(0, codes)), after
         if Trait.SELECTS not in op.primitive.traits:
             raise refusal
         codes, before = parts(op.inputs[0])
-        after = [x for each in before if (x := moved(each, op)) is not None]
-        if len(after) < len(before):
-            raise refusal
+        after = [_spread(x, op) if (short := moved(x, op)) is None else short for x in before]
         return on_codes(b, op, codes), after
 
     last = uses.producers.get(given)
@@ -141,7 +143,7 @@ def _exit_in_parts(
     try:
         codes, parameters = parts(last["x"] if last and is_turned else given)
     except NoMatchError as reason:
-        raise refusal from reason
+        raise UnsupportedError(f"output '{name}' has several scales, and {reason}") from reason
     scale, zero_point = np.broadcast_arrays(*parameters, np.empty([1] * codes.rank))[:2]
     if sum(size > 1 for size in scale.shape) > 1:
         raise UnsupportedError(f"output '{name}' has scales along several axes: keep io='original'")
@@ -151,6 +153,18 @@ def _exit_in_parts(
     if scale.size == 1:
         return codes, Edge(scale.item(), zero_point.item(), is_image)
     return codes, Edge(scale.astype(FLOAT32), zero_point.astype(INT32), is_image)
+
+
+def _spread(parameter: Array, op: Op, *fill: float) -> Array:
+    """Moves a scale or a zero point as if each code had its own."""
+    others = [x.constant for x in op.inputs[1 : len(op.inputs) - len(fill)]]
+    if (shape := static_shape(op.inputs[0].shape)) is None:
+        raise NoMatchError(NEEDS_SIZES)
+    if any(x is None for x in others):
+        raise NoMatchError("their places depend on the data: keep io='original'")
+    fills = (np.asarray(x, parameter.dtype) for x in fill)
+    whole = np.broadcast_to(parameter, shape)
+    return collapsed(np.asarray(op.primitive.compute(whole, *others, *fills, **op.attributes)))
 
 
 def _joined(

@@ -16,9 +16,8 @@ from quantir.runtime.passes.qdq.requantizing import scale_of, stored
 from quantir.runtime.primitives.fixed_point.rescaling import SHIFTS, multiplier_and_shift, reduced
 from quantir.runtime.primitives.fixed_point.rows import ONE
 
-_LEAST_BITS = (
-    4  # after the point, so that the roundings of a gain and a bias stay below half a step
-)
+# After the point, so that the roundings of a gain and a bias stay below half a step.
+LEAST_BITS = 4
 TOO_FINE = "the output's scale is too fine for the precision of the integer form"
 NEEDS_SIZES = "its sizes must be fixed: give shapes= or --dim"
 
@@ -138,7 +137,7 @@ class Rescaler:
         """
         gain, bias = gain / y.scale, bias / y.scale
         reach = np.max([np.abs(gain).max() * ONE, 2 * np.abs(bias).max(), 2**16])
-        if not reach <= ONE >> _LEAST_BITS:
+        if not reach <= ONE >> LEAST_BITS:
             raise NoMatchError(TOO_FINE)
         step = 2.0 ** math.floor(math.log2(ONE / reach))
         total = b.emit(p.MUL_HIGH, numbers, b.constant(np.rint(gain * step * ONE), INT32))

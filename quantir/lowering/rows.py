@@ -8,6 +8,7 @@ import numpy as np
 
 from quantir.lowering.codes import MOST_STEPS
 from quantir.lowering.rescaler import (
+    LEAST_BITS,
     NEEDS_SIZES,
     TOO_FINE,
     Codes,
@@ -95,6 +96,13 @@ def spelled_normalization(x: Pattern) -> Pattern:
     return (_over_deviation(centered) | _over_deviation(x)).shared()
 
 
+def finest_normalization(epsilon: float, count: int, gain: float) -> tuple[float, float]:
+    """The least scales of the input, in whose squared steps epsilon is added, and of the result."""
+    source = math.sqrt(max(epsilon, 0) / rows.LARGEST_EPSILON)
+    result = gain * 2.0 ** (LEAST_BITS - rows.normalized_bits(count))
+    return source * 1.001, result * 1.001  # float32 may round them down
+
+
 @rule(spelled_normalization(real("x")))
 def join_normalization(b: Builder, match: Match) -> Value | None:
     x, center = match["x"], "centered axes" in match.values
@@ -120,7 +128,7 @@ def gain_and_bias(r: Rescaler, b: Rewriter, match: Match) -> Value | None:
         bits, largest_bias = 14 if x.is_wide else 22, 2**20
         numbers, gain = b.mul(_centered(b, x), 2**bits), x.scale / 2**bits
     else:
-        (numbers, gain), largest_bias = _normalized(b, source), 2**16
+        (numbers, gain), largest_bias = _lower_normalization(b, source), 2**16
     bias = np.zeros(())
     for op, other, place in steps:
         if other is not None:
@@ -176,7 +184,7 @@ def _centered(b: Builder, x: Codes) -> Value:
     return b.sub(whole, b.cast(x.zero_point, INT32)) if stored(x.zero_point).any() else whole
 
 
-def _normalized(b: Rewriter, op: Op) -> tuple[Value, Array]:
+def _lower_normalization(b: Rewriter, op: Op) -> tuple[Value, Array]:
     """In fixed point, and its unit."""
     if (source := b.uses.made_by(op["x"], p.DEQUANTIZE)) is None:
         raise NoMatchError("the input is not quantized")

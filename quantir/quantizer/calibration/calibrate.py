@@ -9,6 +9,7 @@ from quantir.quantizer.calibration.observation import Observer
 from quantir.quantizer.calibration.ranges import Ranges
 from quantir.quantizer.calibration.statistics import Method, Probe
 from quantir.quantizer.planning.channels import find_channels
+from quantir.quantizer.planning.masks import Masking
 from quantir.quantizer.planning.network import Network
 from quantir.runtime.errors import InputError
 from quantir.runtime.ir.graph import Value
@@ -44,7 +45,13 @@ def calibrate(
             raise InputError(f"channel_axis names {min(idle)!r}, which op_types leaves out")
         if isinstance(channel_axis, int) and axes.keys().isdisjoint(observed):
             raise InputError(f"no tensor has an axis {channel_axis}")
-        probes = {name: Probe(axes.get(name), per_channel and name in axes) for name in observed}
+        masked = {x.prefix + k: each for x in root.walk() for k, each in Masking(x).masked.items()}
+        probes = {
+            name: Probe(
+                axes.get(name), per_channel and name in axes, masked.get(name), hides_mask=False
+            )
+            for name in observed
+        }
         data = Batches(batches, root.graph)
         ranges = Observer(root, probes, chosen).observe({}, data, data.total, executor, progress)
     if not ranges:

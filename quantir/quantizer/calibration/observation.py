@@ -66,8 +66,10 @@ class Observer:
         def record(name: str, tensor: Array) -> None:
             try:
                 if tensor.size:
-                    rows = self.probes[name].rows(tensor)
+                    rows = (probe := self.probes[name]).rows(tensor)
                     self._entry(gathered, name, len(rows)).add(rows)
+                    if probe.masked and not probe.hides_mask:
+                        gathered[name].add_unmasked(probe.masked.hidden(tensor))
             except InputError as error:
                 cause = "" if name in batch.inputs else _non_finite_input(batch)
                 raise InputError(f"{cause}tensor '{name}' {error}") from error

@@ -13,9 +13,9 @@ from quantir.data.files import atomic_write
 from quantir.runtime.errors import DATA_ERRORS, InputError, explain
 from quantir.runtime.ir.dtypes import FLOAT32, Array
 
-_ARRAYS = "low", "high", "mean", "extremes", "ratios"
+_ARRAYS = "low", "high", "mean", "extremes", "ratios", "unmasked"
 _FORMAT = "quantir-ranges"
-_VERSIONS = 1, 2  # the second added extremes, ratios and what was chosen
+_VERSIONS = 1, 2  # the second added extremes, ratios, unmasked and what was chosen
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,6 +32,8 @@ class Range:
     """Beside one range for all, a row of each channel's least value and a row of its greatest."""
     ratios: Array | None = None
     """Chosen by `quantize`, one for each channel. The range is that of the values over these."""
+    unmasked: Array | None = None
+    """If it may hold the mask of a softmax, the two ends without that, for `integer_only`."""
 
     def __post_init__(self) -> None:
         for field in _ARRAYS:

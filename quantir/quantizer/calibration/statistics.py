@@ -11,8 +11,10 @@ from quantir.runtime.errors import InputError
 from quantir.runtime.ir.dtypes import FLOAT64, Array
 
 METHODS = ("minmax", "percentile", "entropy", "mse")
-MASKED = -50
-"""Below this, a mask's value is no bias. The mildest in use is -100."""
+NO_SHARE = 30
+"""A softmax gives nothing to a score that is so far below the greatest of its row."""
+FILL_LEVEL = -5000.0
+"""A row with nothing above this is masked entirely."""
 _PERCENTILE = 99.999
 _TENSOR_BINS = 4096
 _CHANNEL_BINS = 1024
@@ -45,19 +47,39 @@ class Method:
 
 
 @dataclass(frozen=True)
+class Masked:
+    """A tensor that may hold a mask."""
+
+    axes: tuple[int, ...]
+    """Those of the softmaxes that read it."""
+    sign: int
+    """-1 if it is subtracted from the scores, so that high values mask."""
+    fill_level: float
+
+    def hidden(self, tensor: Array) -> Array:
+        """With 0 for what is masked. Only a softmax's input tells, so others keep just one side."""
+        masked = tensor * self.sign < 0 if not self.axes else np.True_
+        for axis in self.axes:
+            greatest = tensor.max(axis, keepdims=True)
+            masked = masked & ((tensor < greatest - NO_SHARE) | (greatest < self.fill_level))
+        return np.where(masked, 0, tensor)
+
+
+@dataclass(frozen=True)
 class Probe:
     """How to look at one tensor."""
 
     axis: int | None
     """The channel axis, counted from the end."""
     per_channel: bool
-    is_masked: bool = False
-    """Then what is masked counts as 0."""
+    masked: Masked | None = None
+    hides_mask: bool = True
+    """Otherwise the range has the mask in it, and the ends without it are kept beside that."""
 
     def rows(self, tensor: Array) -> Array:
         """A row of values for each channel."""
-        if self.is_masked:
-            tensor = np.where(tensor < MASKED, 0, tensor)
+        if self.masked and self.hides_mask:
+            tensor = self.masked.hidden(tensor)
         if self.axis is None:
             return tensor.reshape(1, -1)
         if -self.axis > tensor.ndim:
@@ -71,6 +93,7 @@ class Statistics:
         self.low: Array = np.full(channels, np.inf)
         self.high: Array = np.full(channels, -np.inf)
         self.count = 0
+        self.unmasked: Array | None = None
         self.sums = np.zeros(channels, object)
         """Python integers in fixed point, because a float sum depends on its order."""
         shape = (channels, _CHANNEL_BINS) if probe.per_channel else (1, _TENSOR_BINS)
@@ -86,7 +109,13 @@ class Statistics:
             values = np.abs(rows) if self.method.symmetric else rows
             self.histogram.add(values if self.probe.per_channel else values.ravel("K")[None])
 
+    def add_unmasked(self, values: Array) -> None:
+        known = np.zeros(2) if self.unmasked is None else self.unmasked
+        self.unmasked = np.array([min(known[0], values.min()), max(known[1], values.max())])
+
     def merge(self, other: "Statistics") -> None:
+        if other.unmasked is not None:
+            self.add_unmasked(other.unmasked)
         self._include(other.low, other.high, other.sums, other.count)
         if self.histogram is not None and other.histogram is not None:
             self.histogram.merge(other.histogram)
@@ -109,11 +138,12 @@ class Statistics:
         if self.method.symmetric:
             low = -high
         if (axis := self.probe.axis) is None:
-            return Range(low[0], high[0])
+            return Range(low[0], high[0], unmasked=self.unmasked)
         mean = np.ldexp(self.sums.astype(FLOAT64), -_FRACTION_BITS) / self.count
         if self.probe.per_channel:
-            return Range(low, high, axis, mean)
-        return Range(low[0], high[0], axis, mean, np.stack([self.low, self.high]))
+            return Range(low, high, axis, mean, unmasked=self.unmasked)
+        extremes = np.stack([self.low, self.high])
+        return Range(low[0], high[0], axis, mean, extremes, unmasked=self.unmasked)
 
     def _clipped(self, histogram: Histogram) -> list[Array]:
         steps = 127 if self.method.symmetric else 255  # magnitudes have half of the codes

@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 from quantir.quantizer.calibration.data import Batch, Batches, Data
 from quantir.quantizer.calibration.taps import Tapped
 from quantir.quantizer.planning.network import Network
-from quantir.runtime.errors import InputError
+from quantir.runtime.errors import DATA_ERRORS, InputError, explain
 from quantir.runtime.ir.dtypes import Array
 from quantir.runtime.ir.types import static_shape
 
@@ -48,16 +48,30 @@ class Stream(Batches):
             if not isinstance(inputs, Mapping):
                 raise InputError(f"{label} must be a dict from input name to array")
             names = self._states.values()
-            given = {name: np.array(inputs[name]) for name in names if name in inputs}
+            given = {name: _array(label, name, inputs[name]) for name in names if name in inputs}
             is_new = any(not np.array_equal(x, before.get(k, [])) for k, x in given.items())
             carried = {} if is_new else self._carried
-            states, before = {**self._zeros(), **given, **carried}, given
+            states, before = {**self._zeros(label, inputs), **given, **carried}, given
             yield label, {**inputs, **states}, folder
 
-    def _zeros(self) -> dict[str, Array]:
-        """For the states whose sizes are fixed."""
-        states = (x for x in self._graph.inputs if x.name in self._states.values())
-        shapes = {x: static_shape(x.shape) for x in states}
-        return {
-            x.name: np.zeros(shape, x.dtype) for x, shape in shapes.items() if shape is not None
-        }
+    def _zeros(self, label: str, inputs: Mapping[str, ArrayLike]) -> dict[str, Array]:
+        """For the states whose sizes are fixed, or named as those of another input are."""
+        sizes: dict[str, int] = {}
+        for x in (x for x in self._graph.inputs if x.name in inputs):
+            shape = _array(label, x.name, inputs[x.name]).shape
+            sizes |= {str(k): size for k, size in zip(x.shape or (), shape, strict=False) if k}
+        zeros = {}
+        for x in (x for x in self._graph.inputs if x.name in self._states.values()):
+            dims = [dim if isinstance(dim, int) else sizes.get(str(dim)) for dim in x.shape or ()]
+            if x.shape is not None and (known := static_shape(dims)) is not None:
+                zeros[x.name] = np.zeros(known, x.dtype)
+            elif not (x.name in inputs or self._carried):
+                raise InputError(f"{label} must give the state '{x.name}', whose sizes are open")
+        return zeros
+
+
+def _array(label: str, name: str, given: ArrayLike) -> Array:
+    try:
+        return np.array(given)
+    except DATA_ERRORS as error:
+        raise InputError(f"{label}: input '{name}' is no array: {explain(error)}") from error

@@ -1,18 +1,20 @@
 """Gives every tensor a scale, but those inside what `lower` computes in one piece."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 
 import numpy as np
 
-from quantir.lowering.rows import spelled_normalization
+from quantir.lowering.rows import finest_normalization, spelled_normalization
+from quantir.quantizer.planning.fills import find_fills
 from quantir.quantizer.planning.layers import StaysFloatError
-from quantir.quantizer.planning.masks import Masking
+from quantir.quantizer.planning.masks import Masking, row_length
 from quantir.quantizer.planning.network import Network, SourceNode
 from quantir.quantizer.planning.steps import Role, StaticPlan, Step, factor_of, read_step
 from quantir.runtime import primitives as p
 from quantir.runtime.errors import UnsupportedError
-from quantir.runtime.ir.dtypes import BOOL, FLOAT32, Array
+from quantir.runtime.ir.dtypes import BOOL, FLOAT32, Array, is_float
 from quantir.runtime.ir.graph import Graph, Value
 from quantir.runtime.ir.patterns import Pattern, constant, operation, scalar
 from quantir.runtime.ir.primitive import Trait
@@ -41,9 +43,27 @@ class IntegerPlan(StaticPlan):
         super().__init__(network, excluded, transposed=True)
         self.tables.clear()  # a scale for each column would have to be undone in floats
         self._settle_functions()
-        self.masking = Masking(self)
-        self.shared += self.masking.shared
-        self.unrounded = {*self.masking.masked, *self.masking.flags}
+        self.softmaxes = {x.key: length for x in network.nodes if (length := row_length(x))}
+        """The results, with the lengths of their rows."""
+        self.masking = masking = Masking(network)
+        self.shared += masking.shared
+        self.shared += [(name, name) for name in masking.masked]  # so their channels get no ratios
+        self.fills = find_fills(network, {*self.quantized} - masking.masked.keys())
+        scores = {name for name, _ in masking.shared}
+        self.flags = self._flags() - scores
+        """What masks are computed from, and integers as floats. Whole numbers must stay exact."""
+        self.unrounded = {*masking.masked, *self.flags} - (scores & masking.masks)
+
+    def _flags(self) -> set[str]:
+        network, masked, before = self.network, self.masking.masked, set[str]()
+        for node in reversed(network.nodes):
+            if node.key in masked or (node.key in before and not node.reads_only_sizes):
+                before.update(x for x in node.proto.input if x not in self.masking.products)
+        before -= self._layer_inputs
+        for name, step in self.makers.items():
+            if (cast := step.node.match(p.CAST("x"))) and not is_float(cast["x"].dtype):
+                before.add(name)
+        return set(filter(network.is_activation, before)) - masked.keys()
 
     def _place(self, node: SourceNode) -> None:
         network = self.network
@@ -144,6 +164,23 @@ class IntegerPlan(StaticPlan):
     def _add(self, step: Step) -> None:
         super()._add(step)
         self.absorbed.update(step.before)
+
+
+def finest_scales(normalization: Step) -> tuple[float, float]:
+    """Of its input and its result, for the integer form."""
+    ops = [op for node in normalization.nodes for op in node.ops]
+    for place, op in enumerate(ops):
+        if op.primitive is p.NORMALIZE:
+            epsilon, axes = op.attributes["epsilon"], op.attributes["axes"]
+        elif match := _SPELLED_OUT.match(op, normalization.node.network.uses):
+            epsilon, axes = match["epsilon"].scalar() or 0, match["axes"].ints() or ()
+        else:
+            continue
+        count = element_count(op.output.shape and tuple(map(op.output.dim, axes))) or 1
+        factors = (x.constant for y in ops[place:] if y.primitive is p.MUL for x in y.inputs)
+        gain = math.prod(np.abs(x).max(initial=0) for x in factors if x is not None)
+        return finest_normalization(float(epsilon), count, float(gain))
+    return 0, 0
 
 
 def _fed_values(graph: Graph) -> set[Value]:

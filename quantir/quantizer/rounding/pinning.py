@@ -1,14 +1,15 @@
 """The scales of an integer-only model that do not follow from a tensor's own range alone."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 import numpy as np
 
+from quantir.quantizer.calibration.ranges import Range
 from quantir.quantizer.planning.alignment import Group
-from quantir.quantizer.planning.integer_plan import IntegerPlan
-from quantir.quantizer.planning.masks import row_length
-from quantir.quantizer.planning.steps import looked_up
+from quantir.quantizer.planning.integer_plan import IntegerPlan, finest_scales
+from quantir.quantizer.planning.layers import Layer
+from quantir.quantizer.planning.steps import Role, looked_up
 from quantir.quantizer.rounding.parameters import Activations, Parameters
 from quantir.runtime.ir.dtypes import FLOAT32
 
@@ -21,44 +22,67 @@ _LEAST_SUMS = 2**24 / 63  # in weights, the largest of which has at least that c
 def pinned(
     plan: IntegerPlan,
     group: Group,
-    ends: Mapping[str, tuple[float, float]],
+    ends: tuple[float, float],
+    seen: Mapping[str, Range],
     codes: Activations,
 ) -> Parameters:
-    """`ends` has the range of each tensor's group, without what is masked."""
-    masking, (low, high) = plan.masking, ends[group.members[0]]
-    low -= max(masking.margins.get(name, 0) for name in group.members)
-    for name in group.members:
-        for scores in masking.masks.get(name, ()):
-            lowest, highest = ends[scores]
-            low = min(low, -2 * max(masking.margins[scores] - lowest, highest))
-        if name in plan.makers and (table := looked_up(plan.makers[name].node)) is not None:
-            low, high = min(low, table.min()), max(high, table.max())  # also rows not yet seen
-    lengths = [name in plan.makers and row_length(plan.makers[name].node) for name in group.rounded]
-    if lengths and all(x and (x <= _SHORT_ROW or high >= _PEAKED) for x in lengths):
-        return codes.solve(0, 255 / 256)  # NPUs have no other. Long, flat rows need a finer one
-    if masking.flags.issuperset(group.members) and low % 1 == high % 1 == 0:
-        found = codes.solve(low, max(high, 1))
-        return replace(found, scale=np.asarray(2 ** np.ceil(np.log2(found.scale)), FLOAT32))
+    """`ends` is the group's range, without what is masked."""
+    needed = [*ends, *_mask_levels(plan, group, seen), *_table_ends(plan, group)]
+    low, high = min(needed), max(needed)
+    if _takes_standard_shares(plan, group, high):
+        return codes.solve(0, 255 / 256)
+    if plan.flags.issuperset(group.members) and low % 1 == high % 1 == 0:
+        return _for_whole_numbers(codes.solve(low, max(high, 1)))
     return codes.solve(low, high)
 
 
-def coarsen_for_sums(plan: IntegerPlan, groups: list[Group], chosen: dict[str, Parameters]) -> None:
-    """A 16-bit layer's result is narrowed to int32 before it saturates, so it must fit that.
+def _mask_levels(plan: IntegerPlan, group: Group, seen: Mapping[str, Range]) -> Iterator[float]:
+    for name in group.members:
+        if masked := plan.masking.masked.get(name):
+            yield -masked.sign * plan.masking.depth(name, seen)
 
-    Only a channel that calibration saw nearly dead has such fine steps.
-    """
+
+def _table_ends(plan: IntegerPlan, group: Group) -> Iterator[float]:
+    """An embedding's codes also hold the rows that calibration did not see."""
+    for name in group.members:
+        if name in plan.makers and (table := looked_up(plan.makers[name].node)) is not None:
+            yield from (table.min(), table.max())
+
+
+def _takes_standard_shares(plan: IntegerPlan, group: Group, high: float) -> bool:
+    """NPUs give a softmax no other steps than 1/256. Only long, flat rows need finer ones."""
+    lengths = [plan.softmaxes.get(name) for name in group.rounded]
+    return bool(lengths) and all(x and (x <= _SHORT_ROW or high >= _PEAKED) for x in lengths)
+
+
+def _for_whole_numbers(found: Parameters) -> Parameters:
+    return replace(found, scale=np.asarray(2 ** np.ceil(np.log2(found.scale)), FLOAT32))
+
+
+def coarsen(plan: IntegerPlan, groups: list[Group], chosen: dict[str, Parameters]) -> None:
+    """Where calibration saw next to nothing, a scale may be too fine for an integer form."""
     sharing = {name: group.members for group in groups for name in group.members}
+
+    def at_least(least: float, name: str) -> None:
+        for member in sharing[name] if least > chosen[name].scale else ():
+            chosen[member] = replace(chosen[member], scale=np.asarray(least, FLOAT32))
+
     for step in plan.steps.values():
-        layer, result = step.layer, chosen.get(step.output)
-        if not (layer and result and (result.is_wide or chosen[layer.input].is_wide)):
+        if (result := chosen.get(step.output)) is None:
             continue
-        source = chosen[layer.input]
-        weights = np.abs(
-            layer.weight * layer.along_inputs(np.resize(source.relative, layer.reads.size))
-        )
-        rows = weights.reshape(len(weights), -1)
-        # Kernels also shift by 8 bits at least, as if the sums had 24.
-        sums = np.maximum(rows.sum(1) * source.reach, rows.max(1) * source.scale * _LEAST_SUMS)
-        least = np.max((sums + np.abs(layer.bias)) / result.relative) / _MOST_STEPS
-        for name in sharing[step.output] if least > result.scale else ():
-            chosen[name] = replace(chosen[name], scale=np.asarray(least, FLOAT32))
+        if step.kind is Role.NORMALIZATION:
+            before, after = finest_scales(step)
+            for name in step.inputs:
+                at_least(before, name)
+            at_least(after, step.output)
+        elif (layer := step.layer) and (result.is_wide or chosen[layer.input].is_wide):
+            at_least(_finest_for_sums(layer, chosen[layer.input], result), step.output)
+
+
+def _finest_for_sums(layer: Layer, source: Parameters, result: Parameters) -> float:
+    """A 16-bit layer's result is narrowed to int32 before it saturates, so it must fit that."""
+    weights = layer.weight * layer.along_inputs(np.resize(source.relative, layer.reads.size))
+    rows = np.abs(weights).reshape(len(weights), -1)
+    # Kernels also shift by 8 bits at least, as if the sums had 24.
+    sums = np.maximum(rows.sum(1) * source.reach, rows.max(1) * source.scale * _LEAST_SUMS)
+    return float(np.max((sums + np.abs(layer.bias)) / result.relative) / _MOST_STEPS)

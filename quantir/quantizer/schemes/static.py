@@ -12,7 +12,7 @@ from quantir.exporter.saturation import can_saturate
 from quantir.quantizer.calibration.data import Batch
 from quantir.quantizer.calibration.observation import Gathered, Observer
 from quantir.quantizer.calibration.ranges import Precision, Range, Ranges
-from quantir.quantizer.calibration.statistics import MASKED, Method, Probe
+from quantir.quantizer.calibration.statistics import Masked, Method, Probe
 from quantir.quantizer.options import Options
 from quantir.quantizer.planning.alignment import Alignment, Family, read_policies
 from quantir.quantizer.planning.channels import find_channels
@@ -23,7 +23,7 @@ from quantir.quantizer.planning.network import Network, SourceNode
 from quantir.quantizer.planning.steps import StaticPlan
 from quantir.quantizer.rounding.compensation import with_moments
 from quantir.quantizer.rounding.parameters import Parameters, along
-from quantir.quantizer.rounding.pinning import coarsen_for_sums, pinned
+from quantir.quantizer.rounding.pinning import coarsen, pinned
 from quantir.quantizer.rounding.weights import (
     IntegerWeight,
     WeightRange,
@@ -83,9 +83,10 @@ class Static(Scheme[StaticPlan]):
                 f"ranges must come from calibrate, or be a path, not {type(given).__name__}"
             )
         chosen, ranges = getattr(ranges, "chosen", None), dict(ranges)
-        for name in (x.prefix + name for x, plan in self.plans.items() for name in _masked(plan)):
-            if isinstance(entry := ranges.get(name), Range) and entry.low.min() < MASKED:
-                ranges[name] = Range(np.zeros(()), entry.high.max(initial=0))
+        for network, plan in self.plans.items():
+            for name, masked in _masked(plan).items():
+                if isinstance(entry := ranges.get(path := network.prefix + name), Range):
+                    ranges[path] = _without_mask(path, entry, masked)
         self.ranges = self._observed = Ranges(ranges)
         alignment, options = self._alignment(self.plans[self.root]), self.options
         seen = self._seen(self.root, alignment.deciders.values()).values()
@@ -147,9 +148,12 @@ class Static(Scheme[StaticPlan]):
                     # Layers that go back to floats break groups up, so any member may decide.
                     for owner in group.members:
                         axis = channels[owner].axis if owner in channels else None
-                        probe = Probe(axis, apart, owner in masked)
                         for name in (owner, group.deciders.get(owner, owner)):
-                            probes[network.prefix + name] = probe
+                            probes[network.prefix + name] = Probe(axis, apart, masked.get(name))
+            if isinstance(plan, IntegerPlan):  # these count even where they stay floats
+                fills = (fill.nodes[0].key for fill in plan.fills)
+                for name in (*plan.masking.measured, *fills):
+                    probes.setdefault(network.prefix + name, Probe(None, False, masked.get(name)))
         order = (network.prefix + name for network in self.plans for name in network.tensors)
         return Observer(self.root, {x: probes[x] for x in order if x in probes}, self._method)
 
@@ -223,6 +227,10 @@ class Static(Scheme[StaticPlan]):
         seen = self._seen(network, alignment.deciders.values())
         groups = [group for family in alignment.families for group in family.groups]
         wide.update(*(group.members for group in groups if not wide.isdisjoint(group.members)))
+        if isinstance(plan, IntegerPlan):
+            self._check_masks(plan)
+            wide |= plan.masking.widened_with(wide)
+            wide.update(*(x.members for x in groups if not wide.isdisjoint(x.members)))
         ends, ratios = dict[str, tuple[float, float]](), dict[str, Array]()
         for group in groups:
             ranges = [seen[name] for name in group.deciders.values()]
@@ -236,12 +244,11 @@ class Static(Scheme[StaticPlan]):
         parameters: dict[str, Parameters] = {}
         for group in groups:
             first = group.members[0]
+            codes = options.wide_codes if first in wide else options.codes
             if isinstance(plan, IntegerPlan):
-                scores = (x for name in group.members for x in plan.masking.masks.get(name, ()))
-                codes = options.codes if wide.isdisjoint([first, *scores]) else options.wide_codes
-                found = pinned(plan, group, ends, codes)
+                found = pinned(plan, group, ends[first], seen, codes)
             else:
-                found = (options.wide_codes if first in wide else options.codes).solve(*ends[first])
+                found = codes.solve(*ends[first])
             parameters |= {name: replace(found, ratios=ratios.get(name)) for name in group.members}
         for name, layer in self._apart(plan).items():
             low, high = seen[name].channels()
@@ -249,8 +256,14 @@ class Static(Scheme[StaticPlan]):
                 codes = options.wide_codes if name in wide else options.codes
                 parameters[name] = codes.apart(low, high, layer.writes.axis)
         if isinstance(plan, IntegerPlan):
-            coarsen_for_sums(plan, groups, parameters)
+            coarsen(plan, groups, parameters)
         return Solution(plan, parameters, alignment, {})
+
+    def _check_masks(self, plan: IntegerPlan) -> None:
+        if plan.steps:  # a branch that no batch took has none
+            self._seen(plan.network, plan.masking.measured)
+        for fill in plan.fills:
+            fill.check(plan.network.own(self._observed))
 
     def _ratios(self, family: Family, seen: Mapping[str, Range]) -> dict[str, Array]:
         """Those that the ranges have, if they suit the plan. A range holds without them too."""
@@ -295,5 +308,15 @@ class Static(Scheme[StaticPlan]):
         )
 
 
-def _masked(plan: StaticPlan) -> set[str]:
-    return plan.masking.masked if isinstance(plan, IntegerPlan) else set()
+def _masked(plan: StaticPlan) -> Mapping[str, Masked]:
+    return plan.masking.masked if isinstance(plan, IntegerPlan) else {}
+
+
+def _without_mask(name: str, entry: Range, masked: Masked) -> Range:
+    if entry.unmasked is not None:
+        return Range(entry.unmasked.min(), entry.unmasked.max())
+    if np.min(entry.channels() * masked.sign) < masked.fill_level:
+        raise InputError(
+            f"the range of '{name}' has a mask in it: give batches in place of the ranges"
+        )
+    return entry

@@ -163,6 +163,27 @@ def test_the_codes_of_boxes_and_scores_leave_together(kind, output, options):
     assert stated["zero_points"].tolist() == edge.zero_point.ravel().tolist()
 
 
+MOVES = {
+    "gather": lambda net: net("Gather", "end", "joined", [5, 0, 4, 1], axis=1),
+    "slice": lambda net: net("Slice", "end", "joined", [5], [0], [1], [-2]),
+}
+
+
+@pytest.mark.parametrize("move", MOVES)
+def test_the_edge_states_the_scales_of_parts_that_were_moved(move):
+    net = detector("probabilities")
+    net.nodes = net.nodes[:-2]
+    MOVES[move](net)
+    (inputs,) = net.batches(1, 2)
+    model = quantir.quantize(net.model("end"), [inputs], integer_only=True, **PLAIN)
+    graph = quantir.lower(model, io="int8", shapes={"batch": 2})
+    entry, edge, chip = graph.edges["x"], graph.edges["end"], quantir.load(graph)
+    codes = np.int8(np.rint(inputs["x"] / entry.scale) + entry.zero_point)
+    real = (chip.run({"x": codes})["end"] - edge.zero_point) * edge.scale
+    np.testing.assert_allclose(real, quantir.load(quantir.lower(model)).run(inputs)["end"], 1e-6)
+    assert edge.scale.max() > 16 * edge.scale.min()
+
+
 def test_quiet_channels_that_share_a_scale_get_16_bits():
     net = detector("added")
     assert summarized(net.model(), net.batches(), integer_only=True)[1].widened

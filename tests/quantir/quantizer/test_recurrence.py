@@ -5,7 +5,7 @@ import pytest
 
 import quantir
 from quantir import InputError, UnsupportedError
-from tests.support.float_networks import PLAIN, Net, summarized
+from tests.support.float_networks import PLAIN, Net, scale_of, summarized
 from tests.support.integer_road import arrives
 from tests.support.models import make_model, relative_error
 
@@ -112,3 +112,17 @@ def test_a_state_that_is_given_anew_starts_a_stream():
 def test_states_must_map_outputs_to_inputs(states):
     with pytest.raises(InputError, match="states"):
         quantir.quantize(*leaky_sum(), states=states)
+
+
+def test_a_state_takes_its_open_sizes_from_the_other_inputs():
+    original, steps = leaky_sum()
+    options = {"integer_only": True, "states": {"next": "state"}}
+    fixed = quantir.quantize(original, steps[:4], **options)
+    x, state = (each.type.tensor_type.shape.dim[0] for each in original.graph.input)
+    x.dim_param = state.dim_param = "batch"
+    assert scale_of(quantir.quantize(original, steps[:4], **options), "y") == scale_of(fixed, "y")
+    state.dim_param = "other"
+    with pytest.raises(quantir.InputError, match="batch 0 must give the state 'state'"):
+        quantir.quantize(original, steps, **options)
+    with pytest.raises(quantir.InputError, match="batch 0: input 'state' is no array"):
+        quantir.quantize(original, [steps[0] | {"state": [[1], [1, 2]]}], **options)

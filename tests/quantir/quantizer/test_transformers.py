@@ -1,5 +1,8 @@
 """With `integer_only`: masks, normalizations, embeddings and softmaxes."""
 
+import re
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -48,7 +51,35 @@ def twice(net):
     return net("Reshape", "masked", "sum", [1, LENGTH, LENGTH])
 
 
+def subtracted(net):
+    return net("Sub", "masked", "scores", net("Mul", "mask", net("Sub", "not", 1.0, "kept"), 1e9))
+
+
+def less_the_greatest(net):
+    net("ReduceMax", "greatest", net("Add", "sum", "scores", "kept"), axes=[-1])
+    return net("Sub", "masked", "sum", "greatest")
+
+
+def with_temperatures(net):
+    temperatures = np.linspace(0.7, 1.4, LENGTH)[:, None]
+    return net("Div", "masked", net("Add", "sum", "scores", "kept"), temperatures)
+
+
+def from_a_product(net):
+    net("MatMul", "pairs", net("Slice", "first", "kept", [0], [1], [2]), "kept")
+    net("Mul", "mask", net("Sub", "inverted", 1.0, "pairs"), -1e4)
+    return net("Add", "masked", "scores", "mask")
+
+
+def additive(kept):
+    return np.float32(np.where(kept, 0, -1e4))
+
+
 MASKS = {
+    "fed, and subtracted": (subtracted, np.float32),
+    "less the greatest": (less_the_greatest, additive),
+    "with temperatures": (with_temperatures, additive),
+    "from a product": (from_a_product, np.float32),
     "stored -100": (stored(-100), None),
     "stored infinity": (stored(-np.inf), None),
     "subtracted": (lambda net: net("Sub", "masked", "scores", FUTURE * 1e4), None),
@@ -111,6 +142,76 @@ def test_saved_ranges_give_the_same_model():
     assert again.graph == model.graph
     ranges = quantir.calibrate(original, [padded, *batches])  # which have the mask in them
     assert arrives(original, [padded], ranges=ranges)[1] > 26
+
+
+def error_of(model, original, inputs):
+    ours, exact = (quantir.load(x).run(inputs)["y"] for x in (quantir.lower(model), original))
+    return relative_error(ours, exact)
+
+
+@pytest.mark.parametrize("exclude", ["shares", "masked", ["masked", "shares"], "mask"])
+@pytest.mark.parametrize("seen", [False, True])
+def test_a_mask_holds_beside_nodes_in_floats(exclude, seen):
+    original, batches, padded = attention("from floats")
+    batches += [padded] * seen
+    model = quantir.quantize(original, batches, integer_only=True, exclude=exclude)
+    assert error_of(model, original, padded) < 0.05
+
+
+def with_an_addend(addend, factor=1.0):
+    net = Net()
+    net("Add", "sum", net("MatMul", "scores", "x", net.random(8, 8) / 3 / factor), "addend")
+    net("Softmax", "y", net("Mul", "scaled", "sum", factor))
+    draws = np.float32(net.random(4, 2, LENGTH, 8))
+    batches = [{"x": x, "addend": np.float32((noise + addend) / factor)} for x, noise in draws]
+    return make_model(net.nodes, batches[0], ["y"], net.stored, opset=17), batches
+
+
+@pytest.mark.parametrize("factor", [1.0, 20.0])
+@pytest.mark.parametrize("addend", [-60, np.where(np.arange(LENGTH)[:, None] == 3, -80, 0)])
+def test_low_scores_are_not_taken_for_masked(addend, factor):
+    assert arrives(*with_an_addend(addend, factor), activations="int16")[1] > 36
+
+
+@pytest.mark.parametrize("symmetric", [False, True])
+def test_the_ranges_of_calibrate_keep_the_bias_of_a_mask(symmetric, tmp_path):
+    original, batches = with_an_addend(np.where(FUTURE, -1e4, -20))
+    ranges = quantir.calibrate(original, batches, symmetric=symmetric)
+    ranges.save(tmp_path / "ranges.json")
+    options = {"integer_only": True, "activations": "int16"}
+    model = quantir.quantize(original, ranges=tmp_path / "ranges.json", **options)
+    assert error_of(model, original, batches[0]) < 0.02
+    bare = {name: replace(entry, unmasked=None) for name, entry in ranges.items()}
+    with pytest.raises(quantir.InputError, match="has a mask in it: give batches"):
+        quantir.quantize(original, ranges=bare, **options)
+
+
+@pytest.mark.parametrize("reader", ["LogSoftmax", "ArgMax", "Identity"])
+@pytest.mark.parametrize("filled", [False, True])
+def test_an_unseen_mask_that_more_than_a_softmax_reads_is_refused(reader, filled):
+    net = Net()
+    net("MatMul", "scores", "x", net.random(8, 8) / 3)
+    if filled:
+        net("Where", "masked", net("Equal", "hidden", "kept", 0.0), -1e4, "scores")
+    else:
+        as_in_bert(net)
+    net("Softmax", "y", "masked")
+    net(reader, "other", "masked")
+    batch = {"x": np.float32(net.random(8, 8)), "kept": np.ones(8, np.float32)}
+    original = make_model(net.nodes, batch, ["y", "other"], net.stored, opset=17)
+    with pytest.raises(quantir.UnsupportedError, match="makes a mask") as refusal:
+        quantir.quantize(original, [batch], integer_only=True)
+    names = re.findall("'(.+?)'", str(refusal.value))
+    model = quantir.quantize(original, [batch], integer_only=True, exclude=names)
+    assert error_of(model, original, batch | {"kept": np.float32(np.arange(8) < 3)}) < 0.05
+
+
+@pytest.mark.parametrize("size", [1e-2, 1e-4])
+def test_a_normalization_of_what_is_far_below_its_epsilon(size):
+    net = Net(8, 32)
+    net("MatMul", "a", "x", np.eye(32) * size)
+    net("LayerNormalization", "y", "a", np.ones(32), epsilon=1e-3)
+    assert arrives(net.model(opset=23), net.batches(2, 2), activations="int16")[1] > 40
 
 
 def test_an_addend_that_a_layer_reads_too_is_no_mask():
