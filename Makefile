@@ -6,7 +6,8 @@ BUILD_INPUTS = setup.cfg setup.py pyproject.toml constraints.txt \
 	$(wildcard runtime/native/c/*.[ch] runtime/native/c/kernels/*.h)
 PYTEST = .venv/bin/python -m pytest -n auto -p tests.support.coverage_plugin
 
-.PHONY: demo test test-compilers test-pages lint coverage-table converter-index primitives interface benchmark
+.PHONY: demo test test-compilers test-pages test-windows lint coverage-table converter-index \
+	primitives interface benchmark
 
 demo: .venv-demo/installed
 	@.venv-demo/bin/python examples/digits/demo.py
@@ -19,6 +20,11 @@ test-compilers: .venv/installed .venv-arm/installed
 
 test-pages: .venv-pages/installed
 	.venv-pages/bin/python -m pytest -m browser tests/quantir/pages
+
+test-windows: .venv/installed
+	@for tool in wine x86_64-w64-mingw32-gcc micromamba; do command -v $$tool > /dev/null \
+		|| { echo "$$tool is missing: see CONTRIBUTING.md"; exit 1; }; done
+	.venv/bin/python -m pytest -m windows tests/test_windows.py
 
 lint: .venv/installed
 	.venv/bin/ruff check .
@@ -42,7 +48,9 @@ benchmark: .venv/installed .venv-models/installed
 	.venv/bin/python -m benchmarks.speed
 
 .venv/installed: PACKAGES = -c constraints.txt -e '.[dev]'
-.venv-demo/installed: PACKAGES = -c constraints.txt -e .
+.venv/installed: export QUANTIR_BUILD_FOR = tests
+.venv-demo/installed: PACKAGES = -c constraints.txt --no-compile -e .
+.venv-demo/installed: export QUANTIR_BUILD_FOR = this-processor
 .venv-pages/installed: PACKAGES = -c constraints.txt -e '.[compare]' hypothesis playwright pytest
 .venv-models/installed: PACKAGES = -r benchmarks/requirements.txt
 

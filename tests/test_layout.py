@@ -20,6 +20,7 @@ ORDER = [
     "runtime.errors",
     "runtime.limits",
     "runtime.collection",
+    "runtime.cores",
     "runtime.ir",
     "runtime.budget",
     "runtime.mapping",

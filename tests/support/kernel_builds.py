@@ -34,7 +34,8 @@ MAX_RANK = 8
 COMMON = ["-std=gnu11", "-ffp-contract=off", "-fno-strict-aliasing", "-DCYCLES_PER_THREAD=1"]
 COMPILERS = {
     "sanitized": ["cc", "-O1", "-g1", "-fsanitize=address,undefined,float-cast-overflow",
-                  "-fno-sanitize-recover=all", "-DROLLED", "-DEMULATE_VNNI", "-fPIC"],
+                  "-fno-sanitize-recover=all", "-DROLLED", "-DEMULATE_VNNI", "-DFOR_TESTS",
+                  "-fPIC"],
     "arm": ["aarch64-linux-gnu-gcc", "-O2", "-static"],
 }  # fmt: skip
 
@@ -153,7 +154,9 @@ def all_builds():
     builds = {}
     for name in INSTRUCTION_SETS:
         builds |= {f"{name} x{threads}": open_library(name, threads) for threads in (1, 2)}
-        builds[f"sanitized {name} x3"] = served("sanitized", name, 3)
+    if sys.platform == "win32":  # the servers need POSIX
+        return builds
+    builds |= {f"sanitized {name} x3": served("sanitized", name, 3) for name in INSTRUCTION_SETS}
     builds[f"sanitized {INSTRUCTION_SETS[0]} x7"] = served("sanitized", INSTRUCTION_SETS[0], 7)
     if "avx2" in INSTRUCTION_SETS:  # the sanitized build spells its two instructions out
         builds["sanitized avx_vnni x3"] = served("sanitized", "avx_vnni", 3)

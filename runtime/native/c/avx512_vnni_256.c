@@ -1,7 +1,7 @@
 /* The code of avx_vnni.c in the encoding of AVX-512 VNNI, for processors that have only that. */
 #include "sets.h"
 
-#if BUILDS_AVX512_VNNI
+#if BUILDS_AVX512_VNNI_256
 #include <immintrin.h>
 #include <math.h>
 #include <string.h>

@@ -1,5 +1,4 @@
 /* Chooses the instruction set at run time, and makes the checks that all kernels share. */
-#include <pthread.h>
 #include <string.h>
 
 #include "sets.h"
@@ -17,6 +16,7 @@ static bool always(void) { return true; }
 #if BUILDS_AVX2
 static bool has_avx2(void) {
     unsigned a, b, c, d;
+    __builtin_cpu_init();
     return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
            __get_cpuid(1, &a, &b, &c, &d) && c & bit_F16C;
 }
@@ -33,12 +33,14 @@ static bool has_avx_vnni(void) {
 }
 #endif
 
-#if BUILDS_AVX512
+#if BUILDS_AVX512 || BUILDS_AVX512_VNNI
 static bool has_avx512(void) {
     return has_avx2() && __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512bw") &&
            __builtin_cpu_supports("avx512dq");
 }
+#endif
 
+#if BUILDS_AVX512_VNNI
 static bool has_avx512_vnni(void) { return has_avx512() && __builtin_cpu_supports("avx512vnni"); }
 #endif
 
@@ -60,6 +62,8 @@ static const struct {
 } candidates[] = {
 #if BUILDS_AVX512_VNNI
     {&avx512_vnni_set, has_avx512_vnni},
+#endif
+#if BUILDS_AVX512_VNNI_256
     {&avx512_vnni_256_set, has_avx512_vnni},
 #endif
 #if BUILDS_AVX_VNNI
@@ -84,14 +88,12 @@ enum { CANDIDATES = sizeof candidates / sizeof *candidates };
 static const InstructionSet *usable[CANDIDATES];
 
 /* Once, since asking the processor is slow in a virtual machine. */
-static void ask_processor(void) {
+__attribute__((constructor)) static void ask_processor(void) {
     for (int index = 0, count = 0; index < CANDIDATES; index++)
         if (candidates[index].runs_here()) usable[count++] = candidates[index].set;
 }
 
 const InstructionSet *instruction_set(int index) {
-    static pthread_once_t once = PTHREAD_ONCE_INIT;
-    pthread_once(&once, ask_processor);
     return index < CANDIDATES ? usable[index] : NULL;
 }
 

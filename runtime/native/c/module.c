@@ -1,12 +1,14 @@
 /* The Python binding: kernels as callables over buffers, and memory that is reused. */
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
+#include <string.h>
 
 #include "interface.h"
+#include "os.h"
 
 /* Reused memory. Fresh pages cost a fault each, which for large tensors rivals the kernels. */
 
-enum { SPARE_SLOTS = 512, SPARE_BYTES = 1 << 30, ALIGNMENT = 64 };
+enum { SPARE_SLOTS = 512, SPARE_BYTES = 1 << 30 };
 
 typedef struct {
     void *data;
@@ -30,11 +32,13 @@ static Memory take_spare(int slot) {
 
 static void release_block(PyObject *self) {
     Memory memory = ((Block *)self)->memory;
-    if (spare_count == SPARE_SLOTS) free(take_spare(0).data);
+    if (spare_count == SPARE_SLOTS) free_aligned(take_spare(0).data);
     spare[spare_count++] = memory;
     spare_bytes += memory.size;
-    while (spare_bytes > SPARE_BYTES) free(take_spare(0).data);
-    Py_TYPE(self)->tp_free(self);
+    while (spare_bytes > SPARE_BYTES) free_aligned(take_spare(0).data);
+    PyObject *type = (PyObject *)Py_TYPE(self);
+    PyObject_Free(self);
+    Py_DECREF(type);
 }
 
 static int view_block(PyObject *self, Py_buffer *view, int flags) {
@@ -42,13 +46,11 @@ static int view_block(PyObject *self, Py_buffer *view, int flags) {
     return PyBuffer_FillInfo(view, self, memory.data, memory.size, 0, flags);
 }
 
-static PyTypeObject BlockType = {
-    PyVarObject_HEAD_INIT(NULL, 0).tp_name = "quantir.Block",
-    .tp_basicsize = sizeof(Block),
-    .tp_dealloc = release_block,
-    .tp_as_buffer = &(PyBufferProcs){view_block, NULL},
-    .tp_flags = Py_TPFLAGS_DEFAULT,
-};
+static PyType_Slot block_slots[] = {
+    {Py_tp_dealloc, release_block}, {Py_bf_getbuffer, view_block}, {0, NULL}};
+static PyType_Spec block_spec = {"quantir.Block", sizeof(Block), 0, Py_TPFLAGS_DEFAULT,
+                                 block_slots};
+static PyTypeObject *block_type;
 
 static PyObject *allocate(PyObject *module, PyObject *argument) {
     Memory memory = {NULL, PyLong_AsSsize_t(argument)};
@@ -60,14 +62,14 @@ static PyObject *allocate(PyObject *module, PyObject *argument) {
     if (!memory.data) {
         /* As much is given back as is taken, so that keeping blocks does not raise the peak. */
         for (Py_ssize_t kept = spare_bytes - memory.size; spare_count && spare_bytes > kept;)
-            free(take_spare(0).data);
+            free_aligned(take_spare(0).data);
         memory.size += smaller(memory.size / 16, PY_SSIZE_T_MAX - memory.size); /* caches grow */
-        if (posix_memalign(&memory.data, ALIGNMENT, (size_t)memory.size + 1))
-            return PyErr_NoMemory();
+        memory.data = allocate_aligned(CACHE_LINE, (size_t)memory.size + 1);
+        if (!memory.data) return PyErr_NoMemory();
     }
-    Block *block = PyObject_New(Block, &BlockType);
+    Block *block = PyObject_New(Block, block_type);
     if (block) block->memory = memory;
-    else free(memory.data);
+    else free_aligned(memory.data);
     return (PyObject *)block;
 }
 
@@ -203,5 +205,6 @@ static PyMethodDef methods[] = {
 PyMODINIT_FUNC PyInit__kernels(void) {
     static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_kernels", .m_size = -1,
                                      .m_methods = methods};
-    return PyType_Ready(&BlockType) ? NULL : PyModule_Create(&definition);
+    block_type = (PyTypeObject *)PyType_FromSpec(&block_spec);
+    return block_type ? PyModule_Create(&definition) : NULL;
 }

@@ -1,14 +1,8 @@
 /* Each thread starts on its own range of a job's tasks, which keeps its data in its cache from one
  * kernel to the next, and then helps the others. Nobody waits for a thread that has not started. */
-#define _GNU_SOURCE
 #include "pool.h"
 
-#include <pthread.h>
-#include <sched.h>
-#include <signal.h>
-#include <stdatomic.h>
-#include <stdlib.h>
-#include <time.h>
+#include "os.h"
 
 enum {
     MAX_THREADS = 64,
@@ -34,48 +28,36 @@ typedef struct {
 } Job;
 
 static struct {
-    pthread_mutex_t owner; /* held by the caller whose job is running */
-    pthread_mutex_t lock;
-    pthread_cond_t wake;
+    _Atomic bool is_taken; /* by the caller whose job is running */
     int started;
+    _Atomic int numbered;
     _Alignas(CACHE_LINE) _Atomic uint64_t generation;
     _Atomic(const Job *) job;
-    _Atomic int sleeping;
     _Alignas(CACHE_LINE) _Atomic int busy;
 } pool;
 
-static pthread_once_t once = PTHREAD_ONCE_INIT;
-static pthread_key_t scratch_key;
-
-/* Also runs in the child of a fork, which has none of the parent's threads. */
 static void reset_pool(void) {
-    pthread_mutex_init(&pool.owner, NULL);
-    pthread_mutex_init(&pool.lock, NULL);
-    pthread_cond_init(&pool.wake, NULL);
-    pool.started = pool.sleeping = pool.busy = 0;
+    pool.is_taken = false;
+    pool.started = pool.numbered = pool.busy = 0;
     pool.job = NULL;
 }
 
-static void initialize(void) {
-    reset_pool();
-    pthread_key_create(&scratch_key, free);
-    pthread_atfork(NULL, NULL, reset_pool);
-}
+__attribute__((constructor)) static void initialize(void) { after_fork(reset_pool); }
 
 /* This thread's scratch. Its first cache line holds its size. */
 static char *scratch_of(size_t bytes) {
-    size_t *memory = pthread_getspecific(scratch_key);
+    size_t *memory = thread_memory();
 #ifdef __SANITIZE_ADDRESS__
     bool fits = memory && *memory == bytes; /* so that the sanitizer sees an overrun */
 #else
     bool fits = memory && *memory >= bytes;
 #endif
     if (!fits) {
-        void *fresh;
-        if (posix_memalign(&fresh, CACHE_LINE, CACHE_LINE + bytes)) return NULL;
-        free(memory);
+        size_t *fresh = allocate_aligned(CACHE_LINE, CACHE_LINE + bytes);
+        if (!fresh) return NULL;
+        free_aligned(memory);
         *(memory = fresh) = bytes;
-        pthread_setspecific(scratch_key, memory);
+        set_thread_memory(memory);
     }
     return (char *)memory + CACHE_LINE;
 }
@@ -90,7 +72,7 @@ static void work_on(const Job *job, int thread, char *scratch) {
 }
 
 static void relax(int spins) {
-    if (spins % 1024 == 0) sched_yield(); /* the thread that we wait for may need this core */
+    if (spins % 1024 == 0) yield_core(); /* the thread that we wait for may need this core */
 #if defined(__x86_64__)
     __builtin_ia32_pause();
 #elif defined(__aarch64__)
@@ -98,26 +80,15 @@ static void relax(int spins) {
 #endif
 }
 
-static int64_t nanoseconds(void) {
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return now.tv_sec * 1000000000LL + now.tv_nsec;
-}
-
 static void wait_for_job(uint64_t seen, int64_t spin_until) {
     for (int spins = 1; pool.generation == seen; spins++) {
         relax(spins);
-        if (spins % 64 || nanoseconds() < spin_until) continue;
-        pthread_mutex_lock(&pool.lock);
-        pool.sleeping++;
-        while (pool.generation == seen) pthread_cond_wait(&pool.wake, &pool.lock);
-        pool.sleeping--;
-        pthread_mutex_unlock(&pool.lock);
+        if (spins % 64 == 0 && nanoseconds() >= spin_until) sleep_while(&pool.generation, seen);
     }
 }
 
-static void *serve(void *argument) {
-    int thread = (int)(intptr_t)argument;
+static void serve(void) {
+    int thread = ++pool.numbered;
     int64_t spin_until = 0;
     for (;;) {
         uint64_t seen = pool.generation;
@@ -130,31 +101,16 @@ static void *serve(void *argument) {
         if (wanted) spin_until = nanoseconds() + SPIN_NANOSECONDS;
         wait_for_job(seen, spin_until);
     }
-    return NULL;
-}
-
-/* New threads inherit the caller's CPU affinity. They block signals, which are Python's. */
-static void start_workers(int count) {
-    if (pool.started >= count) return;
-    sigset_t all, previous;
-    sigfillset(&all);
-    pthread_sigmask(SIG_SETMASK, &all, &previous);
-    for (pthread_t thread; pool.started < count; pool.started++) {
-        if (pthread_create(&thread, NULL, serve, (void *)(intptr_t)(pool.started + 1))) break;
-        pthread_detach(thread);
-    }
-    pthread_sigmask(SIG_SETMASK, &previous, NULL);
 }
 
 Status run_tasks(Task task, const void *data, int64_t count, double work, double scratch_bytes,
                  int threads) {
-    pthread_once(&once, initialize);
     char *scratch = scratch_bytes <= MAX_SCRATCH ? scratch_of((size_t)scratch_bytes) : NULL;
     if (!scratch) return UNSUITED;
     threads = (int)smaller(smaller(threads, MAX_THREADS), count);
     if (work < (double)CYCLES_PER_THREAD * threads) threads = (int)(work / CYCLES_PER_THREAD);
     /* While the pool serves another caller, this one works alone. */
-    if (threads < 2 || pthread_mutex_trylock(&pool.owner)) {
+    if (threads < 2 || atomic_exchange(&pool.is_taken, true)) {
         Worker worker = {scratch, -1};
         for (int64_t index = 0; index < count; index++) task(data, index, &worker);
         return NULL;
@@ -165,17 +121,13 @@ Status run_tasks(Task task, const void *data, int64_t count, double work, double
         ranges[thread].end = count * (thread + 1) / threads;
     }
     Job job = {task, data, (size_t)scratch_bytes, threads, ranges};
-    start_workers(threads - 1);
+    while (pool.started < threads - 1 && start_thread(serve)) pool.started++;
     pool.job = &job;
     pool.generation++;
-    if (pool.sleeping) {
-        pthread_mutex_lock(&pool.lock);
-        pthread_cond_broadcast(&pool.wake);
-        pthread_mutex_unlock(&pool.lock);
-    }
+    wake_sleepers();
     work_on(&job, 0, scratch);
     pool.job = NULL;
     for (unsigned spins = 1; pool.busy; spins++) relax((int)(spins % 1024));
-    pthread_mutex_unlock(&pool.owner);
+    pool.is_taken = false;
     return NULL;
 }

@@ -12,8 +12,21 @@ typedef int16_t SignedHalves __attribute__((vector_size(LANES * 4)));
 
 INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return a * b + c; }
 
+/* Not every C library's rounds once. A double that is rounded to odd then rounds as the exact sum.
+ */
+static float rounded_sum(double product, double addend) {
+    union {
+        double sum;
+        int64_t bits;
+    } total = {product + addend};
+    double part = total.sum - product, lost = (product - (total.sum - part)) + (addend - part);
+    if ((lost > 0 || lost < 0) && total.bits % 2 == 0)
+        total.bits += (lost > 0) == (total.sum > 0) ? 1 : -1;
+    return (float)total.sum;
+}
+
 INLINE Floats fused_multiply_add(Floats a, Floats b, Floats c) {
-    EACH_LANE c[lane] = fmaf(a[lane], b[lane], c[lane]);
+    EACH_LANE c[lane] = rounded_sum((double)a[lane] * b[lane], c[lane]);
     return c;
 }
 

@@ -9,9 +9,18 @@
 
 #if defined(__x86_64__)
 #define BUILDS_AVX2 1
+#ifndef BUILDS_AVX_VNNI /* setup.py may leave these three out */
 #define BUILDS_AVX_VNNI COMPILER_IS_RECENT
+#endif
+#ifndef BUILDS_AVX512
 #define BUILDS_AVX512 COMPILER_IS_RECENT
+#endif
+#ifndef BUILDS_AVX512_VNNI
 #define BUILDS_AVX512_VNNI COMPILER_IS_RECENT
+#endif
+#ifdef FOR_TESTS /* it is never the fastest, but lets such a processor run avx_vnni's code */
+#define BUILDS_AVX512_VNNI_256 COMPILER_IS_RECENT
+#endif
 #elif defined(__aarch64__)
 #define BUILDS_NEON 1
 #define BUILDS_NEON_DOT COMPILER_IS_RECENT

@@ -94,12 +94,6 @@ static bool run_step(Step step, Tensor *operands, const Py_buffer *views, int64_
     return true;
 }
 
-static int64_t nanoseconds(void) {
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return now.tv_sec * 1000000000LL + now.tv_nsec;
-}
-
 /* How many steps were done, over all rounds, before a kernel declined or a signal came. */
 static int64_t run_steps(const Step *steps, int64_t count, const Py_buffer *views, int64_t rounds) {
     Tensor operands[MAX_OPERANDS];
