@@ -10,6 +10,7 @@ still counts. It needs openvino besides the `dev` extra.
 import argparse
 import statistics
 import sys
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -105,6 +106,7 @@ def report_forms(cases, against, threads, rounds):
 
 
 def main():
+    warnings.simplefilter("ignore")  # of layers that a .tflite file has in floats
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("cases", nargs="+", metavar="MODEL.onnx:INPUTS.npz")
     parser.add_argument("--threads", type=int, default=2)

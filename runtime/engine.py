@@ -8,6 +8,7 @@ from typing import Any
 
 from threadpoolctl import ThreadpoolController
 
+from quantir.runtime.cores import default_threads, usable_cores
 from quantir.runtime.errors import InputError
 from quantir.runtime.interpreter import Interpreter
 from quantir.runtime.ir.dtypes import Array
@@ -16,6 +17,7 @@ from quantir.runtime.limits import Limits, enforcing
 from quantir.runtime.mapping import mapped_files
 from quantir.runtime.native.library import INSTRUCTION_SETS, open_library
 from quantir.runtime.native.rules.choice import native_rules
+from quantir.runtime.passes.decomposition import spell_out_rows
 from quantir.runtime.passes.driver import run_passes
 from quantir.runtime.passes.halves import widen_halves
 from quantir.runtime.passes.layout import channels_first
@@ -26,10 +28,6 @@ from quantir.runtime.primitives.randomness import Streams
 from quantir.runtime.self_check import trusted_instruction_set
 
 KERNEL_CHOICES = ("auto", "numpy", "native")
-
-
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 class Engine:
@@ -51,7 +49,7 @@ class Engine:
         self._choice = (kernels, threads, limits, round_halves)
         self.round_halves = round_halves
         self._streams = Streams()
-        self.threads = min(threads or usable_cores(), usable_cores())
+        self.threads = min(threads, usable_cores()) if threads else default_threads()
         self.limits = limits or Limits()
         native = kernels != "numpy" and bool(INSTRUCTION_SETS)
         chosen = trusted_instruction_set(INSTRUCTION_SETS) if native else None
@@ -76,9 +74,9 @@ class Engine:
         passes = [channels_first, fix_stored_states, *[widen_halves(self.round_halves)] * widens]
         rules = [*NUMPY_RULES, next_draw.using(self._streams)]
         with enforcing(self.limits):
-            graph = run_passes(graph, passes)
             if self.library is None:
-                return Interpreter(graph, rules)
+                return Interpreter(run_passes(graph, passes), rules)
+            graph = run_passes(graph, [*passes, spell_out_rows])
             every = [*native_rules(self.library), *rules]
             return Interpreter(graph, every, self.library if replays else None)
 

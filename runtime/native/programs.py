@@ -177,7 +177,7 @@ _CASTS: dict[tuple[DType, DType], Chain] = {}
 
 
 def cast(calls: Calls, x: View, dtype: DType) -> View:
-    """To float32, or from that to the halves."""
+    """To float32, or from that to the halves, or to integers if the numbers are codes."""
     if x.dtype == dtype:
         return x
     if (x.dtype, dtype) not in _CASTS:

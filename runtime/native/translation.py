@@ -21,6 +21,8 @@ _ON_INT32 = {
     p.ADD: Opcode.INT_ADD,
     p.SUB: Opcode.INT_SUB,
     p.MUL: Opcode.INT_MUL,
+    p.DIV: Opcode.INT_DIV,
+    p.MUL_HIGH: Opcode.MUL_HIGH,
     p.MIN: Opcode.INT_MIN_OF,
     p.MAX: Opcode.INT_MAX_OF,
     p.WHERE: Opcode.WHERE,
@@ -31,7 +33,8 @@ _CONVERSIONS = p.QUANTIZE, p.QUANTIZE_AWAY, p.DEQUANTIZE
 def is_translatable(op: Op) -> bool:
     primitive, first, result = op.primitive, op.inputs[0] if op.inputs else op.output, op.output
     if primitive in _ON_INT32 and result.dtype == INT32:
-        return True
+        divisor = op.inputs[-1].constant  # a program cannot stop at a 0
+        return primitive is not p.DIV or (divisor is not None and bool((divisor > 0).all()))
     if primitive in (p.MIN, p.MAX, p.WHERE):
         return result.dtype in (FLOAT32, *CODES)
     if primitive in _SAME_NAME:

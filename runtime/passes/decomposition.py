@@ -37,3 +37,12 @@ def decompose(graph: Graph, keep: Container[Primitive] = (), *, exact: bool = Tr
             )
             raise UnsupportedError(f"{op.where}: a decomposition of {op.primitive} {reason}")
     return graph
+
+
+@rule(operation([p.INTEGER_NORMALIZE, p.WIDE_SOFTMAX]))
+def _in_int32(b: Builder, match: Match) -> tuple[Value, ...] | None:
+    return b.decompose(match.root)
+
+
+spell_out_rows = applying(_in_int32)
+"""These two are nothing but int32 arithmetic, for which there are kernels."""

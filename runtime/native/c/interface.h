@@ -148,6 +148,7 @@ typedef enum { ELEMENTS(AS_ENUM) ELEMENTS_COUNT } Elements;
     X(SQRT, 5, square_root(a))                                              \
     X(ROUND, 1, round_even(a))                                              \
     X(EXP, 8, exponential(a))                                               \
+    X(EXPM1, 12, exponential_less_one(a))                                   \
     X(ERF, 10, error_function(a))                                           \
     X(TANH, 10, hyperbolic_tangent(a))                                      \
     X(SIGMOID, 10, sigmoid(a))                                              \
@@ -175,6 +176,8 @@ typedef enum { ELEMENTS(AS_ENUM) ELEMENTS_COUNT } Elements;
     X(INT_ADD, 1, (Words)a + (Words)b)                                      \
     X(INT_SUB, 1, (Words)a - (Words)b)                                      \
     X(INT_MUL, 2, ((Words)a * (Words)b))                                    \
+    X(INT_DIV, 8, quotient((Ints)a, (Ints)b))                               \
+    X(MUL_HIGH, 5, high_part((Ints)a, (Ints)b))                             \
     X(INT_MIN_OF, 1, choose((Ints)a < (Ints)b, a, b))                       \
     X(INT_MAX_OF, 1, choose((Ints)a > (Ints)b, a, b))                       \
     X(LIFT, 2, lift((Words)a, (Words)b, (Words)c))                          \

@@ -4,7 +4,7 @@ import heapq
 from collections.abc import Sequence
 
 from quantir.runtime import primitives as p
-from quantir.runtime.ir.dtypes import FLOAT32
+from quantir.runtime.ir.dtypes import EIGHT_BIT, FLOAT32
 from quantir.runtime.ir.graph import Op, Value
 from quantir.runtime.ir.patterns import Match, apply_rules, operation, rule
 from quantir.runtime.ir.types import Shape
@@ -20,6 +20,7 @@ from quantir.runtime.native.rules.product_steps import ProductCall
 from quantir.runtime.native.rules.reductions import moments
 from quantir.runtime.native.translation import is_translatable, translate
 from quantir.runtime.native.views import View
+from quantir.runtime.passes.tables import function_of_codes
 from quantir.runtime.plan.steps import Step
 
 _MAX_OPS = 48
@@ -31,6 +32,12 @@ def _is_broadcast(shape: Shape | None, result: Shape | None) -> bool:
         return False
     padded = (1,) * (len(result) - len(shape)) + shape
     return any(dim == 1 and size != 1 for dim, size in zip(padded, result, strict=False))
+
+
+def _needs_a_table(op: Op, uses: Uses) -> bool:
+    """Whether it ends a function of one code that no program can say."""
+    found = function_of_codes(op, uses, _MAX_OPS) if op.primitive is p.QUANTIZE else None
+    return bool(found and found[1].dtype in EIGHT_BIT and not all(map(is_translatable, found[0])))
 
 
 def _grow(root: Op, uses: Uses, fusions: Fusions) -> tuple[list[Op], Normalization | None]:
@@ -48,6 +55,7 @@ def _grow(root: Op, uses: Uses, fusions: Fusions) -> tuple[list[Op], Normalizati
             or (normalization is not None and result is normalization.x)
             or _is_broadcast(result.shape, root.output.shape)
             or fusions.ending_in(op, uses)
+            or _needs_a_table(op, uses)
         ):
             continue
         if found := apply_rules(NORMALIZATIONS, op, uses):

@@ -28,7 +28,7 @@ def native_rules(library: Library) -> list[Rule[Step]]:
         *(codes.table_of_function, chains.chain.using(*products), codes.quantized_add),
         *(codes.table, pooling.pool, reductions.reduce, reductions.quantized_mean),
         *(attention.attention, cached_attention, non_max_suppression),
-        *(rowwise.softmax, rowwise.rotary, rowwise.dynamic_quantize),
+        *(rowwise.softmax, rowwise.integer_softmax, rowwise.rotary, rowwise.dynamic_quantize),
         *(resampling.resize, resampling.col2im, moves.move, moves.integers),
     )
     return [each.using(library) for each in rules]

@@ -25,8 +25,8 @@ from quantir.runtime.primitives.shaping import clamped_slice
 _FEW = 4096  # integers; beyond that, numpy's vector loops repay the return to Python
 _INTEGERS = BOOL, INT32, INT64
 _SIGNS = {
-    p.ADD: "+", p.SUB: "-", p.MUL: "*", p.MIN: "v", p.MAX: "^", p.AND: "&", p.OR: "|",
-    p.LESS: "<", p.LESS_EQUAL: "[", p.EQUAL: "=", p.WHERE: "?", p.CAST: " ",
+    p.ADD: "+", p.SUB: "-", p.MUL: "*", p.DIV: "/", p.MIN: "v", p.MAX: "^", p.AND: "&",
+    p.OR: "|", p.LESS: "<", p.LESS_EQUAL: "[", p.EQUAL: "=", p.WHERE: "?", p.CAST: " ",
 }  # fmt: skip
 _FOLDS = {p.Reduction.SUM: "+", p.Reduction.MIN: "v", p.Reduction.MAX: "^"}
 _VIEWS = p.TRANSPOSE, p.RESHAPE, p.SQUEEZE, p.UNSQUEEZE, p.SLICE, p.BROADCAST
@@ -129,6 +129,20 @@ def _pad(calls: Calls, op: Op, x: View, pads: Array, fill: View) -> View:
     return y
 
 
+def _dilate(calls: Calls, op: Op, x: View, fill: View) -> View:
+    pairs = zip(normalize_axes(op.attributes["axes"], x.ndim), op.attributes["steps"], strict=True)
+    steps = dict.fromkeys(range(x.ndim), 1) | dict(pairs)
+    if not x.size:
+        raise UnsuitedError
+    shape = tuple((size - 1) * steps[axis] + 1 for axis, size in enumerate(x.shape))
+    spots = y = calls.empty(shape, x.dtype, x.order)
+    for axis, step in steps.items():
+        spots = spots.cut(axis, slice(None, None, step))
+    calls("copy", fill, y)
+    calls("copy", x, spots)
+    return y
+
+
 def _combine(calls: Calls, sign: str, y: View, *operands: View) -> View:
     if y.size > _FEW:
         raise UnsuitedError
@@ -171,10 +185,11 @@ _MOVES: dict[object, tuple[Callable[..., View], range]] = {
     p.GATHER_ND: (_gather, range(0)),
     p.CHECK: (_check, range(0)),
     p.PAD: (_pad, range(1, 2)),
+    p.DILATE: (_dilate, range(0)),
 }
 
 
-@rule(operation([p.CONCAT, p.GATHER, p.GATHER_ND, p.CHECK, p.PAD]))
+@rule(operation([p.CONCAT, p.GATHER, p.GATHER_ND, p.CHECK, p.PAD, p.DILATE]))
 def move(library: Library, match: Match) -> Step | None:
     return _step(library, match.root, *_MOVES[match.root.primitive])
 

@@ -13,7 +13,7 @@ from quantir.runtime.ir.types import Ints, normalize_axes
 from quantir.runtime.native.calls import Calls, native_step
 from quantir.runtime.native.interface import Fold, Opcode
 from quantir.runtime.native.library import Library
-from quantir.runtime.native.programs import ELEMENTS, Chain, Program
+from quantir.runtime.native.programs import ELEMENTS, Chain, Program, cast
 from quantir.runtime.native.translation import CODES
 from quantir.runtime.native.views import View
 from quantir.runtime.plan.steps import Step, stored_parameters
@@ -64,15 +64,18 @@ def _fold(calls: Calls, x: View, axes: Ints, fold: Fold, center: Array | None = 
 def reduce(library: Library, match: Match) -> Step | None:
     op, axes = match.root, match["axes"].ints() or ()
     kind, types = op.attributes["kind"], (match["x"].dtype, op.output.dtype)
-    sums_codes = types[0] in CODES and types[1] == INT32 and kind is p.Reduction.SUM
-    if not axes or kind is p.Reduction.PROD or not (sums_codes or types == (FLOAT32, FLOAT32)):
+    sums_integers = types[0] in (*CODES, INT32) and types[1] == INT32 and kind is p.Reduction.SUM
+    picks_codes = types[0] in CODES and kind in (p.Reduction.MAX, p.Reduction.MIN)
+    of_floats = types == (FLOAT32, FLOAT32) and kind is not p.Reduction.PROD
+    if not axes or not (sums_integers or picks_codes or of_floats):
         return None
 
     def describe(calls: Calls, x: View) -> View:
         if kind is p.Reduction.MEAN:
             (y,) = moments(calls, x, axes, _NO_EPSILON, True, False)
         else:
-            y = _fold(calls, x, axes, Fold.INT32_SUM if sums_codes else _FOLDS[kind])
+            y = _fold(calls, x, axes, Fold.INT32_SUM if sums_integers else _FOLDS[kind])
+        y = cast(calls, y, op.output.dtype)
         dropped = () if op.attributes["keepdims"] else normalize_axes(axes, x.ndim)
         return calls.reshape(y, tuple(n for axis, n in enumerate(y.shape) if axis not in dropped))
 

@@ -6,11 +6,8 @@ import numpy as np
 
 from quantir.runtime import primitives as p
 from quantir.runtime.ir.dtypes import FLOAT32, UINT8
-from quantir.runtime.ir.patterns import (
-    Match,
-    Pattern,
-    rule,
-)
+from quantir.runtime.ir.graph import Value
+from quantir.runtime.ir.patterns import Match, Pattern, rule
 from quantir.runtime.native.calls import Calls, native_step
 from quantir.runtime.native.library import Library
 from quantir.runtime.native.views import View
@@ -39,17 +36,27 @@ def row_softmax(x: Pattern) -> Pattern:
     return in_float32(either.where(along_rows, "the native softmax runs only along the last axis"))
 
 
-@rule(row_softmax(Pattern()) | in_float32(p.SOFTMAX("scores", log=False)))
-def softmax(library: Library, match: Match) -> Step:
+def _along_an_axis(library: Library, kernel: str, match: Match, *others: Value) -> Step:
     axis = match.root.attributes.get("axis", -1)
 
-    def describe(calls: Calls, x: View) -> View:
+    def describe(calls: Calls, x: View, *others: View) -> View:
         x = calls.contiguous(x.move_axis(axis, -1))
-        y, rows = calls.empty(x.shape, FLOAT32), (math.prod(x.shape[:-1]), x.shape[-1])
-        calls("softmax", calls.reshape(x, rows), y)
+        rows = calls.reshape(x, (math.prod(x.shape[:-1]), x.shape[-1]))
+        y = calls.empty(x.shape, match.root.output.dtype)
+        calls(kernel, rows, *map(calls.contiguous, others), y)
         return y.move_axis(-1, axis)
 
-    return native_step(library, "softmax", match.ops, (match["scores"],), describe)
+    return native_step(library, kernel, match.ops, (match["scores"], *others), describe)
+
+
+@rule(row_softmax(Pattern()) | in_float32(p.SOFTMAX("scores", log=False)))
+def softmax(library: Library, match: Match) -> Step:
+    return _along_an_axis(library, "softmax", match)
+
+
+@rule(p.INTEGER_SOFTMAX("scores", "exponentials"))
+def integer_softmax(library: Library, match: Match) -> Step:
+    return _along_an_axis(library, "integer_softmax", match, match["exponentials"])
 
 
 @rule(in_float32(p.ROTARY()))

@@ -10,6 +10,8 @@ from quantir import ir
 from quantir.runtime import primitives as p
 from quantir.runtime.interpreter import Interpreter
 from quantir.runtime.ir.dtypes import FLOAT32
+from quantir.runtime.native.interface import Opcode
+from quantir.runtime.native.programs import Chain, Program
 from quantir.runtime.native.rules.choice import native_rules
 from tests.support.kernel_builds import all_builds
 from tests.support.twins import Twins, awkward, codes, reals, seeds, windows
@@ -63,7 +65,7 @@ def test_a_chain_of_exact_operations_is_identical(rng, shape):
     b.check(b.clamp(y, other, 2))
 
 
-@pytest.mark.parametrize("primitive", [p.EXP, p.ERF, p.TANH, p.SIGMOID, p.SIN, p.COS])
+@pytest.mark.parametrize("primitive", [p.EXP, p.EXPM1, p.ERF, p.TANH, p.SIGMOID, p.SIN, p.COS])
 def test_functions_are_accurate_over_the_whole_range(primitive, rng):
     sizes = np.geomspace(1e-30, 1e30, 4000)
     x = np.concatenate([np.linspace(-100, 100, 20001), sizes, -sizes, [np.inf, -np.inf, np.nan]])
@@ -195,3 +197,14 @@ def test_reductions_along_any_axes(kind, rng, shape, keepdims, data):
 def test_softmax_along_any_axis(rng, shape, axis):
     b = Twins(rng)
     b.check(b.emit(p.SOFTMAX, b.fed(reals(rng, shape)), axis=axis, log=False), tolerance=SUMS)
+
+
+def test_a_fused_multiply_add_rounds_once():
+    """The product is a tie between two floats, which the far smaller addend decides."""
+    program, x = Program(), np.float32([1 + 2**-12, -1 - 2**-12] * 3)
+    addends = np.float32([2**-80, 2**-80, -(2**-80), -(2**-80), 0, np.inf])
+    total = program.emit(Opcode.FMA, *(program.input(FLOAT32) for _ in range(3)))
+    code, low, high = Chain(program, total, FLOAT32).code, 1 + 2**-11, 1 + 2**-11 + 2**-23
+    for name, library in all_builds().items():
+        assert library("elementwise")(code, y := np.empty_like(x), x, np.abs(x), addends)
+        assert y.tolist() == [high, -low, low, -high, low, np.inf], name

@@ -5,9 +5,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+import quantir
 from quantir.runtime import primitives as p
 from quantir.runtime.ir.dtypes import FLOAT32
 from quantir.runtime.native.interface import WINOGRAD_DEPTH
+from quantir.runtime.primitives.fixed_point.rows import byte_exponentials
+from quantir.runtime.primitives.fixed_point.softmax import exponentials
+from tests.support.models import assert_identical
 from tests.support.twins import Twins, awkward, code_types, codes, reals, scales, seeds, windows
 
 WIDE_TYPES = st.sampled_from([np.dtype(np.uint16), np.dtype(np.int16)])
@@ -336,7 +340,13 @@ def test_sums_and_means_of_codes_along_any_axes(rng, shape, dtype, data):
     b = Twins(rng)
     x = b.fed(codes(rng, shape, dtype))
     mean = b.emit(p.QUANTIZED_MEAN, x, *parameters(b, dtype), *parameters(b, dtype), axes=axes)
-    b.check(b.reduce(b.cast(x, np.dtype(np.int32)), p.Reduction.SUM, axes), mean, steps=2)
+    total, largest = (
+        b.reduce(b.cast(x, np.dtype(np.int32)), kind, axes)
+        for kind in (p.Reduction.SUM, p.Reduction.MAX)
+    )
+    wrapped = b.reduce(b.fed(codes(rng, shape, np.int32)), p.Reduction.SUM, axes)
+    least = b.reduce(b.fed(codes(rng, shape, np.int16)), p.Reduction.MIN, axes)
+    b.check(total, largest, wrapped, least, mean, steps=5)
 
 
 @given(seeds, st.lists(awkward, min_size=1, max_size=3))
@@ -344,3 +354,47 @@ def test_a_chain_of_int32_wraps(rng, shape):
     b = Twins(rng)
     x, y = b.fed(codes(rng, shape, np.int32)), b.cast(b.fed(codes(rng, shape, np.int16)), np.int32)
     b.check(b.clamp(b.sub(b.mul(x, y), b.add(y, 2**31 - 9)), -(2**30) - 1, 2**30 + 1))
+
+
+@given(seeds, awkward)
+def test_quotients_and_high_products_of_int32(rng, length):
+    b = Twins(rng)
+    x, y = (
+        b.fed(codes(rng, (4, length), np.int32) >> rng.integers(31, size=length, dtype="i4"))
+        for _ in "xy"
+    )
+    divisors = rng.integers(1, 2 ** rng.integers(1, 32, length)).astype(np.int32)
+    quotients = b.div(x, b.constant(divisors)), b.div(x, b.fed(divisors))
+    b.check(*quotients, b.emit(p.MUL_HIGH, x, y), steps=3)
+
+
+@given(seeds, awkward, st.sampled_from([1, 2, 33, 700, 5000]), st.sampled_from(["i1", "i2"]))
+def test_the_softmax_of_tflite(rng, rows, length, dtype):
+    b, scale, axis = Twins(rng), 2 ** rng.uniform(-12, 1), int(rng.integers(2))
+    x = b.fed(np.moveaxis(codes(rng, (rows % 9 + 1, length), np.int8), 1, axis))
+    options = {"axis": axis, "dtype": np.dtype(dtype), "x_scale": scale, "x_zero_point": 0}
+    b.check(b.emit(p.INTEGER_SOFTMAX, x, b.constant(exponentials(scale)), **options))
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.int16])
+def test_normalizations_and_wide_softmaxes_are_spelled_out_for_the_kernels(rng, dtype):
+    b = Twins(rng)
+    x = b.fed(codes(rng, (3, 40, 70), dtype))
+    table, options = b.constant(byte_exponentials(0.01)), {"longest": 128, "x_scale": 0.01}
+    graph = b.finish(
+        {
+            "normalized": b.emit(p.INTEGER_NORMALIZE, x, axes=(2,), epsilon=0.1, center=True),
+            "shares": b.emit(p.WIDE_SOFTMAX, x, table, axis=2, log=False, **options),
+        }
+    )
+    native, defined = (quantir.load(graph, kernels=each) for each in ("native", "numpy"))
+    assert_identical(*(model.run({"x1": b.arrays[0]}).values() for model in (native, defined)))
+    assert not {"integer_normalize", "wide_softmax"} & {x.kernel for x in native._interpreter.steps}
+
+
+def test_a_function_that_no_program_says_is_a_table_even_before_a_chain(rng):
+    b = Twins(rng)
+    x = b.dequantize(b.fed(codes(rng, 99, np.uint8)), *parameters(b, np.uint8))
+    own = parameters(b, np.uint8)
+    b.check(b.dequantize(b.quantize(b.emit(p.RATIONAL_SIGMOID, x), *own), *own), steps=2)
+    assert b.kernels == {"native look_up", "native chain"}

@@ -63,3 +63,10 @@ def test_concat_and_gather(rng, shape, dtype, axis):
     x = b.concat([b.fed(numbers(rng, each, dtype)) for each in (shape, other)], axis % 4)
     indices = b.fed(rng.integers(-x.size(axis), x.size(axis), (2, 3)))
     b.check(b.gather(x, indices, axis % 4), steps=2)
+
+
+@given(seeds, SHAPES, TYPES)
+def test_dilate(rng, shape, dtype):
+    b, steps = Twins(rng), tuple(rng.integers(1, 4, 2).tolist())
+    x = b.fed(numbers(rng, shape, dtype))
+    b.check(b.emit(p.DILATE, x, b.constant(7, dtype), axes=(-1, 2), steps=steps))

@@ -11,15 +11,18 @@ import pytest
 import quantir
 from quantir.runtime import engine
 from quantir.runtime import primitives as p
+from quantir.runtime.cores import usable_cores
 from quantir.runtime.interpreter import Interpreter
 from quantir.runtime.ir.dtypes import UINT2, UINT4, UINT8
 from quantir.runtime.native.library import INSTRUCTION_SETS, empty, open_library
 from quantir.runtime.native.rules.choice import native_rules
+from quantir.runtime.primitives.fixed_point.softmax import exponentials
 from tests.support.kernel_builds import all_builds, arm_needs_tools, served
 from tests.support.low_bits import low_bit_weights, picked_levels, widened
 from tests.support.twins import Twins, codes, reals, scales
 
 
+@pytest.mark.posix
 def test_arm_is_among_the_tested_builds():
     if arm_needs_tools() and not os.environ.get("CI"):
         pytest.skip("NEON is tested only with gcc-aarch64-linux-gnu and qemu-user installed")
@@ -38,10 +41,13 @@ def wide_layers_and_programs(b, image, x):
     sums = b.emit(p.CONV_INTEGER, deep, zero, w, zero, window=window, group=1)
     y = b.emit(p.REQUANTIZE, sums, scale, scale, scale, zero)
     wide, how = b.fed(codes(rng, (1, 18, 5, 6), np.int16)), p.Resampling(mode="linear")
+    softmax = {"axis": 1, "dtype": np.dtype(np.int8), "x_scale": 0.1, "x_zero_point": 0}
     outputs = [
         b.emit(p.TABLE, y, b.constant(codes(rng, 256, np.int8))),
         b.emit(p.TABLE, wide, b.constant(np.arange(513), np.int16)),
         b.mul(b.emit(p.TANH, b.matmul(x, b.constant(reals(rng, (64, 64))))), x),
+        b.emit(p.INTEGER_SOFTMAX, deep, b.constant(exponentials(0.1)), **softmax),
+        b.reduce(sums, p.Reduction.SUM, [1]),
         b.reduce(x, p.Reduction.MAX, [2]),
         b.reduce(b.cast(image, np.int32), p.Reduction.SUM, [1]),
         b.emit(p.RESIZE, x, b.constant([9, 70]), axes=(2, 3), how=how),
@@ -161,10 +167,11 @@ def damaged(rng, array):
     return others[rng.integers(len(others))]
 
 
+@pytest.mark.posix
 @pytest.mark.parametrize("instruction_set", INSTRUCTION_SETS)
 def test_damaged_operands_never_lead_out_of_bounds(instruction_set, rng):
     calls, refused = valid_calls(rng, open_library(instruction_set, 1)), 0
-    assert len({name for name, _ in calls}) == 19
+    assert len({name for name, _ in calls}) == 20
     library = served("sanitized", instruction_set, 2)
     for name, operands in calls * 100:
         operands = [None if buffer is None else np.asarray(buffer) for buffer in operands]
@@ -215,7 +222,7 @@ def run_in_new_process(code):
 
 
 linux_with_two_cores = pytest.mark.skipif(
-    sys.platform != "linux" or engine.usable_cores() < 2, reason="reads /proc, and needs a pool"
+    sys.platform != "linux" or usable_cores() < 2, reason="reads /proc, and needs a pool"
 )
 
 

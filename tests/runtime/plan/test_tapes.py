@@ -208,6 +208,7 @@ def test_a_slice_by_the_iterations_number_moves_on(trips, rng):
     np.testing.assert_array_equal(rows[:, 0], inputs["x"][:trips].cumsum())
 
 
+@pytest.mark.posix
 def test_a_replayed_loop_keeps_to_its_limit_and_can_be_interrupted():
     source = parse(COUNTER.replace("Identity(x)", "Neg(x)") % "Neg(x)")
     inputs = {"trips": 2**40, "last": 2**40, "a": [1, 2], "b": [3, 5]}

@@ -3,6 +3,7 @@
 #include "elementwise.h"
 #include "moves.h"
 #include "statistics.h"
+#include "integer_softmax.h"
 #include "attention.h"
 #include "decoding.h"
 #include "suppression.h"
@@ -20,6 +21,7 @@ static const Kernel *const all_kernels[] = {
     &dynamic_quantize_kernel,
     PRODUCT_KERNELS,
     &softmax_kernel,
+    &integer_softmax_kernel,
     &attention_kernel,
     &rotary_kernel,
     &append_kernel,

@@ -1,4 +1,4 @@
-/* The steps of a fixed-point rescale, for programs and for a product's epilogue. */
+/* Arithmetic in 32-bit fixed point, for programs and for a product's epilogue. */
 
 /* The rows of a product's RESCALING operand. */
 enum {
@@ -26,4 +26,25 @@ INLINE Ints rounding_shift(Ints x, Ints right, Ints away) {
     Ints mask = (Ints)(((1 + (Words){0}) << (Words)(right & 31)) - 1);
     Ints half = (mask >> 1) + ((x < 0) & away & 1);
     return (Ints)((Words)(x >> (right & 31)) - (Words)((x & mask) > half));
+}
+
+/* The twin of the primitive `mul_high`. */
+INLINE Ints high_part(Ints a, Ints b) {
+    Words sizes[2] = {(Words)a, (Words)b}, most = (Words){0} + (1 << 30);
+    UNROLLED for (int i = 0; i < 2; i++) {
+        Words sign = (Words)((Ints)sizes[i] >> 31), size = (sizes[i] ^ sign) - sign;
+        sizes[i] = (Words)choose(size < most, (Floats)size, (Floats)most);
+    }
+    Longs even = even_products(sizes[0], sizes[1]);
+    Longs odd = even_products((Words)((Longs)sizes[0] >> 32), (Words)((Longs)sizes[1] >> 32));
+    Ints sign = (a ^ b) >> 31;
+    return ((Ints)(even >> 30 | odd >> 30 << 32) ^ sign) - sign;
+}
+
+/* By a positive divisor, towards zero. Doubles never round such a quotient up to a whole number. */
+INLINE Ints quotient(Ints a, Ints b) {
+    typedef double Doubles __attribute__((vector_size(LANES * 8)));
+    b = (b & (b > 0)) - (b <= 0);
+    return __builtin_convertvector(
+        __builtin_convertvector(a, Doubles) / __builtin_convertvector(b, Doubles), Ints);
 }

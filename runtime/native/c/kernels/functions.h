@@ -46,6 +46,13 @@ INLINE Floats flushed_exponential(Floats x) {
     return (Floats)((Ints)result & ~(x < -86.5f));
 }
 
+INLINE Floats exponential_less_one(Floats x) {
+    Words n;
+    Floats fraction = reduced_expm1(clamp_keeping_nan(x, -20, 20), &n);
+    Floats near = multiply_add(fraction, power_of_two(n), power_of_two(n) - 1);
+    return choose(x == 0, x, choose(x > 20, exponential(x), near));
+}
+
 INLINE Floats sigmoid(Floats x) { return 1 / (1 + flushed_exponential(-x)); }
 
 INLINE Floats hyperbolic_tangent(Floats x) {
@@ -89,6 +96,20 @@ INLINE Floats error_function(Floats x) {
     return (Floats)((Ints)total | ((Ints)x & INT32_MIN));
 }
 
+/* The same angle within half a turn of 0, for one beyond 2^12. MinGW's sine cannot reduce those. */
+static double without_turns(float x) {
+    static const uint32_t inverse[] = {0,          0x28be60db, 0x9391054a, 0x7f09d5f4,
+                                       0x7d4d3770, 0x36d8a566, 0x4f10e410};
+    uint32_t bits = ((Words)splat(x))[0], place = (bits >> 23 & 255) - 118;
+    const uint32_t *digits =
+        inverse + place / 32; /* of 1 / (2 pi). Earlier ones give whole turns */
+    uint64_t share = ((uint64_t)digits[0] << 32 | digits[1]) << place % 32 |
+                     (uint64_t)digits[2] << place % 32 >> 32;
+    double angle =
+        (double)(int64_t)(share * ((bits & 0x7fffff) | 0x800000)) * 0x1.921fb54442d18p-62;
+    return (x < 0 ? -angle : angle) + (x - x); /* infinity gives NaN */
+}
+
 INLINE Floats sine(Floats x, bool cosine) {
     Floats shifted = multiply_add(x, splat(0.318309886f), splat(cosine ? 0.5f : 0)) + 0x1.8p23f;
     Floats turns = (shifted - 0x1.8p23f) - (cosine ? 0.5f : 0);
@@ -101,7 +122,7 @@ INLINE Floats sine(Floats x, bool cosine) {
     Ints far = magnitude(x) > 4096; /* there the multiples of pi above are rounded */
     if (any(far))
         for (int lane = 0; lane < LANES; lane++)
-            if (far[lane]) result[lane] = cosine ? cosf(x[lane]) : sinf(x[lane]);
+            if (far[lane]) result[lane] = (float)(cosine ? cos : sin)(without_turns(x[lane]));
     return result;
 }
 

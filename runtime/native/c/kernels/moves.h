@@ -164,6 +164,7 @@ static bool combine(char sign, int64_t a, int64_t b, int64_t c, int64_t *result)
     case '+': *result = (int64_t)((uint64_t)a + (uint64_t)b); break;
     case '-': *result = (int64_t)((uint64_t)a - (uint64_t)b); break;
     case '*': *result = (int64_t)((uint64_t)a * (uint64_t)b); break;
+    case '/': *result = b > 0 ? a / b : 0; return b > 0;
     case 'v': *result = smaller(a, b); break;
     case '^': *result = larger(a, b); break;
     case '<': *result = a < b; break;
@@ -179,7 +180,8 @@ static bool combine(char sign, int64_t a, int64_t b, int64_t c, int64_t *result)
 }
 
 /* (sign, output, up to three operands that broadcast), of int64, int32 or bool by their sizes. The
- * sign '!' declines unless all is true, 'f' converts to float32, and an unknown one copies. */
+ * sign '!' declines unless all is true, and '/' unless the divisors are positive. 'f' converts to
+ * float32, and an unknown one copies. */
 static Status integers(const Tensor *operands, int threads) {
     const Tensor *output = &operands[1];
     Tensor all[4] = {[3] = *output};

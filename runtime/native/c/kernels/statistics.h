@@ -138,6 +138,19 @@ static void fold_columns(const Tensor *x, const char *from, int64_t width, Eleme
     }
 }
 
+/* Sums of int32, which wrap. */
+static void add_words(const Tensor *x, const uint32_t *from, int64_t width, uint32_t *totals) {
+    int64_t length = x->shape[1], inner = x->shape[2];
+    uint32_t total = 0;
+    memset(totals, 0, 4 * (size_t)width);
+    if (inner == 1)
+        for (int64_t n = 0; n < length; n++) total += from[n];
+    else
+        for (int64_t n = 0; n < length; n++)
+            for (int64_t i = 0; i < width; i++) totals[i] += from[n * inner + i];
+    *totals += total;
+}
+
 static int64_t strips_per_task(const Tensor *x) {
     return rows_per_task(x->shape[1] * smaller(x->shape[2], FOLDED));
 }
@@ -151,8 +164,13 @@ static void reduce_task(const void *job, int64_t task, Worker *worker) {
     for (int64_t strip = task * strips_per_task(x); strip < end; strip++) {
         int64_t outer = strip / strips, first = strip % strips * FOLDED;
         int64_t width = smaller(FOLDED, inner - first);
-        fold_columns(x, x->data + (outer * length * inner + first) * x->itemsize, width,
-                     (Elements)settings[0], (Fold)settings[1], totals);
+        const char *from = x->data + (outer * length * inner + first) * x->itemsize;
+        if (settings[0] == WORDS && settings[1] == INT32_SUM) {
+            add_words(x, (const uint32_t *)from, width,
+                      (uint32_t *)x[3].data + outer * inner + first);
+            continue;
+        }
+        fold_columns(x, from, width, (Elements)settings[0], (Fold)settings[1], totals);
         for (int64_t i = 0, at = outer * inner + first; i < width; i++, at++)
             if (settings[1] == INT32_SUM)
                 ((uint32_t *)x[3].data)[at] = (uint32_t)(int64_t)totals[i];
@@ -165,7 +183,7 @@ static Status reduce(const Tensor *operands, int threads) {
     const uint32_t *settings = (const uint32_t *)x[1].data;
     REQUIRE(x[1].shape[0] == 2 && settings[0] < ELEMENTS_COUNT && settings[1] < FOLD_COUNT);
     REQUIRE(x->itemsize == size_of(settings[0]) &&
-            (settings[1] != INT32_SUM || settings[0] >= UINT16S));
+            (settings[1] != INT32_SUM || settings[0] == WORDS || settings[0] >= UINT16S));
     REQUIRE(element_count(&x[3]) == x->shape[0] * x->shape[2]);
     int64_t strips = x->shape[0] * divide_up(x->shape[2], FOLDED);
     return run_tasks(reduce_task, operands, divide_up(strips, strips_per_task(x)),
