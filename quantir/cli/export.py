@@ -132,6 +132,9 @@ def _edge_rows(graph: Graph, edges: Mapping[str, Edge]) -> Iterator[tuple[str, .
         if edge.scale is None:
             yield kind, name, str(value.type), "", str(edge.zero_point or ""), layout
             continue
+        if np.size(edge.scale) > max(np.shape(edge.scale), default=1):
+            yield kind, name, str(value.type), "several: see lower(...).edges", "", layout
+            continue
         axes, start = int(np.argmax(np.shape(edge.scale) or [1])), 0
         for (scale, zero), run in groupby(np.broadcast(edge.scale, edge.zero_point)):
             end = start + len(list(run))

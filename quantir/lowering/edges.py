@@ -114,7 +114,7 @@ def _exit(b: Builder, given: Value, is_image: bool, uses: Uses) -> tuple[Value, 
 def _exit_in_parts(
     b: Builder, name: str, given: Value, is_image: bool, uses: Uses
 ) -> tuple[Value, Edge]:
-    """For an output whose scale varies along one axis, as with a detector's boxes and scores."""
+    """For an output whose scale varies, as with a detector's boxes and scores."""
     refusal = UnsupportedError(f"output '{name}' is not just dequantized: {_REMEDY}")
 
     def parts(value: Value) -> tuple[Value, list[Array]]:
@@ -145,8 +145,6 @@ def _exit_in_parts(
     except NoMatchError as reason:
         raise UnsupportedError(f"output '{name}' has several scales, and {reason}") from reason
     scale, zero_point = np.broadcast_arrays(*parameters, np.empty([1] * codes.rank))[:2]
-    if sum(size > 1 for size in scale.shape) > 1:
-        raise UnsupportedError(f"output '{name}' has scales along several axes: keep io='original'")
     if is_image and not is_turned:
         codes = b.move_axis(codes, 1, -1)
         scale, zero_point = (np.moveaxis(x, 1, -1) for x in (scale, zero_point))

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 import quantir
-from quantir import Limits, QuantirError
+from quantir import Limits, QuantirError, UnsupportedError
 from quantir.legalizing import Selection
 from quantir.tflite.instructions import Quantization
 from quantir.tflite.selection import select
@@ -55,12 +55,17 @@ def convert(graph: Any) -> Conversion:
     selection = select(graph)
     selection.check()
     names = *(value.name for value in graph.inputs), *graph.output_names
-    stated = [_quantization(graph.edges[name]) for name in names]
+    stated = [_quantization(name, graph.edges[name]) for name in names]
     return Conversion(selection, arrange(selection.graph, stated))
 
 
-def _quantization(edge: Any) -> Quantization | None:
+def _quantization(name: str, edge: Any) -> Quantization | None:
     if not isinstance(edge.scale, np.ndarray):
         return None if edge.scale is None else Quantization((edge.scale,), edge.zero_point)
+    if edge.scale.size > max(edge.scale.shape):
+        raise UnsupportedError(
+            f"output '{name}' has scales along several axes, which a .tflite file cannot state:"
+            " keep io='original'"
+        )
     scales, zero_points = (tuple(x.ravel().tolist()) for x in (edge.scale, edge.zero_point))
     return Quantization(scales, axis=int(np.argmax(edge.scale.shape)), zero_points=zero_points)

@@ -166,6 +166,8 @@ def test_the_codes_of_boxes_and_scores_leave_together(kind, output, options):
 MOVES = {
     "gather": lambda net: net("Gather", "end", "joined", [5, 0, 4, 1], axis=1),
     "slice": lambda net: net("Slice", "end", "joined", [5], [0], [1], [-2]),
+    "pad": lambda net: net("Pad", "end", "joined", [0, 0, 1, 1] * 2),
+    "spread": lambda net: net("Reshape", "end", "joined", [0, 2, 3, 64]),
 }
 
 
@@ -182,6 +184,10 @@ def test_the_edge_states_the_scales_of_parts_that_were_moved(move):
     real = (chip.run({"x": codes})["end"] - edge.zero_point) * edge.scale
     np.testing.assert_allclose(real, quantir.load(quantir.lower(model)).run(inputs)["end"], 1e-6)
     assert edge.scale.max() > 16 * edge.scale.min()
+    if move in ("pad", "spread"):
+        with pytest.raises(quantir.UnsupportedError, match="along several axes"):
+            quantir.export_tflite(model, io="int8", shapes={"batch": 2})
+        assert quantir.export_tflite(model, shapes={"batch": 2})
 
 
 def test_quiet_channels_that_share_a_scale_get_16_bits():
