@@ -27,6 +27,13 @@ def examples(page):
                     yield words[1:], int(line.endswith("# exits 1"))
 
 
+def exit_status(arguments):
+    try:
+        return main(arguments)
+    except SystemExit as leaving:  # how argparse ends `--version`
+        return leaving.code
+
+
 @pytest.mark.parametrize(
     "page",
     [page for page in PAGES if page.name != GUIDE and any(examples(page))],
@@ -44,7 +51,7 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
             exec(compile(example, page.name, "exec"), names)
         else:
             arguments, status = example
-            assert main(arguments) == status, arguments
+            assert exit_status(arguments) == status, arguments
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
