@@ -3,22 +3,16 @@
 import numpy as np
 
 from quantir.lowering.rescaler import Codes, Rescaler, quantized, real
+from quantir.lowering.rows import centered_codes
 from quantir.runtime import primitives as p
-from quantir.runtime.ir.builder import Builder
 from quantir.runtime.ir.dtypes import FLOAT32, INT32
 from quantir.runtime.ir.graph import Value
 from quantir.runtime.ir.patterns import Match, NoMatchError, operation, rule, scalar
 from quantir.runtime.ir.rewriting import Rewriter
-from quantir.runtime.passes.qdq.requantizing import stored
 from quantir.runtime.primitives.fixed_point.rows import ONE
 
 _DIGIT = 2**9  # with a quotient of 2^21 sixteenths of a step, which saturates, that makes 2^30
 _RATIOS = 2.0 ** np.arange(15)  # codes times these fit int32, and float32 rounds them alike
-
-
-def _centered(b: Builder, x: Codes) -> Value:
-    whole = b.cast(x.value, INT32)
-    return b.sub(whole, b.cast(x.zero_point, INT32)) if stored(x.zero_point).any() else whole
 
 
 @rule(quantized(p.DIV(real("a"), real("b") | p.ADD(real("b"), scalar("nudge")).shared())))
@@ -32,7 +26,7 @@ def divide(r: Rescaler, b: Rewriter, match: Match) -> Value | None:
     first, second = (Codes.of(b, match.op(name)) for name in "ab")
     for each in (first, second, y):
         each.require_one_scale()
-    dividend, divisor = _centered(b, first), _centered(b, second)
+    dividend, divisor = centered_codes(b, first), centered_codes(b, second)
     if "nudge" in match.values:
         largest = min(second.scale / 2**26, first.scale / y.scale / 2**17)
         if not 0 < (match["nudge"].scalar() or 0) <= largest:
@@ -66,7 +60,7 @@ def compare(b: Rewriter, match: Match) -> Value | None:
     ratios = [x.scale / np.minimum(*(each.scale for each in sides)) for x in sides]
     if not all(np.isin(ratio, _RATIOS).all() for ratio in ratios):
         raise NoMatchError("it compares two tensors whose scales differ")
-    numbers = [_centered(b, x) for x in sides]
+    numbers = [centered_codes(b, x) for x in sides]
     for place, ratio in enumerate(ratios):
         if np.any(ratio > 1):
             numbers[place] = b.mul(numbers[place], b.constant(ratio, INT32))

@@ -126,7 +126,7 @@ def gain_and_bias(r: Rescaler, b: Rewriter, match: Match) -> Value | None:
     if source.primitive is p.DEQUANTIZE:
         x = Codes.of(b, source)
         bits, largest_bias = 14 if x.is_wide else 22, 2**20
-        numbers, gain = b.mul(_centered(b, x), 2**bits), x.scale / 2**bits
+        numbers, gain = b.mul(centered_codes(b, x), 2**bits), x.scale / 2**bits
     else:
         (numbers, gain), largest_bias = _lower_normalization(b, source), 2**16
     bias = np.zeros(())
@@ -179,7 +179,7 @@ def _after(op: Op, other: Array, place: int, gain: Array, bias: Array) -> tuple[
     return apply(gain, other if scales else np.zeros(())), apply(bias, other)
 
 
-def _centered(b: Builder, x: Codes) -> Value:
+def centered_codes(b: Builder, x: Codes) -> Value:
     whole = b.cast(x.value, INT32)
     return b.sub(whole, b.cast(x.zero_point, INT32)) if stored(x.zero_point).any() else whole
 
@@ -206,7 +206,7 @@ def _lower_normalization(b: Rewriter, op: Op) -> tuple[Value, Array]:
     if not center and stored(x.zero_point).any():
         if x.is_wide:
             raise NoMatchError("the squares of 16-bit codes with a zero point overflow int32")
-        codes = b.cast(_centered(b, replace(x, value=codes)), INT16)
+        codes = b.cast(centered_codes(b, replace(x, value=codes)), INT16)
     numbers = b.emit(p.INTEGER_NORMALIZE, codes, axes=axes, epsilon=epsilon, center=center)
     if numbers.rank != x.value.rank:
         numbers = b.reshape(numbers, b.shape(x.value))

@@ -9,12 +9,17 @@ from quantir.quantizer.calibration.ranges import Range
 from quantir.quantizer.planning.alignment import Group
 from quantir.quantizer.planning.integer_plan import IntegerPlan, finest_scales
 from quantir.quantizer.planning.layers import Layer
+from quantir.quantizer.planning.quotients import averaged
 from quantir.quantizer.planning.steps import Role, looked_up
 from quantir.quantizer.rounding.parameters import Activations, Parameters
+from quantir.runtime import primitives as p
 from quantir.runtime.ir.dtypes import FLOAT32
+from quantir.runtime.ir.patterns import operation
 
 _SHORT_ROW = 32
 _PEAKED = 1 / 4
+_SUM = operation([p.ADD, p.SUB])
+_LARGEST_ADDEND = 16  # times its sum
 _MOST_STEPS = 2**30
 _LEAST_SUMS = 2**24 / 63  # in weights, the largest of which has at least that code
 
@@ -28,6 +33,8 @@ def pinned(
 ) -> Parameters:
     """`ends` is the group's range, without what is masked."""
     needed = [*ends, *_mask_levels(plan, group, seen), *_table_ends(plan, group)]
+    for terms in (averaged(plan, name) for name in group.members):
+        needed += seen[terms].channels().ravel().tolist() if terms in seen else []
     low, high = min(needed), max(needed)
     if _takes_standard_shares(plan, group, high):
         return codes.solve(0, 255 / 256)
@@ -57,6 +64,24 @@ def _takes_standard_shares(plan: IntegerPlan, group: Group, high: float) -> bool
 
 def _for_whole_numbers(found: Parameters) -> Parameters:
     return replace(found, scale=np.asarray(2 ** np.ceil(np.log2(found.scale)), FLOAT32))
+
+
+def refine_zeros(
+    plan: IntegerPlan, groups: list[Group], seen: Mapping[str, Range], chosen: dict[str, Parameters]
+) -> None:
+    """An addend that was always zero may have any scale, but a 16-bit sum takes no coarse one."""
+    zeros = {
+        name: group.members
+        for group in groups
+        if not any(seen[x].channels().any() for x in group.deciders.values())
+        and plan.unrounded.isdisjoint(group.members)
+        for name in group.members
+    }
+    for step in reversed(plan.steps.values()):
+        if step.node.match(_SUM) and (total := chosen.get(step.output)) and total.is_wide:
+            for name in (member for x in step.inputs for member in zeros.get(x, ())):
+                share = min(_LARGEST_ADDEND * total.reach / chosen[name].reach, 1)
+                chosen[name] = replace(chosen[name], scale=np.asarray(chosen[name].scale * share))
 
 
 def coarsen(plan: IntegerPlan, groups: list[Group], chosen: dict[str, Parameters]) -> None:

@@ -23,7 +23,7 @@ from quantir.quantizer.planning.network import Network, SourceNode
 from quantir.quantizer.planning.steps import StaticPlan
 from quantir.quantizer.rounding.compensation import with_moments
 from quantir.quantizer.rounding.parameters import Parameters, along
-from quantir.quantizer.rounding.pinning import coarsen, pinned
+from quantir.quantizer.rounding.pinning import coarsen, pinned, refine_zeros
 from quantir.quantizer.rounding.weights import (
     IntegerWeight,
     WeightRange,
@@ -256,6 +256,7 @@ class Static(Scheme[StaticPlan]):
                 codes = options.wide_codes if name in wide else options.codes
                 parameters[name] = codes.apart(low, high, layer.writes.axis)
         if isinstance(plan, IntegerPlan):
+            refine_zeros(plan, groups, seen, parameters)
             coarsen(plan, groups, parameters)
         return Solution(plan, parameters, alignment, {})
 

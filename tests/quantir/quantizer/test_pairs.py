@@ -101,3 +101,24 @@ def test_a_refusal_is_in_plain_words_and_what_is_excluded_is_listed():
     model, summary = summarized(net.model(), net.batches(), integer_only=True, exclude="low")
     assert [x.name for x in summary.floats] == [x.name for x in quantir.lower(model).floats]
     assert summary.floats
+
+
+@pytest.mark.parametrize("filled", [False, True])
+def test_a_masked_mean_has_the_range_of_its_terms(filled):
+    net = Net()
+    net("Cast", "kept", "mask", to=1)
+    net("MatMul", "tokens", "x", net.random(8, 8))
+    net(
+        *(
+            ("Where", "terms", "mask", "tokens", 0.0)
+            if filled
+            else ("Mul", "terms", "tokens", "kept")
+        )
+    )
+    net("Div", "y", net("ReduceSum", "sum", "terms", [1]), net("ReduceSum", "count", "kept", [1]))
+    batches = [
+        {"x": np.float32(net.random(1, 32, 8)), "mask": (np.arange(32) < length).reshape(1, -1, 1)}
+        for length in [1, *[32] * 8]
+    ]
+    original = make_model(net.nodes, batches[0], ["y"], net.stored, opset=17)
+    assert arrives(original, batches[1:], inputs=batches[0])[1] > 30

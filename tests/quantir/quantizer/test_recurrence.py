@@ -50,6 +50,15 @@ def test_a_recurrent_layer_is_unrolled(kind, attributes, options):
     assert (time, str(batch)) == (len(batches[0]["x"]), "batch")
 
 
+@pytest.mark.parametrize("gain", [0.1, 1e-3])
+def test_a_quiet_lstm_starts_from_zeros_in_16_bits(gain):
+    net = Net()
+    net("LSTM", "y", "x", net.random(1, 32, 6) / 4, net.random(1, 32, 8) / 4, hidden_size=8)
+    batches = [{"x": np.float32(net.random(2, 4, 6) * gain)} for _ in range(4)]
+    original = make_model(net.nodes, batches[0], ["y"], net.stored, opset=17)
+    assert arrives(original, batches, activations="int16")[1] > 40
+
+
 def test_its_parts_are_ranked_and_saved_under_its_name():
     original, batches = recurrent("GRU", 2)
     model, summary = summarized(original, iter(batches), integer_only=True)
