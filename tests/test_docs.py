@@ -42,8 +42,6 @@ def exit_status(arguments):
 def test_the_examples_run(page, tmp_path, monkeypatch):
     """As typed in a fresh clone, so a page may read only what it has made or `examples/` holds."""
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
-    if page.name in ("performance.md", "viewing.md"):  # these still name the model by itself
-        shutil.copy(ROOT / "examples/digits/model.onnx", tmp_path)
     monkeypatch.chdir(tmp_path)
     names = {"__name__": "example"}
     for example in examples(page):

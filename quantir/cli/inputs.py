@@ -39,7 +39,12 @@ def add_engine_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--kernels", choices=KERNEL_CHOICES, default="auto", help="default: native if built"
     )
-    parser.add_argument("--threads", metavar="N", type=int, help="default: one for each core")
+    parser.add_argument(
+        "--threads",
+        metavar="N",
+        type=int,
+        help="default: one for each core that the process may use",
+    )
     add_fusion_argument(parser)
     parser.add_argument(
         "--round-halves",
