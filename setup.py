@@ -27,6 +27,7 @@ def compile_flags(platform, *, is_gcc):
     ]
     if platform != "win32":
         return [*flags, "-fvisibility=hidden", "-pthread"]
+    flags.append("-DMS_WIN64")  # which Python's headers define only for MSVC
     # There GCC does not align the stack for the vectors that it spills (its bug 54412).
     return [*flags, *["-Wa,-muse-unaligned-vector-move"] * is_gcc]
 
@@ -60,6 +61,11 @@ class BuildKernels(build_ext):
             self.compiler = "mingw32"
 
     def run(self):
+        # An earlier build may have had other flags, or a name that Python would find first.
+        for folder in (Path(self.build_lib, "quantir"), *[Path()] * bool(self.inplace)):
+            for file in folder.glob("runtime/native/_kernels*"):
+                if file.suffix in (".so", ".pyd"):
+                    file.unlink()
         try:
             super().run()
         except OSError as error:  # there is no compiler

@@ -38,6 +38,8 @@ def render_page(survey: Survey, target: str | None, worse: Sequence[str] | None)
 def _subject(names: dict[str, str]) -> str:
     """The one model's file, or the folder of them all."""
     first, *others = map(Path, names.values())
+    if any(other.parts[0] != first.parts[0] for other in others):
+        return f"{len(names)} models"
     return first.parts[0] if others else first.name
 
 

@@ -22,7 +22,9 @@ class Conversion:
 
     def serialize(self) -> bytes:
         if not all(map(importlib.util.find_spec, ("tflite", "flatbuffers"))):
-            raise QuantirError("writing .tflite files needs: pip install 'quantir[tflite]'")
+            raise QuantirError(
+                ".tflite files need the extra 'tflite': pip install flatbuffers tflite"
+            )
         from quantir.tflite.flatbuffer import serialize  # noqa: PLC0415 (an optional extra)
 
         return serialize(self.program, self.selection.graph.metadata.graph_name)

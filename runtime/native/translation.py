@@ -32,9 +32,10 @@ _CONVERSIONS = p.QUANTIZE, p.QUANTIZE_AWAY, p.DEQUANTIZE
 
 def is_translatable(op: Op) -> bool:
     primitive, first, result = op.primitive, op.inputs[0] if op.inputs else op.output, op.output
+    if primitive is p.DIV and result.dtype == INT32:  # a program cannot stop at a 0
+        return op["b"].constant is not None and bool(np.all(np.asarray(op["b"].constant) > 0))
     if primitive in _ON_INT32 and result.dtype == INT32:
-        divisor = op.inputs[-1].constant  # a program cannot stop at a 0
-        return primitive is not p.DIV or (divisor is not None and bool((divisor > 0).all()))
+        return True
     if primitive in (p.MIN, p.MAX, p.WHERE):
         return result.dtype in (FLOAT32, *CODES)
     if primitive in _SAME_NAME:

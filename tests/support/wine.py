@@ -40,7 +40,7 @@ def _install_python():
 
 def _cross_compile():
     setup = runpy.run_path(str(ROOT / "setup.py"))
-    flags = *setup["compile_flags"]("win32", is_gcc=True), f"-I{PYTHON}/include", "-DMS_WIN64"
+    flags = *setup["compile_flags"]("win32", is_gcc=True), f"-I{PYTHON}/include"
 
     def compiled(unit):
         _call(
@@ -64,11 +64,7 @@ def install():
         stamp.write_text(pins, "utf-8")
     shutil.rmtree(PROJECT, ignore_errors=True)
     skipped = shutil.ignore_patterns("__pycache__", "*.so")
-    for folder in (
-        "quantir",
-        "tests",
-        "examples",
-    ):  # following its links gives the installed layout
+    for folder in ("quantir", "tests", "examples"):  # its links give the installed layout
         shutil.copytree(ROOT / folder, PROJECT / folder, ignore=skipped)
     shutil.copy(ROOT / "setup.cfg", PROJECT)
     _cross_compile()

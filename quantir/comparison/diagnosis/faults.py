@@ -19,6 +19,7 @@ from quantir.runtime.ir.types import format_shape
 _EXAMPLES = 3
 _STRAYS = 0.02  # the share of elements that may break a pattern, as those at a tie do
 _CHANCE = math.log(1e-3)
+_CHANNELS_LAST = ", which is channels last"
 _MAX_PERMUTED_RANK = 5
 _MAX_PERMUTED_CHANNELS = 4096
 _ADVICE = {
@@ -109,7 +110,7 @@ def _transposition(expected: Array, found: Array, strays: float, loosely: bool =
     last = (0, *range(2, expected.ndim), 1)
     for order in sorted(orders, key=lambda order: order != last):
         turned = expected.transpose(order)
-        name = f"{list(order)}{', which is channels last' * (order == last)}"
+        name = f"{list(order)}{_CHANNELS_LAST * (order == last)}"
         if found.shape == turned.shape and agree(turned, found):
             return f"It is equal when transposed: its axes are in the order {name}."
         if found.shape == expected.shape and agree(turned, found):
@@ -189,7 +190,9 @@ class _Pattern:
         )
 
     def _layout(self) -> str:
-        return _transposition(self.expected, self.found, _STRAYS * self.count, self.loosely)
+        expected, found = map(self.stored.turned, (self.expected, self.found))
+        text = _transposition(expected, found, _STRAYS * self.count, self.loosely)
+        return text.replace(_CHANNELS_LAST, "") if self.stored.move else text
 
     def _steps(self) -> str:
         ups, downs = (self.expected[sign * self.errors > 0] for sign in (1, -1))

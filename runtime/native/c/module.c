@@ -48,8 +48,8 @@ static int view_block(PyObject *self, Py_buffer *view, int flags) {
 
 static PyType_Slot block_slots[] = {
     {Py_tp_dealloc, release_block}, {Py_bf_getbuffer, view_block}, {0, NULL}};
-static PyType_Spec block_spec = {"quantir.Block", sizeof(Block), 0, Py_TPFLAGS_DEFAULT,
-                                 block_slots};
+static PyType_Spec block_spec = {"quantir.Block", sizeof(Block), 0,
+                                 Py_TPFLAGS_DISALLOW_INSTANTIATION, block_slots};
 static PyTypeObject *block_type;
 
 static PyObject *allocate(PyObject *module, PyObject *argument) {

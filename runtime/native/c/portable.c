@@ -12,8 +12,7 @@ typedef int16_t SignedHalves __attribute__((vector_size(LANES * 4)));
 
 INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return a * b + c; }
 
-/* Not every C library's rounds once. A double that is rounded to odd then rounds as the exact sum.
- */
+/* Some C libraries round twice. A double that is rounded to odd rounds as the exact sum does. */
 static float rounded_sum(double product, double addend) {
     union {
         double sum;

@@ -14,6 +14,7 @@ from quantir.runtime.ir.dtypes import BOOL, FLOAT32, INT32, INT64, UINT8, Array
 from quantir.runtime.ir.graph import Op
 from quantir.runtime.ir.patterns import Match, operation, rule
 from quantir.runtime.ir.types import normalize_axes, normalize_axis
+from quantir.runtime.limits import reserve
 from quantir.runtime.native.calls import Calls, native_step
 from quantir.runtime.native.library import Library
 from quantir.runtime.native.rules.resampling import take
@@ -111,6 +112,7 @@ def _pad(calls: Calls, op: Op, x: View, pads: Array, fill: View) -> View:
     if (pads < 0).any() or not x.size:
         raise UnsuitedError
     shape = tuple(size + sum(pair) for size, pair in zip(x.shape, widths, strict=True))
+    reserve(shape, x.dtype)  # before any indices are made for it
     inside = y = calls.empty(shape, x.dtype, x.order) if mode is p.PadMode.CONSTANT else x
     for axis, (before, after) in enumerate(widths):
         if mode is p.PadMode.CONSTANT:

@@ -315,9 +315,9 @@ def axis_taps(
     """Without cropping: each axis in turn, the indices that it reads, and any weights for those."""
     axes = normalize_axes(axes, len(shape))
     plan = dict(zip(axes, _plan(tuple(shape[a] for a in axes), target, None, how), strict=True))
+    reserve([plan[n].outputs if n in plan else size for n, size in enumerate(shape)], FLOAT64)
     for index in _in_order(plan, how):
-        reserve([(axis := plan[index]).outputs], FLOAT64)
-        if not axis.outputs:
+        if not (axis := plan[index]).outputs:
             raise InputError("an empty result has no taps")
         if how.mode == "nearest":
             yield index, _nearest(axis, how), None

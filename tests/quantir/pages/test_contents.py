@@ -52,6 +52,15 @@ def test_a_diagnosis_has_the_dumps_own_indices_axes_and_codes(way, rounding):
         assert example.expected == store(right["t2"])[example.index]
 
 
+def test_swapped_axes_are_named_as_the_dump_has_them():
+    model, inputs, _ = convolutions(layers=3)
+    right = quantir.load(model).dump(inputs)
+    dump = {name: channels_last(right[name]) for name in ("t1", "t2")}
+    dump["t2"] = dump["t2"].swapaxes(1, 2)
+    diagnosis = quantir.compare(model, inputs, against=dump).first_mismatch.diagnosis
+    assert "in the order [0, 2, 1, 3]." in diagnosis.text
+
+
 @pytest.mark.parametrize("shape", [(1, 144, 4, 4), (1, 3000, 2, 2), (70, 144), (2, 5, 1000)])
 def test_a_heatmap_never_averages_a_channel_with_its_neighbours(shape):
     expected = np.zeros(shape, np.uint8)

@@ -208,3 +208,11 @@ def test_a_fused_multiply_add_rounds_once():
     for name, library in all_builds().items():
         assert library("elementwise")(code, y := np.empty_like(x), x, np.abs(x), addends)
         assert y.tolist() == [high, -low, low, -high, low, np.inf], name
+
+
+def test_a_far_cosine_is_accurate_near_its_roots(rng):
+    b, x = Twins(rng), np.float32([7.7291789e28, 2.1999385e10])
+    graph = b.finish({"y": b.emit(p.COS, b.fed(x))})
+    for name, library in all_builds().items():
+        (actual,) = Interpreter(graph, native_rules(library))([x])
+        np.testing.assert_allclose(actual, [-1.6147698e-09, -2.0126460e-09], 2.0**-22, err_msg=name)

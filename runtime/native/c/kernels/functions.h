@@ -96,18 +96,21 @@ INLINE Floats error_function(Floats x) {
     return (Floats)((Ints)total | ((Ints)x & INT32_MIN));
 }
 
-/* The same angle within half a turn of 0, for one beyond 2^12. MinGW's sine cannot reduce those. */
-static double without_turns(float x) {
-    static const uint32_t inverse[] = {0,          0x28be60db, 0x9391054a, 0x7f09d5f4,
-                                       0x7d4d3770, 0x36d8a566, 0x4f10e410};
+/* For an angle beyond 2^12, from which MinGW's sine cannot take the whole turns. */
+static float far_sine(float x, bool cosine) {
+    static const uint32_t one_over_two_pi[] = {0,          0x28be60db, 0x9391054a, 0x7f09d5f4,
+                                               0x7d4d3770, 0x36d8a566, 0x4f10e410, 0x7f9458ea};
     uint32_t bits = ((Words)splat(x))[0], place = (bits >> 23 & 255) - 118;
-    const uint32_t *digits =
-        inverse + place / 32; /* of 1 / (2 pi). Earlier ones give whole turns */
-    uint64_t share = ((uint64_t)digits[0] << 32 | digits[1]) << place % 32 |
-                     (uint64_t)digits[2] << place % 32 >> 32;
-    double angle =
-        (double)(int64_t)(share * ((bits & 0x7fffff) | 0x800000)) * 0x1.921fb54442d18p-62;
-    return (x < 0 ? -angle : angle) + (x - x); /* infinity gives NaN */
+    uint64_t mantissa = (bits & 0x7fffff) | 0x800000, parts[3];
+    for (int i = 0; i < 3; i++) { /* the digits before these give whole turns */
+        const uint32_t *digits = one_over_two_pi + place / 32 + i;
+        parts[i] = (((uint64_t)digits[0] << 32 | digits[1]) << place % 32 >> 32) * mantissa;
+    }
+    const uint64_t quarter = (uint64_t)1 << 62;
+    uint64_t turn = (parts[0] << 32) + parts[1] + (parts[2] >> 32);
+    turn = (x < 0 ? -turn : turn) + cosine * quarter;
+    double near = sin((double)(int64_t)(turn << 1) * 0x1.921fb54442d18p-63);
+    return (float)((turn + quarter) >> 63 ? -near : near) + (x - x); /* infinity gives NaN */
 }
 
 INLINE Floats sine(Floats x, bool cosine) {
@@ -122,7 +125,7 @@ INLINE Floats sine(Floats x, bool cosine) {
     Ints far = magnitude(x) > 4096; /* there the multiples of pi above are rounded */
     if (any(far))
         for (int lane = 0; lane < LANES; lane++)
-            if (far[lane]) result[lane] = (float)(cosine ? cos : sin)(without_turns(x[lane]));
+            if (far[lane]) result[lane] = far_sine(x[lane], cosine);
     return result;
 }
 
