@@ -36,7 +36,7 @@ def to_relax(source: Any, *, shapes: Shapes | None = None, limits: Limits | None
     `shapes` does not fix are symbolic.
     """
     if not importlib.util.find_spec("tvm"):
-        raise QuantirError("writing Relax needs the extra 'tvm': pip install 'apache-tvm<0.28'")
+        raise QuantirError("writing Relax needs quantir's extra 'tvm': see docs/installing.md")
     selection = select(quantir.from_onnx(source, shapes=shapes, limits=limits))
     selection.check()
     from quantir.relax.functions import write_module  # noqa: PLC0415 (an optional extra)

@@ -108,7 +108,8 @@ def _expected(
 def _assert_agrees(ours: Array, theirs: Array, off_by_one: float, rtol: float, where: str) -> None:
     if (ours.dtype, ours.shape) != (theirs.dtype, theirs.shape):
         found = (f"{x.dtype}{list(x.shape)}" for x in (ours, theirs))
-        raise AssertionError(f"{where}: the result is {', not '.join(found)}")
+        advice = "If the schema says that the oracle is wrong, correct that, or give fewer types"
+        raise AssertionError(f"{where}: the result is {', not '.join(found)}. {advice}")
     if ours.dtype.itemsize < 8:  # numpy cannot compare every narrow type
         actual, expected = ours.astype(float), theirs.astype(float)
     else:

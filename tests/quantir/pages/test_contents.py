@@ -56,7 +56,7 @@ def test_swapped_axes_are_named_as_the_dump_has_them():
     model, inputs, _ = convolutions(layers=3)
     right = quantir.load(model).dump(inputs)
     dump = {name: channels_last(right[name]) for name in ("t1", "t2")}
-    dump["t2"] = dump["t2"].swapaxes(1, 2)
+    dump["t2"] = dump["t2"].swapaxes(1, 2).reshape(dump["t2"].shape)
     diagnosis = quantir.compare(model, inputs, against=dump).first_mismatch.diagnosis
     assert "in the order [0, 2, 1, 3]." in diagnosis.text
 
