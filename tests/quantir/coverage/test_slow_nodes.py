@@ -57,7 +57,7 @@ def test_nothing_is_said_of_fast_nodes(model):
             "computes the weights again",
         ),
         (Case("MatMul", X.astype(np.float64), X.T.astype(np.float64)).model, "float64 by float64"),
-        (Case("Softmax", X, axis=0).model, "only along the last axis"),
+        (Case("Softmax", X.astype(np.float64)).model, "only in float32"),
     ],
     ids=lambda each: each if isinstance(each, str) else "",
 )

@@ -356,7 +356,8 @@ def test_an_embedding_of_4_bits(runtime):
 def test_safe_weights_are_exported_as_they_are():
     net = Net(8, 4, 4)
     net.conv("y", "x", 8, 4)
-    model = quantir.export(quantir.quantize(net.model(), net.batches()))
+    quantized = quantir.quantize(net.model(), net.batches(), per_channel_activations=False)
+    model = quantir.export(quantized)
     assert [t.data_type for t in model.graph.initializer if len(t.dims) == 4] == [3]
     assert set(operators(model)) == {"QuantizeLinear", "DequantizeLinear", "Conv"}
 
