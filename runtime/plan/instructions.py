@@ -25,12 +25,6 @@ class Instruction:
     checked: Hashable = None
     """The shapes that last passed the guard."""
 
-    def store(self, results: Sequence[Array], arrays: list[Any]) -> None:
-        for slot, array in zip(self.writes, results, strict=True):
-            arrays[slot] = array
-        for slot in self.frees:
-            arrays[slot] = None
-
 
 def execute(
     instructions: Sequence[Instruction], guard: Guard, arrays: list[Any], timer: Timer | None = None

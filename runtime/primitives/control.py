@@ -146,7 +146,7 @@ class _Stack:
 def no_iterations(
     first: int, most: int, states: Sequence[Array], captured: Sequence[Array]
 ) -> tuple[int, Sequence[Array], list[Array]]:
-    """A body may have a method `iterate` that does several: see plan/iterations.py."""
+    """A body may have a method `iterate` that does several: see tapes/iterations.py."""
     return 0, states, []
 
 

@@ -23,8 +23,8 @@ from quantir.runtime.ir.graph import Value
 from quantir.runtime.ir.patterns import constant, operation
 from quantir.runtime.ir.primitive import Trait
 from quantir.runtime.passes.qdq.quantized import CLAMP
+from quantir.runtime.primitives.fixed_point.softmax import SHORT_ROW
 
-_OPEN_ROW = 4096  # the longest that `lower` takes without knowing its length
 _JOIN = operation([p.ADD, p.SUB, p.WHERE])
 _SCALING = operation([p.MUL, p.DIV], "x", constant("factor"))
 _LESS_GREATEST = p.SUB(
@@ -37,7 +37,8 @@ def row_length(node: SourceNode) -> int | None:
     if (match := node.match(p.SOFTMAX("x", log=False))) is None:
         return None
     length = match["x"].dim(match.root.attributes["axis"])
-    return max(length, 1) if isinstance(length, int) else _OPEN_ROW
+    # `lower` takes no longer row without knowing its length.
+    return max(length, 1) if isinstance(length, int) else SHORT_ROW
 
 
 class _Way(NamedTuple):

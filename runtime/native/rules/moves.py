@@ -13,6 +13,7 @@ from quantir.runtime.ir.containers import kind_of
 from quantir.runtime.ir.dtypes import BOOL, FLOAT32, INT32, INT64, UINT8, Array
 from quantir.runtime.ir.graph import Op
 from quantir.runtime.ir.patterns import Match, operation, rule
+from quantir.runtime.ir.primitive import Primitive
 from quantir.runtime.ir.types import normalize_axes, normalize_axis
 from quantir.runtime.limits import reserve
 from quantir.runtime.native.calls import Calls, native_step
@@ -181,7 +182,7 @@ def _integers(calls: Calls, op: Op, *operands: View) -> View:
     return _combine(calls, "f" if y.dtype == FLOAT32 else _SIGNS[op.primitive], y, *operands)
 
 
-_MOVES: dict[object, tuple[Callable[..., View], range]] = {
+_MOVES: dict[Primitive, tuple[Callable[..., View], range]] = {
     p.CONCAT: (_concat, range(0)),
     p.GATHER: (_gather, range(0)),
     p.GATHER_ND: (_gather, range(0)),
@@ -191,7 +192,7 @@ _MOVES: dict[object, tuple[Callable[..., View], range]] = {
 }
 
 
-@rule(operation([p.CONCAT, p.GATHER, p.GATHER_ND, p.CHECK, p.PAD, p.DILATE]))
+@rule(operation(_MOVES))
 def move(library: Library, match: Match) -> Step | None:
     return _step(library, match.root, *_MOVES[match.root.primitive])
 

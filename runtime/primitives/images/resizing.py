@@ -285,12 +285,19 @@ def _along(vector: Array, axis: int, rank: int) -> Array:
     return vector.reshape(-1, *[1] * (rank - axis - 1))
 
 
+def _planned(
+    shape: Ints, target: Array, roi: Array | None, axes: Ints, how: Resampling
+) -> tuple[dict[int, _Axis], list[int]]:
+    """What becomes of each of the `axes`, and the result's shape."""
+    axes = normalize_axes(axes, len(shape))
+    plan = dict(zip(axes, _plan(tuple(shape[a] for a in axes), target, roi, how), strict=True))
+    return plan, [plan[a].outputs if a in plan else size for a, size in enumerate(shape)]
+
+
 def _resize(
     x: Array, target: Array, roi: Array | None = None, *, axes: Ints, how: Resampling
 ) -> Array:
-    axes = normalize_axes(axes, x.ndim)
-    plan = dict(zip(axes, _plan(tuple(x.shape[a] for a in axes), target, roi, how), strict=True))
-    shape = [plan[a].outputs if a in plan else size for a, size in enumerate(x.shape)]
+    plan, shape = _planned(x.shape, target, roi, axes, how)
     reserve(shape, x.dtype)
     if 0 in shape:
         return np.empty(shape, x.dtype)
@@ -313,9 +320,8 @@ def axis_taps(
     shape: Ints, target: Array, *, axes: Ints, how: Resampling
 ) -> Iterator[tuple[int, Array, Array | None]]:
     """Without cropping: each axis in turn, the indices that it reads, and any weights for those."""
-    axes = normalize_axes(axes, len(shape))
-    plan = dict(zip(axes, _plan(tuple(shape[a] for a in axes), target, None, how), strict=True))
-    reserve([plan[n].outputs if n in plan else size for n, size in enumerate(shape)], FLOAT64)
+    plan, resized = _planned(shape, target, None, axes, how)
+    reserve(resized, FLOAT64)
     for index in _in_order(plan, how):
         if not (axis := plan[index]).outputs:
             raise InputError("an empty result has no taps")
