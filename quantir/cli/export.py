@@ -86,7 +86,7 @@ def _lowered(arguments: argparse.Namespace, rounding: str) -> LoweredGraph:
 
 
 def _write_tflite(arguments: argparse.Namespace) -> None:
-    converted = convert(graph := _lowered(arguments, "double"))
+    converted = convert(graph := _lowered(arguments, "double"), arguments.io or IO_CHOICES[0])
     program, edges = converted.program, dict(graph.edges)
     for name, place in (program.inputs | program.outputs).items():
         codes = program.tensors[place].quantization  # which the model's own codes have too

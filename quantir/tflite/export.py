@@ -13,6 +13,7 @@ from quantir.legalizing import Selection
 from quantir.tflite.instructions import Quantization
 from quantir.tflite.selection import select
 from quantir.tflite.tensors import Program, arrange
+from quantir.tflite.wide_inputs import with_int64_inputs
 
 
 @dataclass(frozen=True)
@@ -47,15 +48,17 @@ def export_tflite(
     graph = quantir.lower(
         source, layout="nhwc", io=io, functions=functions, shapes=shapes, limits=limits
     )
-    converted = convert(graph)
+    converted = convert(graph, io)
     converted.selection.warn()
     return converted.serialize()
 
 
-def convert(graph: Any) -> Conversion:
+def convert(graph: Any, io: str) -> Conversion:
     """`graph` is what `lower` gives with double rounding and the channels last."""
     selection = select(graph)
     selection.check()
+    if io == "original":
+        selection.graph = with_int64_inputs(selection.graph, graph)
     names = *(value.name for value in graph.inputs), *graph.output_names
     stated = [_quantization(name, graph.edges[name]) for name in names]
     return Conversion(selection, arrange(selection.graph, stated))

@@ -4,7 +4,7 @@ import numpy as np
 
 import quantir
 from tests.support.float_networks import check_standard
-from tests.support.microcontroller import narrowed, run_micro
+from tests.support.microcontroller import run_micro
 from tests.support.models import relative_error
 
 
@@ -21,5 +21,5 @@ def arrives(original, batches, *, inputs=None, in_micro=True, **options):
     ours, exact = (next(iter(quantir.load(x).run(inputs).values())) for x in (graph, original))
     if in_micro:
         file = quantir.export_tflite(model, shapes=shapes)
-        np.testing.assert_array_equal(run_micro(file, narrowed(inputs))[0], ours)
+        np.testing.assert_array_equal(run_micro(file, inputs)[0], ours)
     return model, -20 * np.log10(relative_error(ours, exact))

@@ -40,6 +40,18 @@ def weights(file):
     return found
 
 
+def input_types(file):
+    _, graph = _graph(file)
+    names = {code: name.lower() for name, code in vars(tflite.TensorType).items() if name.isupper()}
+    return [np.dtype(names[graph.Tensors(place).Type()]) for place in graph.InputsAsNumpy()]
+
+
+def as_taken(file, inputs):
+    """With int32 for the int64 inputs that the file takes so."""
+    pairs = zip(inputs.items(), input_types(file) if inputs else (), strict=True)
+    return {name: x.astype(dtype) if x.dtype == np.int64 else x for (name, x), dtype in pairs}
+
+
 def _micro():
     return pytest.importorskip(
         "tflite_micro.python.tflite_micro.runtime", reason="TFLite Micro has wheels for Linux only"
@@ -53,7 +65,7 @@ def _lite():
 def run_micro(file, inputs):
     """The outputs in order."""
     micro = _micro().Interpreter.from_bytes(file, arena_size=ARENA)
-    for place, array in enumerate(inputs.values()):
+    for place, array in enumerate(as_taken(file, inputs).values()):
         micro.set_input(array, place)
     micro.invoke()
     return [micro.get_output(n) for n in range(_graph(file)[1].OutputsLength())]
@@ -87,7 +99,7 @@ def run_everywhere(file, inputs):
     """The outputs of Micro, then of LiteRT's three modes. In another process, since they abort."""
     _micro(), _lite()
     try:
-        return _worker().submit(_run_all, file, narrowed(inputs)).result()
+        return _worker().submit(_run_all, file, as_taken(file, inputs)).result()
     except Exception:
         _worker().shutdown()
         _worker.cache_clear()

@@ -8,7 +8,7 @@ import quantir.tflite
 from quantir.cli.main import main
 from tests.support import digits, fuzz_corpus
 from tests.support.integer_networks import IntegerNetwork
-from tests.support.microcontroller import lite_runner, narrowed, operators, run_micro
+from tests.support.microcontroller import as_taken, lite_runner, narrowed, operators, run_micro
 from tests.support.models import Case, assert_close, assert_identical, relative_error
 
 f32, i8 = np.float32, np.int8
@@ -45,7 +45,7 @@ def test_onnxs_float_node_tests_are_right_or_refused():
             file = quantir.export_tflite(graph)
         except quantir.UnsupportedError:
             continue
-        actual = lite_runner(file)(**narrowed(inputs))
+        actual = lite_runner(file)(**as_taken(file, inputs))
         expected = narrowed(quantir.load(graph).run(inputs))
         assert_close([actual[name] for name in expected], expected.values(), rtol=1e-4, atol=1e-5)
         written += 1

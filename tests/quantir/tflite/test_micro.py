@@ -29,7 +29,7 @@ def check(model, inputs):
         warnings.filterwarnings("ignore" if lowered.floats else "error")
         file = quantir.export_tflite(model, shapes=shapes)
     expected = quantir.load(lowered).run(inputs)
-    assert_identical(run_micro(file, narrowed(inputs)), narrowed(expected).values())
+    assert_identical(run_micro(file, inputs), narrowed(expected).values())
     return file
 
 
