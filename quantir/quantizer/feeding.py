@@ -91,11 +91,11 @@ def _finish(scheme: Static, data: Split, *, for_good: bool, scored: bool) -> Tri
     trial = _tune(
         scheme, tuning or data.first[:1], judges, scored=scored, others=data.passed * bool(tuning)
     )
-    before = scheme.ranges
+    before, was_blind = scheme.ranges, scheme.unseen_fill()
     if more := tuning if for_good else data.kept:
         scheme.calibrate(more, None)
         scheme.settle()
-        after = _try(scheme, judges) if trial and scheme.options.clips else None
+        after = _try(scheme, judges) if trial and scheme.options.clips and not was_blind else None
         # A held-back batch may also have taken a new branch, with more layers.
         is_alike = trial and after and after.layer_count == trial.layer_count
         if trial and after and is_alike and after.scores.worst < trial.scores.worst - _HARM:

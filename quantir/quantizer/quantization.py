@@ -29,7 +29,7 @@ from quantir.quantizer.schemes.scheme import Scheme
 from quantir.quantizer.schemes.spelling import respelled
 from quantir.quantizer.schemes.static import Static
 from quantir.quantizer.schemes.weights_only import WeightsOnly
-from quantir.runtime.errors import InputError
+from quantir.runtime.errors import InputError, UnsupportedError
 from quantir.runtime.limits import Limits, enforcing
 
 _SCHEMES: dict[str, Callable[[Network, Options], Scheme[Plan]]] = {
@@ -125,6 +125,8 @@ def prepare(
                 "max_drop needs a metric, or an evaluation folder with a sub-folder for each class"
             )
         fed = feed(scheme, batches, evaluated=bool(scorer), summarized=summarized)
+        if isinstance(scheme, Static) and (fault := scheme.unseen_fill()):
+            raise UnsupportedError(fault)
         scorer = scorer or Scorer(scheme, fed.samples, fed.scored_on)
         search = Search(scorer)
         built, scores = search.result()

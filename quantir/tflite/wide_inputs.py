@@ -31,7 +31,7 @@ _ALL = _Span(-math.inf, math.inf)
 
 
 def with_int64_inputs(selected: ir.Graph, lowered: ir.Graph) -> ir.Graph:
-    """`selected` has int32 in the place of int64. It keeps that where there are too many numbers."""
+    """`selected` has int32 in the place of int64, and keeps that for too many candidates."""
     b, spans, inputs = ir.Builder(), _spans(lowered), list(selected.inputs)
     for place, (wide, narrow) in enumerate(zip(lowered.inputs, selected.inputs, strict=True)):
         low, high = spans[wide] if spans[wide] != _Span() else (0, 0)

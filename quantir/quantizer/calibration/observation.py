@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from concurrent.futures import Executor
+from contextlib import suppress
 from typing import TypeAlias
 
 import numpy as np
@@ -9,6 +10,7 @@ import numpy as np
 from quantir.quantizer.calibration.data import Batch
 from quantir.quantizer.calibration.progress import progress_bar
 from quantir.quantizer.calibration.ranges import Range, Ranges
+from quantir.quantizer.calibration.shortening import shortened
 from quantir.quantizer.calibration.statistics import Method, Probe, Statistics
 from quantir.quantizer.calibration.taps import Tapped
 from quantir.quantizer.calibration.workers import each_task
@@ -20,9 +22,12 @@ Gathered: TypeAlias = dict[str, Statistics]
 
 
 class Observer:
-    """`probes` names each tensor with its network's prefix."""
+    """`probes` names each tensor with its network's prefix. It may also try shorter sequences."""
 
-    def __init__(self, network: Network, probes: Mapping[str, Probe], method: Method) -> None:
+    def __init__(
+        self, network: Network, probes: Mapping[str, Probe], method: Method, shortens: bool = False
+    ) -> None:
+        self.graph, self.shortens = network.graph, shortens
         self.model, self.probes, self.method = Tapped(network, probes), probes, method
         self.always_made = {name for name in probes if name in network.tensors}
 
@@ -75,6 +80,10 @@ class Observer:
                 raise InputError(f"{cause}tensor '{name}' {error}") from error
 
         self.model.run(batch, record)
+        short, head = shortened(self.graph, batch) if self.shortens else (batch, set())
+        if head:
+            with suppress(InputError):  # a model need not take sequences so short
+                self.model.run(short, lambda name, x: record(name, x) if name in head else None)
 
     def _merge(self, gathered: Gathered, part: Gathered) -> None:
         for name, statistics in part.items():

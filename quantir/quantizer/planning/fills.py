@@ -1,9 +1,9 @@
-"""Refuses a mask that leads to more than softmaxes, if calibration has not seen it at work.
+"""Refuses a mask or a state that calibration has not seen at work, unless only softmaxes need it.
 
 No range has room for it then, so it would be lost without a sign.
 """
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -11,7 +11,6 @@ import numpy as np
 from quantir.quantizer.calibration.ranges import Range
 from quantir.quantizer.planning.network import Network, SourceNode
 from quantir.runtime import primitives as p
-from quantir.runtime.errors import UnsupportedError
 from quantir.runtime.ir.patterns import constant, operation
 from quantir.runtime.ir.primitive import Trait
 from quantir.runtime.ir.uses import needed_ops
@@ -19,25 +18,35 @@ from quantir.runtime.ir.uses import needed_ops
 _HUGE = 100  # the mildest mask in use
 _BOUNDING = [p.REDUCE, p.EXP, p.SIGMOID, p.TANH]
 _ENDS = p.SOFTMAX("x", log=False) | operation(Trait.PRODUCT) | operation(_BOUNDING)
+_JOIN = operation([p.ADD, p.SUB, p.MUL])
 
 
 class Fill(NamedTuple):
+    name: str
+    """Of the tensor that shows whether it was at work."""
     nodes: list[SourceNode]
-    """The node that makes the huge values, and those that they reach."""
+    """The node that brings the values in, and those that they reach."""
     number: float | None
-    """The size of what is filled in. None if the node multiplies."""
+    """The size of what a Where fills in. None for a huge factor, and 0 if `name` is only read."""
 
-    def check(self, seen: Mapping[str, Range]) -> None:
-        if (entry := seen.get(self.nodes[0].key)) is None:
-            return
-        size = max(-entry.low.min(), entry.high.max())
-        is_constant = np.ptp(entry.channels()) == 0
-        if is_constant if self.number is None else size < self.number / 2:
-            labels = ", ".join(dict.fromkeys(f"'{node.label}'" for node in self.nodes))
-            raise UnsupportedError(
-                f"{self.nodes[0].origin} makes a mask that the ranges have no room for, and that"
-                f" does not just lead to a softmax. Exclude {labels} to leave them in floats"
+    def fault(self, seen: Mapping[str, Range]) -> str:
+        """Why the ranges would lose it, if they would."""
+        if (entry := seen.get(self.name)) is None:
+            return ""
+        low, high, first = entry.channels().min(), entry.channels().max(), self.nodes[0].origin
+        labels = ", ".join(dict.fromkeys(f"'{node.label}'" for node in self.nodes))
+        remedy = f"or exclude {labels} to leave them in floats"
+        if self.number == 0 == low == high:
+            return (
+                f"{first} reads {self.name!r}, which was only ever 0 in calibration and so has no"
+                f" range. Give data in which it varies, or name a stream's `states`, {remedy}"
             )
+        if low == high if self.number is None else self.number > 2 * max(-low, high):
+            return (
+                f"{first} makes a mask that the ranges have no room for, and that does not just"
+                f" lead to a softmax. Give data that it masks, {remedy}"
+            )
+        return ""
 
 
 def has_huge_factor(node: SourceNode) -> bool:
@@ -45,11 +54,14 @@ def has_huge_factor(node: SourceNode) -> bool:
     return bool(match and np.abs(np.asarray(match["factor"].constant)).max(initial=0) >= _HUGE)
 
 
-def find_fills(network: Network, plain: Collection[str]) -> list[Fill]:
-    """Those that reach one of the tensors whose scale follows from their `plain` range."""
+def find_fills(network: Network, plain: Collection[str], raw: Collection[str]) -> list[Fill]:
+    """Those that reach one of the tensors whose scale follows from their `plain` range.
+
+    The `raw` tensors come from the inputs through no product, so they are no idle features.
+    """
     found = []
     for first in (node for node in network.nodes if network.is_activation(node.key)):
-        if (number := _huge_choice(first)) is None and not has_huge_factor(first):
+        if not (sources := list(_sources(first, raw))):
             continue
         nodes, reached = [first], {first.key}
         for node in network.nodes:
@@ -58,17 +70,28 @@ def find_fills(network: Network, plain: Collection[str]) -> list[Fill]:
                 if not node.match(_ENDS):
                     reached.update(filter(network.is_activation, node.proto.output))
         if not reached.isdisjoint(plain):
-            found.append(Fill(nodes, number))
+            found += [Fill(name, nodes, number) for name, number in sources]
     return found
 
 
-def _huge_choice(node: SourceNode) -> float | None:
-    """What a Where fills in, unless the values that it replaces decide that, as for a NaN."""
+def _sources(node: SourceNode, raw: Collection[str]) -> Iterator[tuple[str, float | None]]:
+    if has_huge_factor(node):
+        yield node.key, None
+    elif number := _stored_choice(node):
+        yield node.key, number
+    names = set(filter(node.network.is_activation, node.proto.input))
+    is_product = any(Trait.PRODUCT in op.primitive.traits for op in node.ops)
+    if is_product or (len(names) > 1 and node.match(_JOIN)):
+        yield from ((name, 0) for name in sorted(names) if name in raw)
+
+
+def _stored_choice(node: SourceNode) -> float:
+    """The size of what a Where fills in, unless the values that it replaces decide, as for NaN."""
     if (match := node.match(p.WHERE())) is None or match.root.inputs[0].constant is not None:
-        return None
+        return 0
     condition, *choices = match.root.inputs
     sizes = (np.abs(x.constant).max(initial=0) for x in choices if x.constant is not None)
-    if (size := float(max(sizes, default=0))) < _HUGE:
-        return None
+    if not (size := float(max(sizes, default=0))):
+        return 0
     read = {x for op in needed_ops(node.network.graph.ops, [condition]) for x in op.inputs}
-    return None if any(x in read for x in choices if x.constant is None) else size
+    return 0 if any(x in read for x in choices if x.constant is None) else size

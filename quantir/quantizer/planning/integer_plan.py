@@ -48,7 +48,8 @@ class IntegerPlan(StaticPlan):
         self.masking = masking = Masking(network)
         self.shared += masking.shared
         self.shared += [(name, name) for name in masking.masked]  # so their channels get no ratios
-        self.fills = find_fills(network, {*self.quantized} - masking.masked.keys())
+        raw = {name for name, x in network.tensors.items() if x in self._fed} - masking.products
+        self.fills = find_fills(network, {*self.quantized} - masking.masked.keys(), raw)
         scores = {name for name, _ in masking.shared}
         self.flags = self._flags() - scores
         """What masks are computed from, and integers as floats. Whole numbers must stay exact."""

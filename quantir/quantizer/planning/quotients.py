@@ -14,15 +14,15 @@ def divisor_of(step: Step) -> str | None:
 
 
 def divided_sums(plan: StaticPlan) -> set[str]:
-    """The sums that are divided by sums, and what they pass through on the way.
+    """The sums that are divided by sums or fed lengths, and what they pass through on the way.
 
     Both are small for a short sequence, while their quotient is not.
     """
     found: set[str] = set()
     for step in filter(divisor_of, plan.steps.values()):
         chains = [_chain(plan, name) for name in step.inputs]
-        sums = (plan.makers.get(chain[-1]) for chain in chains)
-        if all(x and (x.kind is Role.PRODUCT or x.node.match(_SUM)) for x in sums):
+        sums = [plan.makers.get(x[-1]) for x in chains if x[-1] not in plan.unrounded]
+        if sums and all(x and (x.kind is Role.PRODUCT or x.node.match(_SUM)) for x in sums):
             found.update(*chains)
     return found
 

@@ -29,19 +29,28 @@ class ChannelErrors:
     def merge(self, other: "ChannelErrors") -> None:
         self._count, self._sums = self._count + other._count, self._sums + other._sums
 
+    def quiet_parts(self) -> Iterator[tuple[float, float]]:
+        """The signal and the noise of channels that are another quantity than the loud ones."""
+        if self._count < _FEWEST:
+            return
+        _, _, zeros, shares, signal, noise, _ = self._sums / self._count
+        is_probability, is_dense = shares == 1, zeros < 1 / 2  # a feature may hardly ever fire
+        quiet = (signal > 0) & (signal < _QUIET * signal.max())
+        notable = 1 if len(signal) <= 2 * _FEW_CHANNELS else len(signal) / 4  # some may be idle
+        # Most probabilities may rightly round to zero, so they count only all together.
+        groups = [is_dense & ~is_probability & quiet]
+        if not is_probability.all():
+            groups.append(is_probability & (is_dense | is_dense[~is_probability].all()))
+        for group in groups:
+            if (group & quiet).sum() >= notable:
+                yield signal[group].sum(), noise[group].sum()
+
     def doubts(self) -> Iterator[tuple[float, float]]:
         """The signal and the noise of whatever may be ruined."""
         if self._count < _FEWEST:
             return
         mean, bias, zeros, shares, signal, noise, ours = self._sums / self._count
-        is_probability, is_dense = shares == 1, zeros < 1 / 2  # a feature may hardly ever fire
-        quiet = is_dense & (signal < _QUIET * signal.max())
-        notable = 1 if len(mean) <= 2 * _FEW_CHANNELS else len(mean) / 4  # features may be idle
-        if quiet.sum() >= notable and not is_probability.all():
-            # Most probabilities may rightly round to zero, so they count only all together.
-            for group in (quiet & ~is_probability, is_probability & is_dense):
-                if group.sum() >= notable:
-                    yield signal[group].sum(), noise[group].sum()
+        is_probability, is_dense = shares == 1, zeros < 1 / 2
         spread, scatter, kept = signal - mean**2, noise - bias**2, ours - (mean + bias) ** 2
         varies = is_dense & (spread > np.where(is_probability, _LEAST_CHANGE, 1e-12 * signal))
         if kept[varies].sum() < spread[varies].sum() / 4:  # it hardly depends on the input now

@@ -135,7 +135,7 @@ class _Error:
             self._channels[axis, size].add(*rows)
 
     def figures(self) -> list[float]:
-        """The ratio, and then stricter ones, which an offset or a loud part cannot raise."""
+        """The ratio, or a quiet part's. Then stricter ones, which an offset cannot raise."""
         signals, noises = np.concatenate([np.zeros((2, 0)), *self._samples], 1)
         signal, noise = signals.sum(), noises.sum()
         spread = signal - self._total**2 / max(self._count, 1)
@@ -145,7 +145,12 @@ class _Error:
             guessed = count - max(self._labels.values()) + math.sqrt(count) + 3
             as_numbers = _decibels(spread, noise) if varies else -math.inf
             return [max(2 * _decibels(guessed, self._wrong), as_numbers)]
-        found = [_decibels(signal, noise), *[_decibels(spread, noise)] * int(varies)]
+        parts = [
+            (signal, noise),
+            *(x for each in self._channels.values() for x in each.quiet_parts()),
+        ]
+        found = [float(np.min([_decibels(*x) for x in parts]))]
+        found += [_decibels(spread, noise)] * int(varies)
         if varies and not self._is_probability:  # most of those may rightly round to zero
             shares = np.sort(noises[signals > 0] / signals[signals > 0])
             found.append(_decibels(1, shares[len(shares) // 2]))

@@ -102,6 +102,12 @@ class Static(Scheme[StaticPlan]):
         self.tuner = self.new_tuner()
         self.settle()
 
+    def unseen_fill(self) -> str:
+        """What is wrong, if the data so far leaves no room for a mask or a state."""
+        plans = (plan for plan in self.plans.values() if isinstance(plan, IntegerPlan))
+        faults = (x.fault(plan.network.own(self._observed)) for plan in plans for x in plan.fills)
+        return next(filter(None, faults), "")
+
     def new_tuner(self) -> Tuner:
         plans = map(self._fitted, self.plans.values())
         families = (family for plan in plans for family in self._alignment(plan).families)
@@ -151,11 +157,12 @@ class Static(Scheme[StaticPlan]):
                         for name in (owner, group.deciders.get(owner, owner)):
                             probes[network.prefix + name] = Probe(axis, apart, masked.get(name))
             if isinstance(plan, IntegerPlan):  # these count even where they stay floats
-                fills = (fill.nodes[0].key for fill in plan.fills)
+                fills = (fill.name for fill in plan.fills)
                 for name in (*plan.masking.measured, *fills):
                     probes.setdefault(network.prefix + name, Probe(None, False, masked.get(name)))
         order = (network.prefix + name for network in self.plans for name in network.tensors)
-        return Observer(self.root, {x: probes[x] for x in order if x in probes}, self._method)
+        probes = {x: probes[x] for x in order if x in probes}
+        return Observer(self.root, probes, self._method, self.options.integer_only)
 
     def _seen(self, network: Network, needed: Iterable[str]) -> Mapping[str, Range]:
         found = {k: x for k, x in network.own(self.ranges).items() if isinstance(x, Range)}
@@ -228,7 +235,8 @@ class Static(Scheme[StaticPlan]):
         groups = [group for family in alignment.families for group in family.groups]
         wide.update(*(group.members for group in groups if not wide.isdisjoint(group.members)))
         if isinstance(plan, IntegerPlan):
-            self._check_masks(plan)
+            if plan.steps:  # a branch that no batch took has none
+                self._seen(network, plan.masking.measured)
             wide |= plan.masking.widened_with(wide)
             wide.update(*(x.members for x in groups if not wide.isdisjoint(x.members)))
         ends, ratios = dict[str, tuple[float, float]](), dict[str, Array]()
@@ -259,12 +267,6 @@ class Static(Scheme[StaticPlan]):
             refine_zeros(plan, groups, seen, parameters)
             coarsen(plan, groups, parameters)
         return Solution(plan, parameters, alignment, {})
-
-    def _check_masks(self, plan: IntegerPlan) -> None:
-        if plan.steps:  # a branch that no batch took has none
-            self._seen(plan.network, plan.masking.measured)
-        for fill in plan.fills:
-            fill.check(plan.network.own(self._observed))
 
     def _ratios(self, family: Family, seen: Mapping[str, Range]) -> dict[str, Array]:
         """Those that the ranges have, if they suit the plan. A range holds without them too."""

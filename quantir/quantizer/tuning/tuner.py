@@ -10,6 +10,7 @@ import numpy as np
 from quantir.quantizer.calibration.data import Batch
 from quantir.quantizer.calibration.progress import progress_bar
 from quantir.quantizer.calibration.ranges import Range
+from quantir.quantizer.calibration.shortening import shortened
 from quantir.quantizer.calibration.workers import each_batch
 from quantir.quantizer.options import Options
 from quantir.quantizer.planning.alignment import Family, Group
@@ -61,6 +62,7 @@ class Tuner:
         }
         self._effects: dict[str, Effect] = {}
         self._count = self._others = 0
+        self._heads: set[str] = set()
         self.is_plain = False
         """Whether to set the choices aside, for one scale and no clipping."""
         self._choices = {
@@ -119,6 +121,8 @@ class Tuner:
                 if sum(effect.size for effect in self._effects.values()) > _ELEMENTS:
                     break
         self._others = others
+        if self._options.integer_only and batches:
+            self._heads = shortened(root.graph, batches[0])[1]
         self._choose()
 
     def widenings(self) -> list[Widening]:
@@ -209,7 +213,8 @@ class Tuner:
         noise = rounding * np.square(widths) + np.add.outer(*clipping)
         if self._codes.symmetric:
             noise[~np.eye(len(FACTORS), dtype=bool)] = np.inf
-        if group.is_last:  # whoever reads an output may care for its extremes alone
+        # Whoever reads an output may care for its extremes alone, and short sequences need theirs.
+        if group.is_last or not self._heads.isdisjoint(group.members):
             noise[FACTORS < 1] = noise[:, FACTORS < 1] = np.inf
         below, above = np.unravel_index(noise.argmin(), noise.shape)
         return (float(FACTORS[below]), float(FACTORS[above])), float(noise.min())

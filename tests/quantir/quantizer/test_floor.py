@@ -190,6 +190,21 @@ def test_the_edge_states_the_scales_of_parts_that_were_moved(move):
         assert quantir.export_tflite(model, shapes={"batch": 2})
 
 
+@pytest.mark.parametrize("sparse", [False, True])
+def test_the_figure_is_that_of_a_quiet_part(sparse):
+    net = Net(4, 8, 8)
+    net("Sigmoid", "heat", net.conv("a", "x", 4, 3))
+    net("MaxPool", "around", "heat", kernel_shape=[3, 3], pads=[1] * 4)
+    net("Mul", "peaks", "heat", net("Cast", "kept", net("Equal", "peak", "around", "heat"), to=1))
+    net("Add", "boxes", net.conv("b", "x", 4, 2, gain=20), 300.0)
+    net("Concat", "y", "peaks" if sparse else "heat", "boxes", axis=1)
+    data = net.batches(1)
+    options = {"integer_only": True, "target_db": 0, "evaluation": data}
+    model, summary = summarized(net.model(), net.batches(), **options)
+    ours, exact = (quantir.load(x).run(data[0])["y"][:, :3] for x in (model, net.model()))
+    assert summary.decibels["y"] == pytest.approx(-20 * np.log10(relative_error(ours, exact)))
+
+
 def test_quiet_channels_that_share_a_scale_get_16_bits():
     net = detector("added")
     assert summarized(net.model(), net.batches(), integer_only=True)[1].widened

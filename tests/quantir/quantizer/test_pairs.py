@@ -122,3 +122,66 @@ def test_a_masked_mean_has_the_range_of_its_terms(filled):
     ]
     original = make_model(net.nodes, batches[0], ["y"], net.stored, opset=17)
     assert arrives(original, batches[1:], inputs=batches[0])[1] > 30
+
+
+def divided_sum(net):
+    net("Mul", "terms", "tokens", "kept")
+    net("Div", "mean", net("ReduceSum", "sum", "terms", [1]), net("ReduceSum", "n", "kept", [1]))
+
+
+def weighted_sum(net):
+    net("Div", "shares", "kept", net("ReduceSum", "n", "kept", [1]))
+    net("ReduceSum", "mean", net("Mul", "terms", "tokens", "shares"), [1])
+
+
+def mean_as_a_product(net):
+    net("MatMul", "sum", net("Transpose", "row", "kept", perm=[0, 2, 1]), "tokens")
+    net("Div", "mean", "sum", net("ReduceSum", "n", "kept", [1]))
+
+
+def divided_by_the_length(net):
+    net("ReduceSum", "sum", net("Mul", "terms", "tokens", "kept"), [1])
+    net("Div", "mean", "sum", net("Cast", "n", "mask", to=1))
+
+
+PLACES = np.arange(64).reshape(1, -1, 1)
+MASKS = {
+    "flags": (lambda n: np.int64(n > PLACES), ("Identity", "on", "mask")),
+    "padding": (lambda n: n <= PLACES, ("Not", "on", "mask")),
+    "ids": (lambda n: (n > PLACES) * (PLACES + 5), ("Greater", "on", "mask", 0)),
+    "length": (lambda n: np.int64([n]), ("Less", "on", PLACES, "mask")),
+}
+
+
+@pytest.mark.parametrize(
+    ("pool", "mask"),
+    [
+        *((divided_sum, mask) for mask in MASKS),
+        *((weighted_sum, "flags"), (mean_as_a_product, "flags"), (divided_by_the_length, "length")),
+    ],
+)
+def test_a_head_after_a_masked_mean_holds_for_short_sequences(pool, mask):
+    net, (make, node) = Net(), MASKS[mask]
+    net("Cast", "kept", net(*node), to=1)
+    net("MatMul", "tokens", "x", net.random(8, 8))
+    pool(net)
+    net("Relu", "hidden", net("MatMul", "sums", "mean", net.random(8, 16)))
+    net("MatMul", "y", "hidden", net.random(16, 8))
+    short, *batches = (
+        {"x": np.float32(net.random(1, 64, 8)), "mask": make(n)} for n in [2, *[60, 64] * 16]
+    )
+    original = make_model(net.nodes, short, ["y"], net.stored, opset=17)
+    assert arrives(original, batches, inputs=short)[1] > 24
+
+
+def test_the_variance_of_one_element_widens_no_range():
+    net = Net()
+    net("MatMul", "tokens", "x", net.random(8, 8))
+    divided_sum(net)
+    net("Mul", "inside", net("Sub", "centred", "tokens", "mean"), "kept")
+    net("ReduceSum", "squares", net("Mul", "square", "inside", "inside"), [1])
+    net("Sqrt", "deviation", net("Add", "safe", net("Div", "variance", "squares", "n"), 1e-6))
+    net("Div", "y", "centred", "deviation")
+    kept = np.float32(PLACES < 60)
+    batches = [{"x": np.float32(net.random(1, 64, 8)), "kept": kept} for _ in range(8)]
+    assert arrives(make_model(net.nodes, batches[0], ["y"], net.stored, opset=17), batches)[1] > 25

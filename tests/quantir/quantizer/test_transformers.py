@@ -206,6 +206,29 @@ def test_an_unseen_mask_that_more_than_a_softmax_reads_is_refused(reader, filled
     assert error_of(model, original, batch | {"kept": np.float32(np.arange(8) < 3)}) < 0.05
 
 
+MILD_MASKS = {
+    "fed": lambda net: net("Add", "masked", "scores", "off"),
+    "scaled": lambda net: net("Add", "masked", "scores", net("Mul", "mask", "off", -30.0)),
+    "filled": lambda net: net("Where", "masked", net("Equal", "on", "off", 0.0), "scores", -30.0),
+    "a gate": lambda net: net("Add", "masked", net("Mul", "more", "scores", "off"), "scores"),
+    "a state": lambda net: net("Add", "masked", net("MatMul", "b", "off", np.eye(8)), "scores"),
+}
+
+
+@pytest.mark.parametrize("name", MILD_MASKS)
+def test_what_calibration_never_saw_at_work_is_refused(name):
+    net = Net()
+    net("MatMul", "scores", "x", net.random(8, 8) / 3)
+    net("Softmax", "y", MILD_MASKS[name](net))
+    idle = {"x": np.float32(net.random(8, 8)), "off": np.zeros(8, np.float32)}
+    busy = idle | {"off": np.float32(np.arange(8) < 3) * (-30 if name == "fed" else 1)}
+    original = make_model(net.nodes, idle, ["y", "masked"], net.stored, opset=17)
+    with pytest.raises(quantir.UnsupportedError, match="Give data"):
+        quantir.quantize(original, [idle], integer_only=True)
+    model = quantir.quantize(original, [idle, busy], integer_only=True)
+    assert error_of(model, original, busy) < 0.06
+
+
 @pytest.mark.parametrize("size", [1e-2, 1e-4])
 def test_a_normalization_of_what_is_far_below_its_epsilon(size):
     net = Net(8, 32)

@@ -1,0 +1,66 @@
+"""Cuts a batch's sequences to one element, to show how far what follows a masked mean can go.
+
+A mean of few terms varies more than one of many, so long sequences give too narrow ranges.
+"""
+
+from collections.abc import Collection
+from dataclasses import replace
+
+import numpy as np
+
+from quantir.quantizer.calibration.data import Batch
+from quantir.runtime import primitives as p
+from quantir.runtime.ir.dtypes import INT32, INT64, Array
+from quantir.runtime.ir.graph import Graph, Value
+from quantir.runtime.ir.primitive import Trait
+
+
+def shortened(graph: Graph, batch: Batch) -> tuple[Batch, set[str]]:
+    """The batch, and the tensors to observe on it. Without such a mean there are none."""
+    given = {x: batch.inputs[x.name] for x in graph.inputs if x.name in batch.inputs}
+    masks, head = _head(graph, [x for x, array in given.items() if _may_mask(array)])
+    cut = {x.name: _first_only(given[x]) for x in masks}
+    names = {name for name, value in graph.tensors.items() if value in head}
+    return replace(batch, inputs={**batch.inputs, **cut}), names
+
+
+def _may_mask(x: Array) -> bool:
+    """Flags, lengths, or ids of which one pads."""
+    if not (isinstance(x, np.ndarray) and x.size):
+        return False
+    return x.dtype in (INT32, INT64) or bool(np.all((x == 0) | (x == 1)))
+
+
+def _first_only(x: Array) -> Array:
+    if x.size == len(np.atleast_1d(x)) and x.max() > 1:  # a length for each sample
+        return np.ones_like(x)
+    rows = x.reshape(len(x) if x.ndim > 1 else 1, -1).copy()
+    rows[:, 1:] = rows[:, :1] == 0  # whichever flag means padding
+    return rows.reshape(x.shape)
+
+
+def _head(graph: Graph, candidates: Collection[Value]) -> tuple[set[Value], set[Value]]:
+    """The inputs that a divisor counts, and the quotients with what follows them."""
+    flags = {x: {x} for x in candidates}  # what comes from the candidates alone, and from which
+    data, counting = set(graph.inputs) - flags.keys(), set[Value]()
+    masks, head, unsafe = set[Value](), set[Value](), set[Value]()
+    for op in (op for op in graph.ops if op.primitive is not p.SHAPE):
+        sources = set[Value]().union(*(flags.get(x, ()) for x in op.inputs))
+        read, traits = data.intersection(op.inputs), op.primitive.traits
+        looks_up = op.primitive is p.GATHER and op["indices"] in flags
+        if read or (sources and (looks_up or Trait.PRODUCT in traits)):
+            data.update(op.outputs)
+        elif sources:
+            flags |= dict.fromkeys(op.outputs, sources)
+            if op.primitive in (p.REDUCE, p.LESS, p.LESS_EQUAL):
+                counting |= sources
+        # Back in the sequence, it may divide by the variance of one element.
+        returns = Trait.ELEMENTWISE in traits and read & head and read - head
+        if returns or not unsafe.isdisjoint(op.inputs):
+            unsafe.update(op.outputs)
+        elif op.primitive is p.DIV and (counted := flags.get(op.inputs[1], set()) & counting):
+            masks |= counted
+            head.update(op.outputs)
+        elif not head.isdisjoint(op.inputs):
+            head.update(op.outputs)
+    return masks, head
