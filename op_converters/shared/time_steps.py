@@ -80,7 +80,8 @@ def run_cell(
         for state in initial_states
     ]
     lengths = lengths and checked_lengths(b, lengths, x)
-    if lengths is not None:
+    # A fixed number of steps can be unrolled. A quantized cell must not see the padding's range.
+    if lengths is not None and (cell.quantized or duration.constant is None):
         x = b.slice(x, 0, 0, b.reduce(lengths, p.Reduction.MAX))
 
     def directed(steps: Value, backwards: bool) -> Value:

@@ -38,6 +38,7 @@ from quantir.legalizing.wide_sums import (
 from quantir.legalizing.windows import (
     average_by_convolution,
     average_by_slices,
+    depth_into_channels,
     exact_strides,
     one_d_as_two_d,
     padded,
@@ -56,6 +57,7 @@ __all__ = [
     "average_by_slices",
     "constant_pads",
     "conversions",
+    "depth_into_channels",
     "equal_ranks",
     "exact_strides",
     "from_the_start",

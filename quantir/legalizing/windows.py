@@ -7,7 +7,7 @@ import numpy as np
 
 from quantir import ir
 from quantir.ir import primitives as p
-from quantir.legalizing.operands import require, sizes
+from quantir.legalizing.operands import require, sizes, stored
 from quantir.runtime.ir.dtypes import INT32
 from quantir.runtime.primitives.images.channels_last import IMAGES, channel_axis
 from quantir.runtime.primitives.images.pooling import window_counts
@@ -72,6 +72,27 @@ def three_d_as_two_d(b: ir.Builder, match: ir.Match) -> ir.Value | None:
         if name in IMAGES
     }
     return b.reshape(_again(b, op, images, window=window), sizes(op.output))
+
+
+@ir.rule(ir.operation(_CONVOLUTIONS, "x", channels_last=True))
+def depth_into_channels(b: ir.Builder, match: ir.Match) -> ir.Value | None:
+    """In three dimensions, the planes under a convolution's window become one of more channels."""
+    op, w, window = match.root, match.root["w"], match.root.attributes["window"]
+    if window.rank != 3:
+        return None
+    zero = op.operands.get("x_zero_point")
+    deep = _along(_explicit(window, match["x"]), 0, None, None)
+    x, _ = padded(b, match["x"], deep, stored(zero, "a zero point").item() if zero else 0)
+    (stride, *_), (step, *_), depth = window.strides, window.dilations, op.output.size(1)
+    starts = range(0, window.span(0), step)
+    planes = [b.slice(x, 1, start, start + (depth - 1) * stride + 1, stride) for start in starts]
+    x = b.concat([b.reshape(plane, [-1, w.size(-1)]) for plane in planes], 1)
+    filters = np.moveaxis(stored(w, "the weight"), 1, 3)
+    images = {
+        "x": b.reshape(x, [op.output.size(0) * depth, *sizes(match["x"])[2:4], -1]),
+        "w": b.constant(filters.reshape(*filters.shape[:3], -1)),
+    }
+    return b.reshape(_again(b, op, images, window=_along(window, 1, 2)), sizes(op.output))
 
 
 def _along(window: p.Window, *axes: int | None) -> p.Window:

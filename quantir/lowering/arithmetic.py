@@ -11,6 +11,7 @@ from quantir.lowering.interpolation import (
     BLEND_BITS,
     FINE_BITS,
     blend,
+    filtered,
     fine_blend,
     nearest_coordinates,
 )
@@ -56,7 +57,7 @@ from quantir.runtime.passes.qdq.quantized import Quantized
 from quantir.runtime.passes.qdq.requantizing import scale_of, stored
 from quantir.runtime.primitives.fixed_point.rescaling import SHIFTS, multiplier_and_shift, rescale
 from quantir.runtime.primitives.images.pooling import window_counts
-from quantir.runtime.primitives.images.resizing import read_positions
+from quantir.runtime.primitives.images.resizing import read_positions, read_taps
 
 _ADD_HEADROOM, _WIDE_ADD_HEADROOM = 20, 15  # bits by which addends are lifted before a rescale
 _POOL_HEADROOM = 7  # what a code leaves of int16
@@ -254,10 +255,10 @@ class FixedPoint(Rescaler):
         how, positions = op.attributes["how"], read_positions(op)
         if positions is None:
             raise NoMatchError(NEEDS_SIZES)
-        if how.mode != "linear" or how.antialias or len(positions) > 2:
-            raise NoMatchError("only linear interpolation along two axes has an integer form")
         if not positions:
             return self.to_scale(b, x, y)
+        if how.mode != "linear" or how.antialias or len(positions) > 2:
+            return self._filtered(b, read_taps(op), x, y)
         if x.is_wide or y.is_wide:
             sums = fine_blend(b, x.value, list(positions.items()))
             sums = b.sub(sums, int(stored(x.zero_point)) << FINE_BITS)
@@ -277,6 +278,18 @@ class FixedPoint(Rescaler):
         error = 255 * 2.0**BLEND_BITS * len(positions) / (2 << BLEND_BITS // len(positions))
         fine = Codes(sums, x.scale / 2**BLEND_BITS, b.like(0, sums))
         return self.rescale_rounded(b, fine, y, error)
+
+    def _filtered(
+        self, b: Builder, taps: list[tuple[int, Array, Array]], x: Codes, y: Codes
+    ) -> Value:
+        bits = 30 - 8 * x.value.dtype.itemsize
+        unit, terms = x.scale * 2.0 ** (len(taps) - bits), sum(len(each[1]) for each in taps)
+        gain = max(np.abs(weights).sum(0).max() for *_, weights in taps)
+        # Each term is up to two units off, and float32's own sums are no finer than 22 bits.
+        if gain > 2 or np.any(np.maximum(2 * terms * unit, x.span * x.scale / 2**21) > y.scale):
+            raise NoMatchError(TOO_FINE)
+        centered = b.sub(b.cast(x.value, INT32), int(stored(x.zero_point)))
+        return self.from_fixed_point(b, filtered(b, b.mul(centered, 1 << bits), taps), unit, y)
 
 
 def _is_lopsided(x: Codes) -> bool:

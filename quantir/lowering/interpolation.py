@@ -1,4 +1,4 @@
-"""How far a linear resize in fixed point can be from ONNX's, and finer forms than TFLite's."""
+"""How far a linear resize in fixed point can be from ONNX's, and the forms that TFLite lacks."""
 
 from collections.abc import Mapping, Sequence
 from functools import reduce
@@ -75,3 +75,15 @@ def fine_blend(b: Builder, codes: Value, axes: Sequence[tuple[int, Array]]) -> V
     )
     weights = b.constant(share.reshape(-1, *[1] * (codes.rank - axis - 1)), INT32)
     return b.add(first, b.emit(p.MUL_HIGH, b.sub(second, first), weights))
+
+
+def filtered(b: Builder, numbers: Value, taps: Sequence[tuple[int, Array, Array]]) -> Value:
+    """Any resize of int32 numbers, over 2 for each axis, since a cubic weight may be above 1."""
+    for axis, indices, weights in taps:
+        halves = np.rint(weights * 2**29).reshape(*weights.shape, *[1] * (numbers.rank - axis - 1))
+        terms = (
+            b.emit(p.MUL_HIGH, b.gather(numbers, b.constant(at, INT32), axis), b.constant(w, INT32))
+            for at, w in zip(indices, halves, strict=True)
+        )
+        numbers = reduce(b.add, terms)
+    return numbers

@@ -21,7 +21,7 @@ def select(graph: ir.Graph) -> legalizing.Selection:
 
 def _backend(*first: ir.Rule[ir.Value]) -> legalizing.Backend:
     four_axes, two_d = legalizing.at_most_axes(4), legalizing.one_d_as_two_d
-    layers = four_axes, two_d, legalizing.three_d_as_two_d
+    layers = four_axes, two_d, legalizing.three_d_as_two_d, legalizing.depth_into_channels
     whole_layers = (
         *(moves.nearest_neighbours, *map(legalizing.with_its_rescale, layers)),
         replace(four_axes, pattern=p.INTEGER_SOFTMAX()),

@@ -56,11 +56,18 @@ def codes(*shape):
     return np.random.default_rng(shape).integers(-128, 128, shape, np.int8)
 
 
-def resize(old, new, coordinates, finer=1):
+def resize(old, new, coordinates="half_pixel", finer=1, mode="linear", **attributes):
     return Layer(
         "Resize", (noise(1, 2, *old), 0.03, 5), None, None, [1, 2, *new], y=(0.03 / finer, 5),
-        mode="linear", coordinate_transformation_mode=coordinates,
+        mode=mode, coordinate_transformation_mode=coordinates, **attributes,
     )  # fmt: skip
+
+
+def volume(group, **window):
+    weights = codes(4, 4 // group, 3, 2, 2).clip(-127), 0.01, 0
+    return Layer(
+        "Conv", (codes(2, 4, 7, 4, 5), 0.03, 9), weights, y=(0.2, -3), group=group, **window
+    )
 
 
 def pool(kernel, finer):
@@ -93,6 +100,24 @@ HARD_LAYERS = {
     "resize with corners": lambda: resize((128, 16), (512, 64), "align_corners"),
     "resize that looks asymmetric": lambda: resize((513, 2), (1025, 2), "align_corners"),
     "resize to a finer scale": lambda: resize((8, 8), (16, 16), "half_pixel", 9),
+    "cubic resize": lambda: resize((7, 5), (16, 11), mode="cubic", finer=0.7),
+    "cubic resize, inside": lambda: resize(
+        (5, 5), (9, 9), finer=40, mode="cubic", exclude_outside=1
+    ),
+    "resize with antialiasing": lambda: resize((23, 16), (5, 6), antialias=1),
+    "resize along three axes": lambda: resize((3, 4, 5), (7, 8, 3), "align_corners"),
+    "cubic resize of 16 bits": lambda: Layer(
+        "Resize",
+        (noise(1, 2, 6, 5).astype(int) * 256, 0.01, np.int16(0)),
+        None,
+        None,
+        [1, 2, 13, 9],
+        y=(0.015, np.int16(0)),
+        mode="cubic",
+    ),
+    "volume": lambda: volume(1, pads=[1, 0, 1, 2, 1, 0], strides=[2, 1, 2]),
+    "volume in groups": lambda: volume(2, auto_pad="SAME_LOWER"),
+    "volume, depthwise": lambda: volume(4, dilations=[2, 1, 2]),
     "padded pool": lambda: pool(15, 12),
     "padded pool, far finer": lambda: pool(3, 400),
     **{f"add, {n} times finer": lambda n=n: pair("Add", n) for n in (60, 124, 300, 1e4)},

@@ -252,8 +252,8 @@ def _may_move(axis: _Axis, how: Resampling) -> bool:
     return isinstance(moves := _moves(axis, how), Traced) or bool(moves)
 
 
-def read_positions(op: Op) -> dict[int, Array] | None:
-    """For each axis that a `resize` changes, where its outputs lie. None unless that is fixed."""
+def _fixed_plan(op: Op) -> dict[int, _Axis] | None:
+    """The axes that a `resize` changes. None unless their sizes are fixed."""
     x, how = op["x"], op.attributes["how"]
     if x.shape is None or how.crops:
         return None
@@ -268,17 +268,24 @@ def read_positions(op: Op) -> dict[int, Array] | None:
     if None in known or any(0 in pair for pair in known if pair):
         return None
     sizes, outputs = zip(*known, strict=True)
-    by_sizes = target is None or target.dtype == INT64
-    plan = _plan(sizes, np.asarray(outputs if by_sizes else target), None, how)
-    positions = {}
-    for index, axis in zip(axes, plan, strict=True):
-        if _moves(axis, how):
-            if not isinstance(x.dim(index), int):
-                return None
-            places = _coordinates(axis, how)
-            places = _ROUNDINGS[how.nearest_mode](places) if how.mode == "nearest" else places
-            positions[index] = np.clip(places, 0, axis.size - 1)
-    return positions
+    plan = _plan(sizes, np.asarray(outputs if target is None else target), None, how)
+    changed = {index: axis for index, axis in zip(axes, plan, strict=True) if _moves(axis, how)}
+    return changed if all(isinstance(x.dim(index), int) for index in changed) else None
+
+
+def read_positions(op: Op) -> dict[int, Array] | None:
+    """For each axis that a `resize` changes, where its outputs lie. None unless that is fixed."""
+    if (plan := _fixed_plan(op)) is None:
+        return None
+    how = op.attributes["how"]
+    rounded = _ROUNDINGS[how.nearest_mode] if how.mode == "nearest" else np.asarray
+    return {n: rounded(_coordinates(axis, how)).clip(0, axis.size - 1) for n, axis in plan.items()}
+
+
+def read_taps(op: Op) -> list[tuple[int, Array, Array]]:
+    """As `axis_taps`, for a `resize` that interpolates and whose positions are fixed."""
+    how, plan = op.attributes["how"], _fixed_plan(op) or {}
+    return [(n, *_taps(_coordinates(plan[n], how), plan[n], how)) for n in _in_order(plan, how)]
 
 
 def _along(vector: Array, axis: int, rank: int) -> Array:

@@ -7,6 +7,7 @@ import quantir
 from quantir import ir
 from quantir.cli.main import main
 from quantir.ir import primitives as p
+from quantir.lowering.rescaler import TOO_FINE
 from tests.support import digits
 from tests.support.integer_networks import KINDS, IntegerNetwork
 from tests.support.models import Case, assert_identical
@@ -93,11 +94,11 @@ def test_what_stays_in_floats_is_listed_with_the_reason():
     network = IntegerNetwork(1, ["requantize"])
     sizes = np.array(network.shape["x_dq"]) * [1, 1, 2, 2]
     cubic = network.node("Resize", "x_dq", "", "", sizes, mode="cubic", name="cubic")
-    codes = network.node("QuantizeLinear", cubic, f32(0.01), i8(0))
+    codes = network.node("QuantizeLinear", cubic, f32(1e-9), i8(0))
     model = network.so_far([codes, network.node("Exp", "x_dq", name="exp")])
     graph = quantir.lower(model, rounding="single")
     assert {origin.name: reason for origin, reason in graph.floats.items()} == {
-        "cubic": "only linear interpolation along two axes has an integer form",
+        "cubic": TOO_FINE,
         "exp": "it is not between a dequantize and a quantize with stored scales",
     }
     assert_identical(run(graph, network.inputs), run(model, network.inputs))

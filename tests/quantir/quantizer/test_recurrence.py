@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from onnx import TensorProto, helper
 
 import quantir
 from quantir import InputError, UnsupportedError
@@ -73,9 +74,27 @@ def test_its_parts_are_ranked_and_saved_under_its_name():
         )
 
 
-def test_lengths_that_are_fed_are_refused():
-    with pytest.raises(UnsupportedError, match=r"'all' \(LSTM\).*depends on"):
-        quantir.quantize(*recurrent("LSTM", lengths=["lengths"]), integer_only=True)
+@pytest.mark.parametrize(("kind", "direction"), [("LSTM", "forward"), ("GRU", "bidirectional")])
+def test_lengths_may_be_fed(kind, direction):
+    original, batches = recurrent(kind, lengths=["lengths"], direction=direction)
+    short = batches[0] | {"lengths": np.int32([1, 0, 3, 2])}
+    assert arrives(original, batches, inputs=short, **PLAIN)[1] > 28
+
+
+def test_a_loop_that_the_data_end_is_refused():
+    net = Net(4)
+    types = {"go": TensorProto.BOOL, "v": TensorProto.FLOAT, "i": TensorProto.INT64}
+    body = helper.make_graph(
+        [helper.make_node("Tanh", ["v"], ["w"])], "body",
+        [helper.make_tensor_value_info(name, types[name], None) for name in ("i", "go", "v")],
+        [helper.make_tensor_value_info(name, types.get(name, 1), None) for name in ("go", "w")],
+    )  # fmt: skip
+    net("Loop", "y", "trips", "", net("MatMul", "a", "x", net.random(4, 4)), body=body)
+    batch = net.batches(1)[0] | {"trips": np.array(2)}
+    with pytest.raises(UnsupportedError, match=r"'y' \(Loop\).*depends on"):
+        quantir.quantize(
+            make_model(net.nodes, batch, ["y"], net.stored), [batch], integer_only=True
+        )
 
 
 def leaky_sum():

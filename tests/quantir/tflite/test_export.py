@@ -119,7 +119,7 @@ def test_a_dynamically_quantized_layer_goes_into_floats_and_is_listed(rng):
     ("case", "reason"),
     [
         (Case("MatMulInteger", np.ones((2, 2), i8), np.ones((2, 2), i8)), "codes, not sums"),
-        (Case("Conv", *[np.ones((1, 1, 2, 2, 2), f32)] * 2), "one or two dimensions"),
+        (Case("MaxPool", np.ones((1, 1, 5), f32), kernel_shape=[2], dilations=[2]), "no dilation"),
         (Case("NonZero", np.ones(3, f32)), "known only at run time"),
         (Case("Det", np.ones((2, 2), f32)), "no TFLite operator is written for this det"),
     ],
