@@ -29,6 +29,7 @@ from quantir.legalizing.selection import (
     node_of,
     select,
 )
+from quantir.legalizing.spans import integer_spans
 from quantir.legalizing.substitutes import in_32_bits, reduce_by_halves, substitutes
 from quantir.legalizing.wide_sums import (
     unusual_wide_sums_in_floats,
@@ -65,6 +66,7 @@ __all__ = [
     "gather_nd_as_gather",
     "halves_in_float32",
     "in_32_bits",
+    "integer_spans",
     "is_uniform",
     "layers_in_floats",
     "left_open",

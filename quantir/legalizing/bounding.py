@@ -7,6 +7,7 @@ import numpy as np
 
 from quantir import ir
 from quantir.ir import primitives as p
+from quantir.legalizing.spans import integer_spans
 from quantir.runtime.ir.dtypes import INT32
 from quantir.runtime.ir.types import element_count
 from quantir.runtime.passes.dead_code import remove_dead_code
@@ -105,7 +106,21 @@ def _compare_total(b: ir.Builder, match: ir.Match) -> ir.Value:
     return y if y.dtype == bool else b.where(b.equal(y, bound), bound, total)
 
 
+def _clamp_factors(graph: ir.Graph) -> ir.Graph:
+    """As of two masks, whose product is only tested or looked up."""
+    spans = integer_spans(graph)
+
+    @ir.rule(p.MUL(_IS_WIDE, _IS_WIDE))
+    def clamp(b: ir.Builder, match: ir.Match) -> ir.Value | None:
+        low, high = spans.get(match.root.output, (-np.inf, np.inf))
+        if (most := max(-low, high, 1)) > 2**15:
+            return None
+        return b.mul(*(b.clamp(x, -int(most), int(most)) for x in match.root.inputs))
+
+    return applying(clamp)(graph)
+
+
 def bound_early(graph: ir.Graph) -> ir.Graph:
     reordering = applying(_compare_first, _remainders_first, _distance)
     totals = applying(_clamp_total), remove_dead_code, applying(_compare_total)
-    return run_passes(graph, [until_stable(reordering, remove_dead_code), *totals])
+    return run_passes(graph, [_clamp_factors, until_stable(reordering, remove_dead_code), *totals])

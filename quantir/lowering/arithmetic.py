@@ -74,6 +74,7 @@ class FixedPoint(Rescaler):
             Rule(quantized(operation([p.ADD, p.SUB], a, b)), self.add),
             Rule(quantized(p.MUL(a, b)), self.multiply),
             Rule(quantized(p.REDUCE(x)), self.reduce),
+            Rule(quantized(p.CUMULATE(x, constant(), product=False)), self.cumulate),
             Rule(quantized(p.AVERAGE_POOL(x, channels_last=False)), self.average_pool),
             rows.softmax.using(self),
             Rule(quantized(p.RESIZE(x)), self.resize),
@@ -196,6 +197,17 @@ class FixedPoint(Rescaler):
         inputs = (x.scale, np.asarray(1 / count))[: 1 + mean]
         return self.rescale(b, Codes(sums, x.scale, zeros), (multiplier, shift), y, inputs=inputs)
 
+    def cumulate(self, b: Rewriter, match: Match) -> Value:
+        op, (x, y) = match.op("y"), operands_of(b, match)
+        x.require_one_scale()
+        if not (count := element_count([x.value.dim(stored(op["axis"]).item())])):
+            raise NoMatchError(NEEDS_SIZES)
+        if not (lift := 2**30 // (count * x.span)):
+            raise NoMatchError("the sums might overflow int32")
+        lifted = b.mul(rows.centered_codes(b, x), lift)
+        sums = b.emit(p.CUMULATE, lifted, op["axis"], **op.attributes)
+        return self.from_fixed_point(b, sums, x.scale / lift, y)
+
     def _widened(self, b: Builder, x: Codes) -> Codes:
         wide = Codes(x.value, x.scale / 2**_POOL_HEADROOM, b.constant(0, INT16))
         return replace(wide, value=self.rescale(b, x, x.scale / wide.scale, wide))
@@ -288,8 +300,8 @@ class FixedPoint(Rescaler):
         # Each term is up to two units off, and float32's own sums are no finer than 22 bits.
         if gain > 2 or np.any(np.maximum(2 * terms * unit, x.span * x.scale / 2**21) > y.scale):
             raise NoMatchError(TOO_FINE)
-        centered = b.sub(b.cast(x.value, INT32), int(stored(x.zero_point)))
-        return self.from_fixed_point(b, filtered(b, b.mul(centered, 1 << bits), taps), unit, y)
+        lifted = b.mul(rows.centered_codes(b, x), 1 << bits)
+        return self.from_fixed_point(b, filtered(b, lifted, taps), unit, y)
 
 
 def _is_lopsided(x: Codes) -> bool:

@@ -6,6 +6,7 @@ from quantir.lowering.builtin_functions import as_builtin
 from quantir.lowering.codes import MOST_STEPS
 from quantir.lowering.moves import LONGEST_FUNCTION
 from quantir.lowering.rescaler import Codes, Rescaler
+from quantir.lowering.signs import converted
 from quantir.runtime import primitives as p
 from quantir.runtime.ir.dtypes import (
     BOOL,
@@ -15,13 +16,14 @@ from quantir.runtime.ir.dtypes import (
     INT16,
     INT32,
     INT64,
+    UINT8,
     Array,
     DType,
     integer_range,
 )
 from quantir.runtime.ir.evaluation import run_ops
 from quantir.runtime.ir.graph import Value
-from quantir.runtime.ir.patterns import Match, NoMatchError, operation, rule, scalar
+from quantir.runtime.ir.patterns import Match, NoMatchError, constant, operation, rule, scalar
 from quantir.runtime.ir.rewriting import Rewriter
 from quantir.runtime.passes.qdq.operands import EITHER_WIDTH
 from quantir.runtime.passes.qdq.requantizing import stored
@@ -91,9 +93,58 @@ def compare_codes(b: Rewriter, match: Match) -> Value | None:
     if len(changes := every[1:][np.diff(passes)]) > 2:
         raise NoMatchError("the codes that pass its test are not one range")
     low, high = (*changes.tolist(), 2**15, 2**15)[:2]
-    x = b.cast(codes, INT32)
-    between = b.emit(p.AND, b.less(low - 1, x), b.less(x, high))
+    between = _between(b, codes, np.asarray(low), np.asarray(high))
     return b.emit(p.NOT, between) if passes[0] else between
+
+
+_ONE_SCALE = p.DEQUANTIZE("codes", scalar(), scalar()).named("real").shared()
+_TESTS = [p.EQUAL, p.LESS, p.LESS_EQUAL]
+
+
+@rule(
+    operation(_TESTS, _ONE_SCALE, constant("bounds"))
+    | operation(_TESTS, constant("bounds"), _ONE_SCALE)
+)
+def compare_with_array(b: Rewriter, match: Match) -> Value | None:
+    """Each element has its own run of codes."""
+    op, codes, bounds = match.root, match["codes"], stored(match["bounds"])
+    if codes.dtype not in (INT8, INT16) or bounds.dtype != FLOAT32 or np.isnan(bounds).any():
+        return None
+    every = every_code(codes.dtype)
+    reals = run_ops([match.op("real")], {codes: every})
+    if not np.all(reals[:-1] <= reals[1:]):
+        return None
+    equal, above = (reals.searchsorted(bounds, side) + int(every[0]) for side in ("left", "right"))
+    if op.primitive is p.EQUAL:
+        return _between(b, codes, equal, above)
+    is_first = op.inputs[0] is match["real"]
+    limit = b.constant(equal if is_first == (op.primitive is p.LESS) else above, INT32)
+    x = b.cast(codes, INT32)
+    return b.less(x, limit) if is_first else b.emit(p.LESS_EQUAL, limit, x)
+
+
+def _between(b: Rewriter, codes: Value, low: Array, end: Array) -> Value:
+    x = b.cast(codes, INT32)
+    return b.emit(p.AND, b.less(b.constant(low - 1, INT32), x), b.less(x, b.constant(end, INT32)))
+
+
+@rule(p.CAST("x"))
+def cast_codes(b: Rewriter, match: Match) -> Value | None:
+    """A function of one code that ends in integers, as an image's pixels do, is an exact table."""
+    op, dtype = match.root, match.root.output.dtype
+    if match["x"].dtype != FLOAT32 or dtype.kind not in "iu":
+        return None
+    found = function_of_codes(op, b.uses, LONGEST_FUNCTION)
+    if found is None or found[1].dtype not in (INT8, INT16) or may_divide_by_zero(found[0]):
+        return None
+    ops, codes = found
+    results = run_ops(ops, {codes: every_code(codes.dtype)})
+    if not -(2**15) <= results.min() <= results.max() < 2**15:
+        raise NoMatchError("its integers may have over 16 bits")
+    if codes.dtype == INT8 and dtype == UINT8:
+        return converted(b, b.emit(p.TABLE, codes, b.constant((results ^ 128).view(INT8))), dtype)
+    entries = results.astype(INT16) if codes.dtype == INT8 else _knots(results.astype(INT16), 0)
+    return b.cast(b.emit(p.TABLE, codes, b.constant(entries)), dtype)
 
 
 def _knots(results: Array, tolerance: int) -> Array:

@@ -13,7 +13,13 @@ from quantir.lowering import moves, pairs, rows, signs, transposed, unfusing
 from quantir.lowering.arithmetic import FixedPoint
 from quantir.lowering.codes import MOST_STEPS
 from quantir.lowering.edges import Edge, cut_edges
-from quantir.lowering.functions import cast_as_dequantize, clamp_wide_integers, compare_codes
+from quantir.lowering.functions import (
+    cast_as_dequantize,
+    cast_codes,
+    clamp_wide_integers,
+    compare_codes,
+    compare_with_array,
+)
 from quantir.lowering.layout import (
     CHANNELS_FIRST,
     image_edges,
@@ -148,7 +154,14 @@ def _to_integers(
         *(*signed, remove_dead_code),
         applying(*arithmetic.rules, missed=missed),
         *signed,
-        *step(compare_codes, pairs.compare, _wide_layer_in_floats, *ties),
+        *step(
+            compare_codes,
+            compare_with_array,
+            cast_codes,
+            pairs.compare,
+            _wide_layer_in_floats,
+            *ties,
+        ),
         saturate_rescales(overflowing),
     ]
 

@@ -7,7 +7,7 @@ from itertools import islice
 from quantir.quantizer.calibration.data import MOST_SCORED, Batch, Batches, Data, Split, pieces_of
 from quantir.quantizer.calibration.ranges import Precision
 from quantir.quantizer.planning.plan import Plan
-from quantir.quantizer.report.ratios import FLOOR
+from quantir.quantizer.report.ratios import FLOOR, GOOD
 from quantir.quantizer.report.scoring import ScoredOn, Scorer, Scores
 from quantir.quantizer.schemes.scheme import Built, Scheme
 from quantir.quantizer.schemes.static import Static
@@ -15,6 +15,8 @@ from quantir.runtime.errors import InputError
 
 _SHARE = 2 / 5  # of the batches, which are held back to tune on or to judge by
 _HARM = 2  # dB, that more data may cost before it is taken for an outlier
+_GREAT_HARM = 6  # or a good model, which has more to lose by clipping than by rounding
+_STEPS = 64  # of a stream, that are scored
 
 
 @dataclass(frozen=True)
@@ -54,11 +56,15 @@ def feed(scheme: Scheme[Plan], batches: Data | None, *, evaluated: bool, summari
         samples = [] if batches is None else list(islice(scheme.read(batches), MOST_SCORED))
         return Fed(samples, ScoredOn.CALIBRATION if options.ranges else ScoredOn.EVALUATION)
     # Ranges take in more data at little cost. Compensation or a search would start again.
-    for_good = not evaluated and ((options.target_db or 0) > FLOOR or (compensates and summarized))
+    for_good = not (evaluated or options.states) and (
+        (options.target_db or 0) > FLOOR or (compensates and summarized)
+    )
     source = None if batches is None else scheme.read(batches)
     tunes = observes and options.may_choose
     share = _SHARE / 2 if for_good and not tunes else _SHARE
-    data = Split(source, share, holds_back=observes or for_good)
+    data = Split(
+        source, share, holds_back=observes or for_good, first=_STEPS if options.states else 2
+    )
     seen = list(data) if compensates else data
     trial = None
     if observes and isinstance(scheme, Static):
@@ -70,6 +76,8 @@ def feed(scheme: Scheme[Plan], batches: Data | None, *, evaluated: bool, summari
     tuning, judging = _roles(data, tunes=tunes, for_good=for_good)
     if compensates:
         scheme.batches = [*seen, *(tuning if for_good else data.kept * observes)]
+    if options.states:  # errors build up over consecutive steps only
+        return Fed(data.first, ScoredOn.CALIBRATION)
     if for_good and judging and options.ranges is None:
         return Fed(judging, ScoredOn.HELD_BACK)
     return Fed([*data.first[:1], *data.kept], ScoredOn.CALIBRATION, trial)
@@ -98,8 +106,10 @@ def _finish(scheme: Static, data: Split, *, for_good: bool, scored: bool) -> Tri
         after = _try(scheme, judges) if trial and scheme.options.clips and not was_blind else None
         # A held-back batch may also have taken a new branch, with more layers.
         is_alike = trial and after and after.layer_count == trial.layer_count
-        if trial and after and is_alike and after.scores.worst < trial.scores.worst - _HARM:
-            scheme.ranges = before
+        if trial and after and is_alike:
+            harm = _GREAT_HARM if after.scores.worst >= GOOD else _HARM
+            if after.scores.worst < trial.scores.worst - harm:
+                scheme.ranges = before
     return trial if judging else None
 
 
@@ -123,7 +133,7 @@ def _calibrate_on_one(scheme: Static, batch: Batch) -> None:
 
 def _try(scheme: Static, batches: list[Batch]) -> Trial:
     built = scheme.build(Precision())
-    scores = Scorer(scheme, batches, ScoredOn.HELD_BACK).score(built, by_metric=False)
+    scores = Scorer(scheme, batches, ScoredOn.HELD_BACK).score(built, final=False)
     return Trial(built.layer_count, scores)
 
 

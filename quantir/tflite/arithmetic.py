@@ -15,6 +15,7 @@ from quantir.tflite.instructions import (
     along_last,
     emit,
     indices,
+    require_narrow,
     typed,
 )
 from quantir.tflite.integer_layers import batch_matmul, bilinear
@@ -50,6 +51,7 @@ def _elementwise(b: ir.Builder, match: ir.Match) -> ir.Value:
 
 
 def _require_plain(operator: str, x: ir.Value) -> None:
+    require_narrow(x)
     is_plain = x.dtype not in (INT8, INT16) or operator not in _OF_CODES
     require(is_plain, f"TFLite has no {operator} of plain {x.dtype}")
 

@@ -69,6 +69,11 @@ def emit(
     return b.emit(INSTRUCTION, *operands, instruction=instruction)
 
 
+def require_narrow(x: ir.Value) -> None:
+    """Micro can move and compare int64, but nothing that follows could compute with it."""
+    require(x.dtype != INT64, "TFLite Micro does not compute in int64")
+
+
 def typed(dtype: DTypeLike, shape: Sequence[int]) -> ir.TensorType:
     return ir.TensorType(np.dtype(dtype), tuple(shape))
 

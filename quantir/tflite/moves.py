@@ -5,13 +5,14 @@ import numpy as np
 from quantir import ir
 from quantir.ir import primitives as p
 from quantir.legalizing import INSTRUCTION, from_the_start, gather_in_runs, sizes, stored
-from quantir.tflite.instructions import FLOAT32, INT8, INT16, emit, indices
+from quantir.tflite.instructions import FLOAT32, INT8, INT16, emit, indices, require_narrow
 
 MOST_PARTS, _MOST_COPIES = 10, 1024
 
 
 def copy(b: ir.Builder, x: ir.Value, y: ir.Value) -> ir.Value:
     """`x` in a new tensor with the shape of `y`."""
+    require_narrow(x)
     return emit(b, "RESHAPE", [x, indices(sizes(y))], y.type)
 
 

@@ -107,13 +107,13 @@ HARD_LAYERS = {
     "resize with antialiasing": lambda: resize((23, 16), (5, 6), antialias=1),
     "resize along three axes": lambda: resize((3, 4, 5), (7, 8, 3), "align_corners"),
     "cubic resize of 16 bits": lambda: Layer(
-        "Resize",
-        (noise(1, 2, 6, 5).astype(int) * 256, 0.01, np.int16(0)),
-        None,
-        None,
-        [1, 2, 13, 9],
-        y=(0.015, np.int16(0)),
-        mode="cubic",
+        "Resize", (noise(1, 2, 6, 5).astype(int) * 256, 0.01, np.int16(0)), None, None,
+        [1, 2, 13, 9], y=(0.015, np.int16(0)), mode="cubic",
+    ),
+    "running sum": lambda: Layer("CumSum", (codes(3, 50), 0.03, 5), np.int64(1), y=(0.2, 0)),
+    "running sum of 16 bits, backwards": lambda: Layer(
+        "CumSum", (codes(9, 4).astype(int) * 250, 0.01, np.int16(0)), np.int64(0),
+        y=(0.02, np.int16(0)), reverse=1, exclusive=1,
     ),
     "volume": lambda: volume(1, pads=[1, 0, 1, 2, 1, 0], strides=[2, 1, 2]),
     "volume in groups": lambda: volume(2, auto_pad="SAME_LOWER"),
@@ -129,4 +129,4 @@ HARD_LAYERS = {
     **{f"softmax of {n}": lambda n=n: softmax(n, 0.1) for n in (511, 512, 1000, 4095, 4500)},
     "softmax that is always flat": lambda: softmax(1000, 0.001),
     "softmax to a fine scale": lambda: softmax(1000, y_scale=1e-4),
-}
+}  # fmt: skip

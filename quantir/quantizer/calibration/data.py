@@ -57,6 +57,8 @@ class Batch:
     inputs: dict[str, Array]
     folder: str = ""
     """The sub-folder of the data that it lies in, which may be its class."""
+    follows: str = ""
+    """In a stream, the label of the batch whose results are its states."""
 
 
 class Batches:
@@ -206,12 +208,14 @@ def _read(file: Path, folder: DataFolder, graph: Graph) -> Mapping[str, Array]:
 class Split:
     """Reads the data once, and keeps a `share` of it, up to 16 batches, for measuring."""
 
-    def __init__(self, data: Batches | None, share: float, *, holds_back: bool) -> None:
-        """With `holds_back`, iteration leaves those out."""
+    def __init__(
+        self, data: Batches | None, share: float, *, holds_back: bool, first: int = 2
+    ) -> None:
+        """With `holds_back`, iteration leaves those out. It also keeps so many of the `first`."""
         self.total = data.total if data else None
         self._share, self._holds_back = min(share, MOST_SCORED / (self.total or 1)), holds_back
         rest = iter(data or ())
-        self.first = list(islice(rest, 2))
+        self.first = list(islice(rest, first))
         self._batches = chain(self.first, rest)
         self.kept: list[Batch] = []
         self.passed = 0

@@ -1,6 +1,7 @@
-"""Cuts a batch's sequences to one element, to show how far what follows a masked mean can go.
+"""Cuts a batch's sequences to one element, to show how far what follows a masked pooling can go.
 
-A mean of few terms varies more than one of many, so long sequences give too narrow ranges.
+A mean or a maximum of few terms varies more than one of many, so long sequences give too narrow
+ranges.
 """
 
 from collections.abc import Collection
@@ -16,7 +17,7 @@ from quantir.runtime.ir.primitive import Trait
 
 
 def shortened(graph: Graph, batch: Batch) -> tuple[Batch, set[str]]:
-    """The batch, and the tensors to observe on it. Without such a mean there are none."""
+    """The batch, and the tensors to observe on it. Without such a pooling there are none."""
     given = {x: batch.inputs[x.name] for x in graph.inputs if x.name in batch.inputs}
     masks, head = _head(graph, [x for x, array in given.items() if _may_mask(array)])
     cut = {x.name: _first_only(given[x]) for x in masks}
@@ -40,27 +41,30 @@ def _first_only(x: Array) -> Array:
 
 
 def _head(graph: Graph, candidates: Collection[Value]) -> tuple[set[Value], set[Value]]:
-    """The inputs that a divisor counts, and the quotients with what follows them."""
-    flags = {x: {x} for x in candidates}  # what comes from the candidates alone, and from which
-    data, counting = set(graph.inputs) - flags.keys(), set[Value]()
+    """The inputs that mask a pooling, and its result with what follows that."""
+    flags = {x: {x} for x in candidates}  # for each tensor, the candidates that act on its elements
+    data, counted = set(graph.inputs) - flags.keys(), set[Value]()
     masks, head, unsafe = set[Value](), set[Value](), set[Value]()
     for op in (op for op in graph.ops if op.primitive is not p.SHAPE):
         sources = set[Value]().union(*(flags.get(x, ()) for x in op.inputs))
         read, traits = data.intersection(op.inputs), op.primitive.traits
-        looks_up = op.primitive is p.GATHER and op["indices"] in flags
-        if read or (sources and (looks_up or Trait.PRODUCT in traits)):
+        mixes = Trait.PRODUCT in traits or (op.primitive is p.GATHER and op["indices"] in flags)
+        if read or (sources and mixes):
             data.update(op.outputs)
-        elif sources:
+        elif op.primitive in (p.REDUCE, p.LESS, p.LESS_EQUAL):
+            counted |= sources
+        if sources and not mixes:
             flags |= dict.fromkeys(op.outputs, sources)
-            if op.primitive in (p.REDUCE, p.LESS, p.LESS_EQUAL):
-                counting |= sources
+        pooled = set[Value]()
+        if op.primitive is p.DIV and op.inputs[1] not in data:
+            pooled = flags.get(op.inputs[1], set()) & counted
+        elif read and (op.primitive is p.MAX_POOL or op.attributes.get("kind") is p.Reduction.MAX):
+            pooled = sources
+        masks |= pooled
         # Back in the sequence, it may divide by the variance of one element.
         returns = Trait.ELEMENTWISE in traits and read & head and read - head
-        if returns or not unsafe.isdisjoint(op.inputs):
+        if not pooled and (returns or not unsafe.isdisjoint(op.inputs)):
             unsafe.update(op.outputs)
-        elif op.primitive is p.DIV and (counted := flags.get(op.inputs[1], set()) & counting):
-            masks |= counted
-            head.update(op.outputs)
-        elif not head.isdisjoint(op.inputs):
+        elif pooled or not head.isdisjoint(op.inputs):
             head.update(op.outputs)
     return masks, head

@@ -1,6 +1,7 @@
 """Takes a streaming model through its batches, with each state fed back."""
 
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -34,13 +35,15 @@ class Stream(Batches):
         super().__init__(data, root.graph, purpose)
         self._states, self._model = states, Tapped(root, (), list(states))
         self._carried: dict[str, Array] = {}
+        self._is_new = True
 
     def __iter__(self) -> Iterator[Batch]:
-        self._carried = {}
+        self._carried, last = {}, ""
         for batch in super().__iter__():
             results = self._model.run(batch, lambda name, x: None)
             self._carried = {name: results[output] for output, name in self._states.items()}
-            yield batch
+            yield batch if self._is_new else replace(batch, follows=last)
+            last = batch.label
 
     def _labelled(self) -> Iterator[tuple[str, Mapping[str, ArrayLike], str]]:
         before: dict[str, Array] = {}
@@ -49,8 +52,8 @@ class Stream(Batches):
                 raise InputError(f"{label} must be a dict from input name to array")
             names = self._states.values()
             given = {name: _array(label, name, inputs[name]) for name in names if name in inputs}
-            is_new = any(not np.array_equal(x, before.get(k, [])) for k, x in given.items())
-            carried = {} if is_new else self._carried
+            self._is_new = any(not np.array_equal(x, before.get(k, [])) for k, x in given.items())
+            carried = {} if self._is_new else self._carried
             states, before = {**self._zeros(label, inputs), **given, **carried}, given
             yield label, {**inputs, **states}, folder
 

@@ -1,4 +1,4 @@
-"""Refuses a mask or a state that calibration has not seen at work, unless only softmaxes need it.
+"""Refuses a mask or a state that calibration has not seen at work, unless `Masking` has it.
 
 No range has room for it then, so it would be lost without a sign.
 """
@@ -16,7 +16,7 @@ from quantir.runtime.ir.primitive import Trait
 from quantir.runtime.ir.uses import needed_ops
 
 _HUGE = 100  # the mildest mask in use
-_BOUNDING = [p.REDUCE, p.EXP, p.SIGMOID, p.TANH]
+_BOUNDING = [p.REDUCE, p.MAX_POOL, p.EXP, p.SIGMOID, p.TANH]
 _ENDS = p.SOFTMAX("x", log=False) | operation(Trait.PRODUCT) | operation(_BOUNDING)
 _JOIN = operation([p.ADD, p.SUB, p.MUL])
 
@@ -29,22 +29,29 @@ class Fill(NamedTuple):
     number: float | None
     """The size of what a Where fills in. None for a huge factor, and 0 if `name` is only read."""
 
+    def is_huge(self, seen: Mapping[str, Range]) -> bool:
+        entry = seen.get(self.name)
+        return bool(self.number != 0 and entry and np.abs(entry.channels()).max() >= _HUGE)
+
+    @property
+    def remedy(self) -> str:
+        labels = ", ".join(dict.fromkeys(f"'{node.label}'" for node in self.nodes))
+        return f"exclude {labels} to leave them in floats"
+
     def fault(self, seen: Mapping[str, Range]) -> str:
         """Why the ranges would lose it, if they would."""
         if (entry := seen.get(self.name)) is None:
             return ""
         low, high, first = entry.channels().min(), entry.channels().max(), self.nodes[0].origin
-        labels = ", ".join(dict.fromkeys(f"'{node.label}'" for node in self.nodes))
-        remedy = f"or exclude {labels} to leave them in floats"
         if self.number == 0 == low == high:
             return (
                 f"{first} reads {self.name!r}, which was only ever 0 in calibration and so has no"
-                f" range. Give data in which it varies, or name a stream's `states`, {remedy}"
+                f" range. Give data in which it varies, or a stream's `states`, or {self.remedy}"
             )
         if low == high if self.number is None else self.number > 2 * max(-low, high):
             return (
                 f"{first} makes a mask that the ranges have no room for, and that does not just"
-                f" lead to a softmax. Give data that it masks, {remedy}"
+                f" lead to a softmax or a maximum. Give data that it masks, or {self.remedy}"
             )
         return ""
 
@@ -57,7 +64,7 @@ def has_huge_factor(node: SourceNode) -> bool:
 def find_fills(network: Network, plain: Collection[str], raw: Collection[str]) -> list[Fill]:
     """Those that reach one of the tensors whose scale follows from their `plain` range.
 
-    The `raw` tensors come from the inputs through no product, so they are no idle features.
+    Of the tensors that are always 0, only `raw` ones count. Others may be idle features.
     """
     found = []
     for first in (node for node in network.nodes if network.is_activation(node.key)):

@@ -7,10 +7,12 @@ from dataclasses import replace
 import numpy as np
 
 from quantir.lowering.rows import finest_normalization, spelled_normalization
+from quantir.quantizer.calibration.statistics import Masked
 from quantir.quantizer.planning.fills import find_fills
 from quantir.quantizer.planning.layers import StaysFloatError
 from quantir.quantizer.planning.masks import Masking, row_length
 from quantir.quantizer.planning.network import Network, SourceNode
+from quantir.quantizer.planning.plan import Plan
 from quantir.quantizer.planning.steps import Role, StaticPlan, Step, factor_of, read_step
 from quantir.runtime import primitives as p
 from quantir.runtime.errors import UnsupportedError
@@ -24,6 +26,7 @@ _AFFINE = operation([p.ADD, p.SUB, p.MUL, p.DIV], "x", constant("other")).where(
     lambda match: match["x"].shape == match.root.output.shape, "it broadcasts"
 )
 _REARRANGEMENT = operation(Trait.REARRANGES, "x").shared()
+_ROUNDING = operation([p.ROUND, p.FLOOR, p.CEIL])
 _SPELLED_OUT = spelled_normalization(Pattern(name="x"))
 _WITHOUT_NAN = p.WHERE(p.NOT(p.EQUAL("x", "x")), scalar(rank=8), "x").shared()
 
@@ -48,8 +51,11 @@ class IntegerPlan(StaticPlan):
         self.masking = masking = Masking(network)
         self.shared += masking.shared
         self.shared += [(name, name) for name in masking.masked]  # so their channels get no ratios
-        raw = {name for name, x in network.tensors.items() if x in self._fed} - masking.products
-        self.fills = find_fills(network, {*self.quantized} - masking.masked.keys(), raw)
+        self.raw = {
+            name for name, x in network.tensors.items() if x in self._fed
+        } - masking.products
+        """What comes from the inputs through no product."""
+        self.fills = find_fills(network, {*self.quantized} - masking.masked.keys(), self.raw)
         scores = {name for name, _ in masking.shared}
         self.flags = self._flags() - scores
         """What masks are computed from, and integers as floats. Whole numbers must stay exact."""
@@ -62,7 +68,8 @@ class IntegerPlan(StaticPlan):
                 before.update(x for x in node.proto.input if x not in self.masking.products)
         before -= self._layer_inputs
         for name, step in self.makers.items():
-            if (cast := step.node.match(p.CAST("x"))) and not is_float(cast["x"].dtype):
+            cast = step.node.match(p.CAST("x"))
+            if (cast and not is_float(cast["x"].dtype)) or step.node.match(_ROUNDING):
                 before.add(name)
         return set(filter(network.is_activation, before)) - masked.keys()
 
@@ -165,6 +172,10 @@ class IntegerPlan(StaticPlan):
     def _add(self, step: Step) -> None:
         super()._add(step)
         self.absorbed.update(step.before)
+
+
+def masked_in(plan: Plan) -> Mapping[str, Masked]:
+    return plan.masking.masked if isinstance(plan, IntegerPlan) else {}
 
 
 def finest_scales(normalization: Step) -> tuple[float, float]:

@@ -186,7 +186,7 @@ def _fold(layer: Layer, steps: list[Match]) -> bool:
     gain, bias = np.ones(len(layer.bias)), layer.bias
     for step in steps:
         if "other" in step.values:
-            if (values := _per_output(layer, step)) is None:
+            if (values := _per_output(layer, step)) is None or not _is_finite(values):  # a mask
                 return False
             primitive = step.root.primitive
             bias = primitive.compute(bias, values)

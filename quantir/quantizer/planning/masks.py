@@ -3,6 +3,7 @@
 A softmax gives nothing to a score that is far below its row's greatest, however far. So its input's
 codes need only reach a margin below the real scores, and each tensor that leads there need only
 reach what takes a score so low. That holds for any addend, so one that is no mask is not harmed.
+A maximum and an ArgMax count as softmaxes here.
 """
 
 import math
@@ -30,6 +31,13 @@ _SCALING = operation([p.MUL, p.DIV], "x", constant("factor"))
 _LESS_GREATEST = p.SUB(
     "x", p.REDUCE("x", constant("axes"), kind=p.Reduction.MAX, keepdims=True)
 ).shared()
+_TOP = (
+    p.SOFTMAX("x", log=False)
+    | p.ARG_EXTREME("x", largest=True)
+    | p.REDUCE("x", constant(), kind=p.Reduction.MAX)
+    | p.MAX_POOL("x")
+)
+_MARGIN = 1 / 16  # of the scores' range, so that the lowest does not tie with a masked one
 
 
 def row_length(node: SourceNode) -> int | None:
@@ -39,6 +47,22 @@ def row_length(node: SourceNode) -> int | None:
     length = match["x"].dim(match.root.attributes["axis"])
     # `lower` takes no longer row without knowing its length.
     return max(length, 1) if isinstance(length, int) else SHORT_ROW
+
+
+def _rows_read(node: SourceNode) -> tuple[str, dict[int, float]] | None:
+    """What it takes the top of, and along each axis how far below that a score stops counting."""
+    if (match := node.match(_TOP)) is None or not (name := node.name_of(x := match["x"])):
+        return None
+    op, axes = match.root, list[int]()
+    if length := row_length(node):  # a whole row of masked scores then has less than one step
+        return name, {op.attributes["axis"]: math.log(256 * length)}
+    if op.primitive is p.ARG_EXTREME:
+        axes += [op.attributes["axis"]]
+    elif op.primitive is p.REDUCE:
+        axes += op["axes"].ints() or ()
+    elif op.output.shape and set(op.output.shape[2:]) == {1}:
+        axes += range(2, x.rank)
+    return (name, dict.fromkeys(axes, 0.0)) if axes and is_float(x.dtype) else None
 
 
 class _Way(NamedTuple):
@@ -55,8 +79,8 @@ class Masking:
 
     def __init__(self, network: Network) -> None:
         self._network, self.products = network, _after_products(network)
-        self._rows: dict[str, dict[int, int]] = defaultdict(dict)
-        """The axes along which softmaxes read a tensor, with their lengths."""
+        self._rows: dict[str, dict[int, float]] = defaultdict(dict)
+        """The axes along which softmaxes read a tensor, with their margins."""
         self._ways: dict[str, list[_Way]] = defaultdict(list)
         self._signs: dict[str, int] = {}
         """Of the tensors that lead to softmaxes alone. It is -1 for one that is subtracted."""
@@ -88,9 +112,9 @@ class Masking:
     def depth(self, name: str, seen: Mapping[str, Range]) -> float:
         """How far from 0 a masked tensor's codes must reach."""
         depths = []
-        for length in self._rows[name].values():
-            # A whole row of masked scores then has less than one step of the result.
-            depths.append(math.log(256 * length) - float(seen[name].low.min(initial=0)))
+        for margin in self._rows[name].values():
+            low, high = float(seen[name].low.min(initial=0)), float(seen[name].high.max(initial=0))
+            depths.append((margin or _MARGIN * (high - low)) - low)
         for result, factor, other, other_sign in self._ways[name]:
             depth, rise = self.depth(result, seen) / abs(factor), 0.0
             if other:
@@ -109,10 +133,11 @@ class Masking:
         makers = {node.key: node for node in network.nodes}
         for node in reversed(network.nodes):
             found: dict[str, _Way | None] = {}
-            if (length := row_length(node)) and (match := node.match(p.SOFTMAX("x"))):
-                if name := node.name_of(match["x"]):
-                    self._rows[name][match.root.attributes["axis"]] = length
-                    found[name] = None
+            if read := _rows_read(node):
+                name, rows = read
+                for axis, margin in rows.items():
+                    self._rows[name][axis] = max(margin, self._rows[name].get(axis, 0))
+                found[name] = None
             elif node.key in self._signs and self._subtracts_greatest(node):
                 name, greatest = node.proto.input
                 self._rows[name] |= self._rows[node.key]

@@ -10,6 +10,7 @@ import numpy as np
 
 from quantir.data.array_files import flattened
 from quantir.importer.ordering import names_read
+from quantir.quantizer.calibration.statistics import FILL_LEVEL
 from quantir.quantizer.planning.network import Network, SourceNode
 from quantir.quantizer.report.channel_errors import ChannelErrors
 from quantir.runtime.ir.dtypes import FLOAT64, Array, is_float, is_integer
@@ -18,7 +19,10 @@ FLOOR = 10
 """In decibels. The error is then a third of the signal, and classifiers lose several points."""
 POOR = 15
 """The error is then over a sixth of the signal."""
+GOOD = 20
+"""And here a tenth."""
 _FEWEST = 32  # values, for their spread to mean something
+_MASK = 64  # times the other values
 _REORDER = ("NonMaxSuppression", "NonZero", "TopK", "Unique")
 
 
@@ -30,7 +34,10 @@ class Output(NamedTuple):
     is_random: bool
 
 
-def read_outputs(root: Network, quantized: Collection[SourceNode]) -> dict[str, Output]:
+def read_outputs(
+    root: Network, quantized: Collection[SourceNode], masked: Collection[str]
+) -> dict[str, Output]:
+    """Tensors that are `masked` saturate on purpose, so the scores before them count instead."""
     plain, found = Output(frozenset(), True, False), dict[str, Output]()
     affected: set[str] = set()
     for node in root.nodes:
@@ -50,7 +57,7 @@ def read_outputs(root: Network, quantized: Collection[SourceNode]) -> dict[str, 
         floats = filter(root.is_activation, read & affected - found.keys())
         sources = frozenset(floats).union(*(x.sources for x in before))
         for name in filter(None, node.proto.output):
-            if not (is_ordered and root.is_activation(name)):
+            if name in masked or not (is_ordered and root.is_activation(name)):
                 found[name] = Output(sources, is_ordered, is_random)
     return {name: found.get(name, plain) for name in root.outputs}
 
@@ -97,6 +104,7 @@ class _Error:
         self._count, self._total, self._is_probability = 0, 0.0, True
         self._labels, self._wrong = Counter[object](), 0
         self._channels: dict[tuple[int, int], ChannelErrors] = defaultdict(ChannelErrors)
+        self._unmasked = np.zeros(2)  # the signal and the noise of what lies beside a mask
 
     @np.errstate(all="ignore")
     def add(self, actual: Array, exact: Array, ordered: bool) -> None:
@@ -113,6 +121,7 @@ class _Error:
         if not (finite := np.isfinite(wide)).all():  # as in a mask
             ours, wide = (np.where(finite, x, 0) for x in (ours, wide))
         if ordered and is_float(exact.dtype):
+            self._add_unmasked(ours, wide)
             self._add_channels(*(x if x.ndim > 1 else x.reshape(-1, 1) for x in (ours, wide)))
         rows = (x.reshape(len(x) if x.ndim > 1 else 1, -1) for x in (wide, ours - wide))
         self._samples.append(np.stack([np.einsum("ij,ij->i", x, x) for x in rows]))
@@ -125,8 +134,14 @@ class _Error:
         self._is_probability &= other._is_probability
         self._labels.update(other._labels)
         self._wrong += other._wrong
+        self._unmasked += other._unmasked
         for key, channels in other._channels.items():
             self._channels[key].merge(channels)
+
+    def _add_unmasked(self, ours: Array, exact: Array) -> None:
+        kept = exact > FILL_LEVEL
+        if _MASK * np.abs(exact[kept]).max(initial=0) < -exact.min():
+            self._unmasked += [np.square(x[kept]).sum() for x in (exact, ours - exact)]
 
     def _add_channels(self, ours: Array, exact: Array) -> None:
         for axis in {1, exact.ndim - 1}:
@@ -145,10 +160,8 @@ class _Error:
             guessed = count - max(self._labels.values()) + math.sqrt(count) + 3
             as_numbers = _decibels(spread, noise) if varies else -math.inf
             return [max(2 * _decibels(guessed, self._wrong), as_numbers)]
-        parts = [
-            (signal, noise),
-            *(x for each in self._channels.values() for x in each.quiet_parts()),
-        ]
+        parts = [(signal, noise), *[tuple(self._unmasked)] * bool(self._unmasked[0])]
+        parts += [part for each in self._channels.values() for part in each.quiet_parts()]
         found = [float(np.min([_decibels(*x) for x in parts]))]
         found += [_decibels(spread, noise)] * int(varies)
         if varies and not self._is_probability:  # most of those may rightly round to zero

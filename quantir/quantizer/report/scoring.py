@@ -11,13 +11,15 @@ from numbers import Real
 
 import numpy as np
 
-from quantir.model import Model, import_whole
+from quantir.importer.pipeline import import_as_written
+from quantir.lowering.lower import lower
+from quantir.model import Model, import_whole, load
 from quantir.quantizer.calibration.data import Batch
 from quantir.quantizer.calibration.made_up import made_up
 from quantir.quantizer.calibration.progress import progress_bar
 from quantir.quantizer.calibration.taps import Listener, Tapped
 from quantir.quantizer.calibration.workers import each_batch
-from quantir.quantizer.planning.integer_plan import IntegerPlan
+from quantir.quantizer.planning.integer_plan import IntegerPlan, masked_in
 from quantir.quantizer.planning.layers import Layer
 from quantir.quantizer.planning.network import SourceNode
 from quantir.quantizer.planning.plan import Plan
@@ -72,9 +74,14 @@ class _Pair:
     changed: Model
     outputs: Mapping[str, Output]
     clipped: Mapping[str, Parameters]
+    states: Mapping[str, str]
+    _carried: dict[str, dict[str, Array]] = field(default_factory=dict)
+    """The changed model's own states, by the label of the last batch."""
 
     def compare(self, batch: Batch) -> tuple[Ratios, Tally]:
-        expected, actual = self.original.run(batch, self._clip), self.changed.run(batch.inputs)
+        expected = self.original.run(batch, self._clip)
+        actual = self.changed.run(batch.inputs | self._carried.get(batch.follows, {}))
+        self._carried = {batch.label: {x: actual[name] for name, x in self.states.items()}}
         if all(map(_is_void, expected.values())):
             raise InputError(f"{batch.label}: the float model gives only NaN")
         ratios = Ratios(self.outputs)
@@ -105,7 +112,8 @@ class Scorer:
         self.scheme, self._batches, self.folders = scheme, batches, folders
         self.samples = list(islice(batches, _SAMPLES))
         self.on, root = on if self.samples else ScoredOn.MADE_UP, scheme.root
-        self._outputs = read_outputs(root, set(scheme.plans[root].quantized_nodes()))
+        plan = scheme.plans[root]
+        self._outputs = read_outputs(root, set(plan.quantized_nodes()), masked_in(plan))
         sources = {name for output in self._outputs.values() for name in output.sources}
         self._watched = [*self._outputs, *sorted(sources - self._outputs.keys())]
         judged = (x for name, each in self._outputs.items() for x in each.sources or [name])
@@ -121,32 +129,41 @@ class Scorer:
                 self._batches = made_up(root.graph, self._original, ranges)
                 self.samples = self._batches[:_SAMPLES]
 
-    def score(self, built: Built, *, by_metric: bool = True) -> Scores:
-        """The model is imported even if there is nothing to run it on."""
+    def score(self, built: Built, *, final: bool = True) -> Scores:
+        """The model is imported even if there is nothing to run it on.
+
+        If it may be the `final` one, it is scored by the metric too, and as a chip computes it.
+        """
         options, limits = self.scheme.options, active_limits()
-        graph = import_whole(built.serializer.file(), True, limits)
+        lowers = final and options.integer_only
+        if lowers:
+            graph = import_as_written(built.serializer.file())
+        else:
+            graph = import_whole(built.serializer.file(), True, limits)
         ratios, tally, count = Ratios(self._outputs), Tally(), 0
         if self.samples:
             names = tuple(filter(graph.tensors.__contains__, self._watched))
-            values = tuple(map(graph.tensors.__getitem__, names))
+            watched = replace(
+                graph, outputs=tuple(map(graph.tensors.__getitem__, names)), output_names=names
+            )
             unpacked = self.on is ScoredOn.MADE_UP and options.scheme == "weights"
             engine = Engine("numpy" if unpacked else "auto", None, limits)
-            changed = Model(replace(graph, outputs=values, output_names=names), engine)
+            changed = load(lower(watched), limits=limits) if lowers else Model(watched, engine)
             clipped = built.activations if self.on is ScoredOn.MADE_UP else {}
-            pair = _Pair(self._original, changed, self._outputs, clipped)
+            pair = _Pair(self._original, changed, self._outputs, clipped, options.states or {})
+            executor = None if options.states else options.executor
             with progress_bar(
                 "Scoring", getattr(self._batches, "total", None), options.progress
             ) as advance:
-                for errors, counts in each_batch(pair.compare, self._batches, options.executor):
+                for errors, counts in each_batch(pair.compare, self._batches, executor):
                     ratios.merge(errors)
                     tally.merge(counts)
                     count += 1
                     advance(1)
         scores = Scores(self.on, count, ratios.decibels() if count else {}, tally.agreement())
         if options.metric:
-            return replace(
-                scores, metric=(self._baseline, self._metric(graph)) if by_metric else None
-            )
+            graph = import_whole(lower(graph), True, limits) if lowers else graph
+            return replace(scores, metric=(self._baseline, self._metric(graph)) if final else None)
         try:
             return replace(scores, metric=Classes(self.folders).accuracies(tally))
         except InputError as reason:

@@ -11,13 +11,13 @@ from quantir.quantizer.calibration.ranges import Precision
 from quantir.quantizer.planning.network import SourceNode
 from quantir.quantizer.planning.quotients import divided_sums
 from quantir.quantizer.planning.steps import StaticPlan
-from quantir.quantizer.report.ratios import FLOOR, POOR, worst
+from quantir.quantizer.report.ratios import FLOOR, GOOD, POOR, worst
 from quantir.quantizer.report.scoring import ScoredOn, Scorer, Scores
 from quantir.quantizer.schemes.scheme import Built, Widening
+from quantir.quantizer.schemes.static import Static
 from quantir.runtime.errors import InputError
 
 _FLOOR_ON_NOISE = 1  # dB: a sound language model of 4 bits keeps little more on random tokens
-_GOOD = 20  # dB
 _DOMINANT = 0.2  # of the noise
 _LITTLE_WORK, _SOME_WORK = 0.05, 0.15  # of the multiply-adds
 _SPARE = 2  # dB, since a higher target is measured on other batches
@@ -71,7 +71,7 @@ class Search:
         """And whether it is left to the quantizer what to do about that."""
         options = self._options
         is_free = options.target_db is None and options.max_drop is None and options.clips
-        return is_free and options.scheme == "static" and self._tried[0, 0].worst < _GOOD
+        return is_free and options.scheme == "static" and self._tried[0, 0].worst < GOOD
 
     def _worth_widening(self) -> int:
         """Unasked, only the few tensors that give much of a mediocre model's noise."""
@@ -93,7 +93,7 @@ class Search:
         works = list(accumulate(each.work for each in self._widenings))
         counts = bisect_left(works, _SOME_WORK), len(works)
         cheap, best = (self._scores(count, 0)[1].worst - 1 for count in counts)
-        return min(max(cheap, POOR + _SPARE), best, _GOOD)
+        return min(max(cheap, POOR + _SPARE), best, GOOD)
 
     @cached_property
     def _widenings(self) -> list[Widening]:
@@ -152,9 +152,17 @@ class Search:
             text += " on made-up inputs"
         if options.target_db is not None:
             return f"{self._target:g} dB {text}"
+        text += self._cause()
         if math.isfinite(best.worst):
             text += f". A target_db of {math.floor(best.worst)} accepts that"
         return f"the model would be ruined. The floor of {self._target:g} dB {text}"
+
+    def _cause(self) -> str:
+        for fill, seen in self._scheme.fills() if isinstance(self._scheme, Static) else ():
+            if fill.is_huge(seen):
+                return f". If {fill.nodes[0].origin} makes a mask, {fill.remedy}"
+        noisy = (each.name for each in self._widenings if each.noise > 1 / 2)
+        return "".join(f". Most of the noise comes from tensor {name!r}" for name in noisy)
 
 
 def _target(scorer: Scorer) -> float:

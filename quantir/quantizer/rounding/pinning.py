@@ -38,7 +38,8 @@ def pinned(
     low, high = min(needed), max(needed)
     if _takes_standard_shares(plan, group, high):
         return codes.solve(0, 255 / 256)
-    if plan.flags.issuperset(group.members) and low % 1 == high % 1 == 0:
+    is_raw = codes.dtype.itemsize > 1 and plan.raw.issuperset(group.members)  # with bits to spare
+    if (is_raw or plan.flags.issuperset(group.members)) and low % 1 == high % 1 == 0:
         return _for_whole_numbers(codes.solve(low, max(high, 1)))
     return codes.solve(low, high)
 

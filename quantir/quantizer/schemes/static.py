@@ -1,7 +1,7 @@
 """8-bit weights, and activations whose scales come from calibration."""
 
 import os
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 
@@ -17,7 +17,8 @@ from quantir.quantizer.options import Options
 from quantir.quantizer.planning.alignment import Alignment, Family, read_policies
 from quantir.quantizer.planning.channels import find_channels
 from quantir.quantizer.planning.ends import uneven_layers, with_parts_apart
-from quantir.quantizer.planning.integer_plan import IntegerPlan
+from quantir.quantizer.planning.fills import Fill
+from quantir.quantizer.planning.integer_plan import IntegerPlan, masked_in
 from quantir.quantizer.planning.layers import Layer
 from quantir.quantizer.planning.network import Network, SourceNode
 from quantir.quantizer.planning.steps import StaticPlan
@@ -84,7 +85,7 @@ class Static(Scheme[StaticPlan]):
             )
         chosen, ranges = getattr(ranges, "chosen", None), dict(ranges)
         for network, plan in self.plans.items():
-            for name, masked in _masked(plan).items():
+            for name, masked in masked_in(plan).items():
                 if isinstance(entry := ranges.get(path := network.prefix + name), Range):
                     ranges[path] = _without_mask(path, entry, masked)
         self.ranges = self._observed = Ranges(ranges)
@@ -102,11 +103,15 @@ class Static(Scheme[StaticPlan]):
         self.tuner = self.new_tuner()
         self.settle()
 
+    def fills(self) -> Iterator[tuple[Fill, Mapping[str, Range]]]:
+        """Each with what has been observed of its graph."""
+        for network, plan in self.plans.items():
+            for fill in plan.fills if isinstance(plan, IntegerPlan) else ():
+                yield fill, network.own(self._observed)
+
     def unseen_fill(self) -> str:
         """What is wrong, if the data so far leaves no room for a mask or a state."""
-        plans = (plan for plan in self.plans.values() if isinstance(plan, IntegerPlan))
-        faults = (x.fault(plan.network.own(self._observed)) for plan in plans for x in plan.fills)
-        return next(filter(None, faults), "")
+        return next(filter(None, (fill.fault(seen) for fill, seen in self.fills())), "")
 
     def new_tuner(self) -> Tuner:
         plans = map(self._fitted, self.plans.values())
@@ -146,7 +151,7 @@ class Static(Scheme[StaticPlan]):
         probes = {}
         for network, plan in self.plans.items():
             alignment, channels = self._alignment(plan), self._channels[network]
-            masked = _masked(plan)
+            masked = masked_in(plan)
             for family in alignment.families:
                 # Each channel's extremes are always seen, but a histogram of its own is large.
                 apart = family.size > 1 and self.options.needs_ratios(folded=family.is_folded)
@@ -309,10 +314,6 @@ class Static(Scheme[StaticPlan]):
         return (
             solution.parameters[step.output].rounded(y) if step.output in solution.plan.coded else y
         )
-
-
-def _masked(plan: StaticPlan) -> Mapping[str, Masked]:
-    return plan.masking.masked if isinstance(plan, IntegerPlan) else {}
 
 
 def _without_mask(name: str, entry: Range, masked: Masked) -> Range:

@@ -233,7 +233,8 @@ class StaticWriter:
             reach = sum(self.parameters[x].reach for x in (*step.inputs, step.output))
             array = array.clip(-reach, reach)
         if looked_up(step.node) is None:
-            codes = Activations(chosen.zero_point.dtype, symmetric=chosen.is_wide)
+            is_weight = any(op.primitive is p.MATMUL for op in step.node.ops)
+            codes = Activations(chosen.zero_point.dtype, symmetric=chosen.is_wide or is_weight)
             chosen = codes.solve(array.min(initial=0), array.max(initial=0))
         stored = w.weight(f"{name}_codes", quantize(array, chosen.scale, chosen.zero_point))
         return w.dequantize(stored, w.constant(chosen.scale), w.constant(chosen.zero_point))

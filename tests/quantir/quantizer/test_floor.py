@@ -201,7 +201,9 @@ def test_the_figure_is_that_of_a_quiet_part(sparse):
     data = net.batches(1)
     options = {"integer_only": True, "target_db": 0, "evaluation": data}
     model, summary = summarized(net.model(), net.batches(), **options)
-    ours, exact = (quantir.load(x).run(data[0])["y"][:, :3] for x in (model, net.model()))
+    ours, exact = (
+        quantir.load(x).run(data[0])["y"][:, :3] for x in (quantir.lower(model), net.model())
+    )
     assert summary.decibels["y"] == pytest.approx(-20 * np.log10(relative_error(ours, exact)))
 
 

@@ -103,12 +103,12 @@ def test_nothing_is_left_in_floats(make, options):
 
 def test_what_has_no_integer_form_is_refused_unless_it_is_excluded():
     net = Net(2, 4, 4)
-    net.conv("y", net("CumSum", "running", net.conv("a", "x", 2, 2), 2), 2, 2)
-    with pytest.raises(UnsupportedError, match=r"no integer form(.|\n)*'running'"):
+    net.conv("y", net("ReduceProd", "product", net.conv("a", "x", 2, 2), axes=[2]), 2, 2)
+    with pytest.raises(UnsupportedError, match=r"no integer form(.|\n)*'product'"):
         quantir.quantize(net.model(), net.batches(), integer_only=True)
-    model, summary = summarized(net.model(), net.batches(), integer_only=True, exclude="CumSum")
-    assert [node.name for node in summary.floats] == ["running"]
-    assert [origin.name for origin in quantir.lower(model).floats] == ["running"]
+    model, summary = summarized(net.model(), net.batches(), integer_only=True, exclude="ReduceProd")
+    assert [node.name for node in summary.floats] == ["product"]
+    assert [origin.name for origin in quantir.lower(model).floats] == ["product"]
 
 
 def in_a_loop(net):
@@ -119,20 +119,16 @@ def in_a_loop(net):
     net("Loop", "t", 2, True, "a", body=body)
 
 
-def in_parts(net):
-    net("CumSum", "t", "a", 1, exclusive=1, reverse=1)
+def in_one_node(net):
+    net("Mod", "t", "a", np.linspace(5, 6, 8), fmod=1)
 
 
 def in_several_nodes(net):
-    net(
-        "CumSum",
-        "t",
-        net("ReduceProd", "product", net("Unsqueeze", "rows", "a", [2]), axes=[2], keepdims=0),
-        1,
-    )
+    net("ReduceProd", "product", net("Unsqueeze", "rows", "a", [2]), axes=[2], keepdims=0)
+    net("Mod", "t", "product", np.linspace(5, 6, 8), fmod=1)
 
 
-@pytest.mark.parametrize("middle", [in_a_loop, in_parts, in_several_nodes])
+@pytest.mark.parametrize("middle", [in_a_loop, in_one_node, in_several_nodes])
 def test_a_refusal_names_nodes_that_can_be_excluded(middle):
     net = Net(8)
     net("MatMul", "a", "x", net.random(8, 8) / 3)

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from onnx import helper
 
 import quantir
 from quantir import UnsupportedError
@@ -11,6 +12,15 @@ from tests.support.layers import EVERY_CODE, Layer
 from tests.support.models import make_model
 
 i16 = np.int16
+
+
+def unquantized(layer, dtype):
+    """The layer's model without its last QuantizeLinear."""
+    model = layer.model
+    del model.graph.node[-1]
+    model.graph.node[-1].output[0] = "y"
+    model.graph.output[0].type.tensor_type.elem_type = helper.np_dtype_to_tensor_dtype(dtype)
+    return model
 
 
 @pytest.mark.parametrize("scale", [100, 1e-2, 1e-4, 1e-9])
@@ -83,18 +93,46 @@ def test_two_activations_are_compared(make, options):
 def test_codes_are_compared_exactly_or_not_at_all(operator, ratio):
     a, b = np.meshgrid(EVERY_CODE, EVERY_CODE)
     layer = Layer(operator, (a, 0.03, 5), (b, 0.03 * ratio, -9), y=(1, 0), fed=(0, 1))
-    model = layer.model
-    del model.graph.node[-1]
-    model.graph.node[-1].output[0] = "y"
-    model.graph.output[0].type.tensor_type.elem_type = 9
-    graph = quantir.lower(model)
+    graph = quantir.lower(model := unquantized(layer, np.dtype(bool)))
     assert ["scales differ" in text for text in graph.floats.values()] == [True] * (ratio == 1.1)
     np.testing.assert_array_equal(layer.run(graph), layer.run(model))
 
 
+@pytest.mark.parametrize("operator", ["Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"])
+@pytest.mark.parametrize("zero_point", [5, i16(0)])
+def test_codes_are_compared_with_an_array_exactly(operator, zero_point):
+    bounds = np.float32([-np.inf, -1e6, -3, 0, 0.1, 0.25, 30.5, np.inf])
+    layer = Layer(operator, (EVERY_CODE[:, None], 0.25, zero_point), bounds, y=(1, 0))
+    graph = quantir.lower(model := unquantized(layer, np.dtype(bool)))
+    assert not graph.floats
+    np.testing.assert_array_equal(layer.run(graph), layer.run(model))
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.int8, np.int32, np.int64])
+@pytest.mark.parametrize(("scale", "zero_point"), [(0.49, -128), (0.0019, i16(-32768))])
+def test_codes_are_cast_to_integers_exactly(dtype, scale, zero_point):
+    every = np.arange(int(zero_point), -int(zero_point))
+    to = helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
+    layer = Layer("Cast", (every, scale, zero_point), y=(1, 0), to=to)
+    graph = quantir.lower(model := unquantized(layer, np.dtype(dtype)))
+    assert not graph.floats
+    np.testing.assert_array_equal(layer.run(graph), layer.run(model), strict=True)
+
+
+@pytest.mark.parametrize("activations", ["uint8", "int16"])
+def test_pixels_that_are_rounded_and_cast_have_no_bias(activations):
+    net = Net(3, 8, 8)
+    net("Clip", "held", net("Add", "grey", net.conv("a", "x", 3, 3, gain=12), 100.0), 0.0, 255.0)
+    net("Cast", "y", net("Round", "whole", "held"), to=2)
+    batches = net.batches(2, 1)
+    model, _ = arrives(net.model(), batches, activations=activations)
+    ours, exact = (quantir.load(x).run(batches[0])["y"] for x in (model, net.model()))
+    assert abs(np.mean(ours.astype(int) - exact)) < 0.1
+
+
 def test_a_refusal_is_in_plain_words_and_what_is_excluded_is_listed():
     net = Net(8)
-    net("Less", "low", net("MatMul", "a", "x", net.random(8, 8)), net.random(8))
+    net("Less", "low", net("MatMul", "a", "x", net.random(8, 8)), np.float32([0, np.nan] * 4))
     net("Where", "y", "low", "a", 0.0)
     with pytest.raises(UnsupportedError, match=r"'low'.*only computed in floats"):
         quantir.quantize(net.model(), net.batches(), integer_only=True)

@@ -128,6 +128,18 @@ def test_a_state_is_fed_back_as_codes(given, options):
     assert relative_error(real, state) < 0.03  # a step of 0.4%, which lasts ten steps
 
 
+def test_a_stream_is_scored_as_the_chip_runs_it():
+    original, steps = leaky_sum()
+    model, summary = summarized(original, steps, integer_only=True, states={"next": "state"})
+    streams = []
+    for each in map(quantir.load, (quantir.lower(model), original)):
+        streams.append([np.zeros((1, 4), np.float32)])
+        for step in steps:
+            streams[-1].append(each.run(step | {"state": streams[-1][-1]})["next"])
+    error = relative_error(*map(np.array, streams))
+    assert summary.decibels["next"] == pytest.approx(-20 * np.log10(error))
+
+
 def test_a_state_that_is_given_anew_starts_a_stream():
     original, steps = leaky_sum()
     for step in steps[::2]:

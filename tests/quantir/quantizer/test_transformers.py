@@ -186,7 +186,7 @@ def test_the_ranges_of_calibrate_keep_the_bias_of_a_mask(symmetric, tmp_path):
         quantir.quantize(original, ranges=bare, **options)
 
 
-@pytest.mark.parametrize("reader", ["LogSoftmax", "ArgMax", "Identity"])
+@pytest.mark.parametrize("reader", ["LogSoftmax", "ArgMin", "Identity"])
 @pytest.mark.parametrize("filled", [False, True])
 def test_an_unseen_mask_that_more_than_a_softmax_reads_is_refused(reader, filled):
     net = Net()
@@ -204,6 +204,50 @@ def test_an_unseen_mask_that_more_than_a_softmax_reads_is_refused(reader, filled
     names = re.findall("'(.+?)'", str(refusal.value))
     model = quantir.quantize(original, [batch], integer_only=True, exclude=names)
     assert error_of(model, original, batch | {"kept": np.float32(np.arange(8) < 3)}) < 0.05
+
+
+TOPS = {
+    "ReduceMax": {"axes": [2]},
+    "GlobalMaxPool": {},
+    "MaxPool": {"kernel_shape": [8]},
+    "ArgMax": {"axis": -1},
+}
+
+
+@pytest.mark.parametrize("top", TOPS)
+@pytest.mark.parametrize("mask", [as_in_bert, filled_and_scaled, chosen])
+@pytest.mark.parametrize("seen", [False, True])
+def test_a_mask_before_a_maximum_stays_out_of_the_range(top, mask, seen):
+    net = Net()
+    net("MatMul", "scores", "x", net.random(8, 8) / 100)
+    net(top, "y", mask(net), **TOPS[top])
+    x, dtype = np.float32(net.random(1, 64, 8)), bool if mask is chosen else np.float32
+    whole, short = ({"x": x, "kept": (np.arange(8) < n).astype(dtype)} for n in (8, 3))
+    original = make_model(net.nodes, whole, ["y"], net.stored, opset=17)
+    model, summary = summarized(original, [short if seen else whole], integer_only=True)
+    assert not summary.widened
+    ours, exact = (quantir.load(x).run(short)["y"] for x in (quantir.lower(model), original))
+    assert np.mean(ours != exact) < 0.04 if top == "ArgMax" else relative_error(ours, exact) < 0.03
+
+
+@pytest.mark.parametrize("activations", ["uint8", "int16"])
+def test_a_mask_in_an_output_does_not_hide_the_ruin_of_the_rest(activations):
+    net = Net()
+    net("MatMul", "scores", "x", net.random(8, 8) / 30)
+    net("Where", "y", "kept", "scores", -1e4)
+    batch = {"x": np.float32(net.random(2, 8)), "kept": np.arange(8) < 6}
+    original = make_model(net.nodes, batch, ["y"], net.stored, opset=17)
+    with pytest.raises(quantir.InputError, match=r"ruined.*makes a mask, exclude 'y'"):
+        quantir.quantize(original, [batch], integer_only=True, activations=activations)
+
+
+@pytest.mark.parametrize("stored_first", [False, True])
+def test_weights_have_no_zero_point_beside_an_infinite_bias_or_on_the_left(stored_first):
+    net = Net(8, 8)
+    net("MatMul", "a", "x", net.random(8, 8) / 3)
+    net("MatMul", "b", *("a", net.random(8, 8) / 3 + 0.2)[:: -1 if stored_first else 1])
+    net("Softmax", "y", net("Add", "masked", "b", np.where(np.arange(8) < 2, -np.inf, 0)))
+    assert arrives(net.model(), net.batches())[1] > 20  # which fails on a warning about floats
 
 
 MILD_MASKS = {

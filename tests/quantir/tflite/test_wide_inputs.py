@@ -42,6 +42,7 @@ BOUNDED = {
     "a mirror": ([step("Sub", "three", "x"), LOOK_UP], range(-696, 704)),
     "a clamp": ([CLIP, LOOK_UP], NEAR + FAR),
     "an offset and a clamp": ([step("Add", "x", "three"), CLIP, LOOK_UP], NEAR + FAR),
+    "a product": ([step("Mul", "x", "x"), step("Less", "x", "high")], [*NEAR, 2**16, -(2**31)]),
     "a truth value": ([step("Cast", "x", to=TensorProto.BOOL)], NEAR + FAR),
     **{name: ([step(name, "x", "three")], NEAR + FAR) for name in ("Equal", "Less", "Greater")},
 }
@@ -72,3 +73,13 @@ def test_any_other_is_int32(steps, count):
 def test_codes_at_the_edges_go_with_int32():
     model = model_of([step("Equal", "x", "three")], i64([1]))
     assert input_types(quantir.export_tflite(model, io="int8")) == [np.int32]
+
+
+def test_positions_are_narrowed_before_they_are_moved():
+    x = {"x": np.float32([[1, 5, 2], [7, 0, 3]])}
+    nodes = [
+        node("ArgMax", ["x"], ["best"], axis=1),
+        node("GatherElements", ["x", "best"], ["y"], axis=1),
+    ]
+    for actual in run_everywhere(quantir.export_tflite(make_model(nodes, x, ["y"])), x):
+        assert_identical(actual, [np.float32([[5], [7]])])
