@@ -80,9 +80,11 @@ def run_cell(
         for state in initial_states
     ]
     lengths = lengths and checked_lengths(b, lengths, x)
-    # A fixed number of steps can be unrolled. A quantized cell must not see the padding's range.
-    if lengths is not None and (cell.quantized or duration.constant is None):
-        x = b.slice(x, 0, 0, b.reduce(lengths, p.Reduction.MAX))
+    if lengths is not None:
+        steps = b.reduce(lengths, p.Reduction.MAX)
+        if not cell.quantized:  # which would take the padding into its ranges
+            steps = b.emit(p.ENOUGH, steps, duration)
+        x = b.slice(x, 0, 0, steps)
 
     def directed(steps: Value, backwards: bool) -> Value:
         if not backwards:

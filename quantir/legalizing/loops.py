@@ -39,7 +39,12 @@ def _take_branch(b: ir.Builder, match: ir.Match) -> tuple[ir.Value, ...]:
     return b.inline(second, captured[split:])
 
 
-RULES = _unroll, _take_branch
+@ir.rule(p.ENOUGH("needed", ir.constant("most")))
+def all_steps(b: ir.Builder, match: ir.Match) -> ir.Value:
+    return match["most"]
+
+
+RULES = all_steps, _unroll, _take_branch
 
 
 def unroll_loops(graph: ir.Graph) -> ir.Graph:

@@ -6,6 +6,7 @@ from itertools import islice
 
 from quantir.quantizer.calibration.data import MOST_SCORED, Batch, Batches, Data, Split, pieces_of
 from quantir.quantizer.calibration.ranges import Precision
+from quantir.quantizer.calibration.streams import Stream
 from quantir.quantizer.planning.plan import Plan
 from quantir.quantizer.report.ratios import FLOOR, GOOD
 from quantir.quantizer.report.scoring import ScoredOn, Scorer, Scores
@@ -16,7 +17,6 @@ from quantir.runtime.errors import InputError
 _SHARE = 2 / 5  # of the batches, which are held back to tune on or to judge by
 _HARM = 2  # dB, that more data may cost before it is taken for an outlier
 _GREAT_HARM = 6  # or a good model, which has more to lose by clipping than by rounding
-_STEPS = 64  # of a stream, that are scored
 
 
 @dataclass(frozen=True)
@@ -50,21 +50,23 @@ def feed(scheme: Scheme[Plan], batches: Data | None, *, evaluated: bool, summari
         raise InputError("there is no calibration data: give batches")
     if isinstance(scheme, Static) and options.ranges is not None:
         scheme.use(options.ranges)
+    source = None if batches is None else scheme.read(batches)
     if not (compensates or observes):
         if batches is not None and evaluated:
             raise InputError("nothing is calibrated, so give either data or evaluation data")
-        samples = [] if batches is None else list(islice(scheme.read(batches), MOST_SCORED))
+        samples = (
+            source.loudest()
+            if isinstance(source, Stream)
+            else list(islice(source or (), MOST_SCORED))
+        )
         return Fed(samples, ScoredOn.CALIBRATION if options.ranges else ScoredOn.EVALUATION)
     # Ranges take in more data at little cost. Compensation or a search would start again.
     for_good = not (evaluated or options.states) and (
         (options.target_db or 0) > FLOOR or (compensates and summarized)
     )
-    source = None if batches is None else scheme.read(batches)
     tunes = observes and options.may_choose
     share = _SHARE / 2 if for_good and not tunes else _SHARE
-    data = Split(
-        source, share, holds_back=observes or for_good, first=_STEPS if options.states else 2
-    )
+    data = Split(source, share, holds_back=observes or for_good)
     seen = list(data) if compensates else data
     trial = None
     if observes and isinstance(scheme, Static):
@@ -76,8 +78,8 @@ def feed(scheme: Scheme[Plan], batches: Data | None, *, evaluated: bool, summari
     tuning, judging = _roles(data, tunes=tunes, for_good=for_good)
     if compensates:
         scheme.batches = [*seen, *(tuning if for_good else data.kept * observes)]
-    if options.states:  # errors build up over consecutive steps only
-        return Fed(data.first, ScoredOn.CALIBRATION)
+    if isinstance(source, Stream):
+        return Fed(source.loudest(), ScoredOn.CALIBRATION)
     if for_good and judging and options.ranges is None:
         return Fed(judging, ScoredOn.HELD_BACK)
     return Fed([*data.first[:1], *data.kept], ScoredOn.CALIBRATION, trial)

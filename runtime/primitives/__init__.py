@@ -15,7 +15,7 @@ from quantir.runtime.primitives.containers import (
     SEQUENCE_LENGTH,
     SPLIT_TO_SEQUENCE,
 )
-from quantir.runtime.primitives.control import CHECK, IF, LOOP
+from quantir.runtime.primitives.control import CHECK, ENOUGH, IF, LOOP
 from quantir.runtime.primitives.determinant import DET
 from quantir.runtime.primitives.einsum import EINSUM
 from quantir.runtime.primitives.elementwise import (

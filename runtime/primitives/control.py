@@ -11,7 +11,7 @@ from quantir.runtime.errors import InputError, ModelError
 from quantir.runtime.ir.containers import either_type, kind_of
 from quantir.runtime.ir.dtypes import BOOL, INT64, Array
 from quantir.runtime.ir.graph import Graph, Value
-from quantir.runtime.ir.primitive import Primitive, Trait, check_dtype, check_rank
+from quantir.runtime.ir.primitive import Accuracy, Primitive, Trait, check_dtype, check_rank
 from quantir.runtime.ir.types import TensorType, plain, symbolic
 from quantir.runtime.ir.writer import Writer
 from quantir.runtime.limits import active_limits, reserve
@@ -227,4 +227,15 @@ CHECK = Primitive(
     export=_export_check,
     traits=Trait.SELECTS,
     meaning="`x` itself, or an InputError with `message` unless `condition` holds everywhere.",
+)
+
+
+ENOUGH = Primitive(
+    "enough",
+    lambda needed, most: TensorType(needed.dtype, needed.shape),
+    lambda needed, most: needed,
+    decompose=lambda b, needed, most: needed,
+    accuracy=Accuracy.EXACT,
+    meaning="`needed` itself: a number of steps. The graph gives the same results with `most`,"
+    " which a loop can be unrolled for.",
 )

@@ -208,14 +208,12 @@ def _read(file: Path, folder: DataFolder, graph: Graph) -> Mapping[str, Array]:
 class Split:
     """Reads the data once, and keeps a `share` of it, up to 16 batches, for measuring."""
 
-    def __init__(
-        self, data: Batches | None, share: float, *, holds_back: bool, first: int = 2
-    ) -> None:
-        """With `holds_back`, iteration leaves those out. It also keeps so many of the `first`."""
+    def __init__(self, data: Batches | None, share: float, *, holds_back: bool) -> None:
+        """With `holds_back`, iteration leaves those out."""
         self.total = data.total if data else None
         self._share, self._holds_back = min(share, MOST_SCORED / (self.total or 1)), holds_back
         rest = iter(data or ())
-        self.first = list(islice(rest, first))
+        self.first = list(islice(rest, 2))
         self._batches = chain(self.first, rest)
         self.kept: list[Batch] = []
         self.passed = 0

@@ -80,8 +80,8 @@ class Observer:
                 raise InputError(f"{cause}tensor '{name}' {error}") from error
 
         self.model.run(batch, record)
-        short, head = shortened(self.graph, batch) if self.shortens else (batch, set())
-        if head:
+        cuts, head = shortened(self.graph, batch) if self.shortens else ([], set())
+        for short in cuts:
             with suppress(InputError):  # a model need not take sequences so short
                 self.model.run(short, lambda name, x: record(name, x) if name in head else None)
 

@@ -16,13 +16,13 @@ from quantir.runtime.ir.graph import Graph, Value
 from quantir.runtime.ir.primitive import Trait
 
 
-def shortened(graph: Graph, batch: Batch) -> tuple[Batch, set[str]]:
-    """The batch, and the tensors to observe on it. Without such a pooling there are none."""
+def shortened(graph: Graph, batch: Batch) -> tuple[list[Batch], set[str]]:
+    """The batch as if 0 padded and as if 1 did, and the tensors to observe on those."""
     given = {x: batch.inputs[x.name] for x in graph.inputs if x.name in batch.inputs}
     masks, head = _head(graph, [x for x, array in given.items() if _may_mask(array)])
-    cut = {x.name: _first_only(given[x]) for x in masks}
+    cuts = ({x.name: _padded(given[x], pad) for x in masks} for pad in (0, 1) if masks)
     names = {name for name, value in graph.tensors.items() if value in head}
-    return replace(batch, inputs={**batch.inputs, **cut}), names
+    return [replace(batch, inputs=batch.inputs | cut) for cut in cuts], names
 
 
 def _may_mask(x: Array) -> bool:
@@ -32,11 +32,11 @@ def _may_mask(x: Array) -> bool:
     return x.dtype in (INT32, INT64) or bool(np.all((x == 0) | (x == 1)))
 
 
-def _first_only(x: Array) -> Array:
+def _padded(x: Array, pad: int) -> Array:
     if x.size == len(np.atleast_1d(x)) and x.max() > 1:  # a length for each sample
         return np.ones_like(x)
     rows = x.reshape(len(x) if x.ndim > 1 else 1, -1).copy()
-    rows[:, 1:] = rows[:, :1] == 0  # whichever flag means padding
+    rows[:, 0], rows[:, 1:] = rows.max(1) if x.max() > 1 else 1 - pad, pad
     return rows.reshape(x.shape)
 
 
@@ -48,16 +48,18 @@ def _head(graph: Graph, candidates: Collection[Value]) -> tuple[set[Value], set[
     for op in (op for op in graph.ops if op.primitive is not p.SHAPE):
         sources = set[Value]().union(*(flags.get(x, ()) for x in op.inputs))
         read, traits = data.intersection(op.inputs), op.primitive.traits
-        mixes = Trait.PRODUCT in traits or (op.primitive is p.GATHER and op["indices"] in flags)
-        if read or (sources and mixes):
+        looks_up = op.primitive is p.GATHER and op["indices"] in flags
+        if read or (sources and (looks_up or Trait.PRODUCT in traits)):
             data.update(op.outputs)
         elif op.primitive in (p.REDUCE, p.LESS, p.LESS_EQUAL):
             counted |= sources
-        if sources and not mixes:
+        if Trait.PRODUCT in traits:  # only a mask that is a factor acts on the result
+            sources = set[Value]().union(*(flags.get(x, ()) for x in op.inputs if x not in data))
+        if sources and not looks_up:
             flags |= dict.fromkeys(op.outputs, sources)
         pooled = set[Value]()
         if op.primitive is p.DIV and op.inputs[1] not in data:
-            pooled = flags.get(op.inputs[1], set()) & counted
+            pooled = counted.intersection(*(flags.get(x, ()) for x in op.inputs))
         elif read and (op.primitive is p.MAX_POOL or op.attributes.get("kind") is p.Reduction.MAX):
             pooled = sources
         masks |= pooled

@@ -1,5 +1,6 @@
 """Takes a streaming model through its batches, with each state fed back."""
 
+from collections import deque
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
@@ -10,8 +11,10 @@ from quantir.quantizer.calibration.data import Batch, Batches, Data
 from quantir.quantizer.calibration.taps import Tapped
 from quantir.quantizer.planning.network import Network
 from quantir.runtime.errors import DATA_ERRORS, InputError, explain
-from quantir.runtime.ir.dtypes import Array
+from quantir.runtime.ir.dtypes import Array, is_float
 from quantir.runtime.ir.types import static_shape
+
+_STEPS = 64
 
 
 def check_states(root: Network, states: Mapping[str, str]) -> None:
@@ -36,14 +39,27 @@ class Stream(Batches):
         self._states, self._model = states, Tapped(root, (), list(states))
         self._carried: dict[str, Array] = {}
         self._is_new = True
+        self._loudest: list[Batch] = []
 
     def __iter__(self) -> Iterator[Batch]:
-        self._carried, last = {}, ""
+        self._carried, last, most = {}, "", -1.0
+        recent, energies = deque[Batch](maxlen=_STEPS), deque[float](maxlen=_STEPS)
         for batch in super().__iter__():
             results = self._model.run(batch, lambda name, x: None)
             self._carried = {name: results[output] for output, name in self._states.items()}
-            yield batch if self._is_new else replace(batch, follows=last)
+            recent.append(batch if self._is_new else replace(batch, follows=last))
+            floats = (x for x in batch.inputs.values() if is_float(x.dtype))
+            energies.append(sum(float(np.square(x, dtype=float).sum()) for x in floats))
+            if len(recent) > len(self._loudest) or sum(energies) > most:
+                self._loudest, most = list(recent), sum(energies)
             last = batch.label
+            yield recent[-1]
+
+    def loudest(self) -> list[Batch]:
+        """Consecutive steps to score on, over which errors build up. Silence would tell nothing."""
+        if not self._loudest:
+            deque(self, maxlen=0)
+        return self._loudest
 
     def _labelled(self) -> Iterator[tuple[str, Mapping[str, ArrayLike], str]]:
         before: dict[str, Array] = {}

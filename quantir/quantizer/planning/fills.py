@@ -11,6 +11,7 @@ import numpy as np
 from quantir.quantizer.calibration.ranges import Range
 from quantir.quantizer.planning.network import Network, SourceNode
 from quantir.runtime import primitives as p
+from quantir.runtime.ir.dtypes import Array
 from quantir.runtime.ir.patterns import constant, operation
 from quantir.runtime.ir.primitive import Trait
 from quantir.runtime.ir.uses import needed_ops
@@ -28,6 +29,8 @@ class Fill(NamedTuple):
     """The node that brings the values in, and those that they reach."""
     number: float | None
     """The size of what a Where fills in. None for a huge factor, and 0 if `name` is only read."""
+    inputs: Collection[str] = ()
+    """It is no mask and no state if one of these float inputs varied."""
 
     def is_huge(self, seen: Mapping[str, Range]) -> bool:
         entry = seen.get(self.name)
@@ -42,7 +45,9 @@ class Fill(NamedTuple):
         """Why the ranges would lose it, if they would."""
         if (entry := seen.get(self.name)) is None:
             return ""
-        low, high, first = entry.channels().min(), entry.channels().max(), self.nodes[0].origin
+        if any(np.ptp(_extremes(seen[name])) for name in self.inputs if name in seen):
+            return ""
+        low, high, first = _extremes(entry).min(), _extremes(entry).max(), self.nodes[0].origin
         if self.number == 0 == low == high:
             return (
                 f"{first} reads {self.name!r}, which was only ever 0 in calibration and so has no"
@@ -56,12 +61,19 @@ class Fill(NamedTuple):
         return ""
 
 
+def _extremes(entry: Range) -> Array:
+    """Before any clipping, if they are known."""
+    return entry.channels() if entry.extremes is None else entry.extremes
+
+
 def has_huge_factor(node: SourceNode) -> bool:
     match = node.match(p.MUL("x", constant("factor")))
     return bool(match and np.abs(np.asarray(match["factor"].constant)).max(initial=0) >= _HUGE)
 
 
-def find_fills(network: Network, plain: Collection[str], raw: Collection[str]) -> list[Fill]:
+def find_fills(
+    network: Network, plain: Collection[str], raw: Mapping[str, Collection[str]]
+) -> list[Fill]:
     """Those that reach one of the tensors whose scale follows from their `plain` range.
 
     Of the tensors that are always 0, only `raw` ones count. Others may be idle features.
@@ -77,19 +89,24 @@ def find_fills(network: Network, plain: Collection[str], raw: Collection[str]) -
                 if not node.match(_ENDS):
                     reached.update(filter(network.is_activation, node.proto.output))
         if not reached.isdisjoint(plain):
-            found += [Fill(name, nodes, number) for name, number in sources]
+            found += [each._replace(nodes=nodes) for each in sources]
     return found
 
 
-def _sources(node: SourceNode, raw: Collection[str]) -> Iterator[tuple[str, float | None]]:
+def _sources(node: SourceNode, raw: Mapping[str, Collection[str]]) -> Iterator[Fill]:
+    def floats_before(name: str) -> list[str]:
+        return sorted(filter(node.network.is_activation, raw[name]))
+
     if has_huge_factor(node):
-        yield node.key, None
-    elif number := _stored_choice(node):
-        yield node.key, number
+        yield Fill(node.key, [], None)
+    elif (number := _stored_choice(node)) >= _HUGE:
+        yield Fill(node.key, [], number)
+    elif number and (condition := node.proto.input[0]) in raw:
+        yield Fill(node.key, [], number, floats_before(condition))
     names = set(filter(node.network.is_activation, node.proto.input))
     is_product = any(Trait.PRODUCT in op.primitive.traits for op in node.ops)
     if is_product or (len(names) > 1 and node.match(_JOIN)):
-        yield from ((name, 0) for name in sorted(names) if name in raw)
+        yield from (Fill(name, [], 0, floats_before(name)) for name in sorted(names & raw.keys()))
 
 
 def _stored_choice(node: SourceNode) -> float:

@@ -51,10 +51,9 @@ class IntegerPlan(StaticPlan):
         self.masking = masking = Masking(network)
         self.shared += masking.shared
         self.shared += [(name, name) for name in masking.masked]  # so their channels get no ratios
-        self.raw = {
-            name for name, x in network.tensors.items() if x in self._fed
-        } - masking.products
-        """What comes from the inputs through no product."""
+        fed = {name: self._fed[x] for name, x in network.tensors.items() if x in self._fed}
+        self.raw = {name: inputs for name, inputs in fed.items() if name not in masking.products}
+        """What comes from the inputs through no product, and from which."""
         self.fills = find_fills(network, {*self.quantized} - masking.masked.keys(), self.raw)
         scores = {name for name, _ in masking.shared}
         self.flags = self._flags() - scores
@@ -195,13 +194,13 @@ def finest_scales(normalization: Step) -> tuple[float, float]:
     return 0, 0
 
 
-def _fed_values(graph: Graph) -> set[Value]:
-    """Those that depend on more of the inputs than their shapes."""
-    fed = set(graph.inputs)
+def _fed_values(graph: Graph) -> dict[Value, frozenset[str]]:
+    """Those that depend on more of the inputs than their shapes, with those inputs' names."""
+    fed = {x: frozenset([x.name]) for x in graph.inputs}
     for op in graph.ops:
-        reads = op.primitive is not p.SHAPE and not fed.isdisjoint(op.inputs)
-        if reads or not op.primitive.deterministic:
-            fed.update(op.outputs)
+        read = [fed[x] for x in op.inputs if x in fed and op.primitive is not p.SHAPE]
+        if read or not op.primitive.deterministic:
+            fed |= dict.fromkeys(op.outputs, frozenset[str]().union(*read))
     return fed
 
 

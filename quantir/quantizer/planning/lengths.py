@@ -7,16 +7,19 @@ import onnx
 
 from quantir.importer.input_shapes import dimension_names
 from quantir.importer.pipeline import import_as_written
+from quantir.legalizing.loops import all_steps
 from quantir.quantizer.planning.network import Network, SourceNode
 from quantir.runtime import primitives as p
 from quantir.runtime.ir.graph import Graph
+from quantir.runtime.passes.driver import applying
 from quantir.runtime.passes.folding import fold_constants
 
 
 def open_loops(graph: Graph, excluded: set[SourceNode]) -> int:
     """How many have a number of trips that only a run can tell."""
     left_alone = {node.key for node in excluded}
-    loops = (op for op in graph.ops if op.primitive is p.LOOP and op.inputs[0].constant is None)
+    ops = fold_constants(applying(all_steps)(graph)).ops
+    loops = (op for op in ops if op.primitive is p.LOOP and op.inputs[0].constant is None)
     return sum(not (op.origin and op.origin.output in left_alone) for op in loops)
 
 
@@ -33,7 +36,7 @@ def with_fixed_lengths(
     }
 
     def left_open(sizes: Mapping[str, int]) -> int:
-        return open_loops(fold_constants(import_as_written(root.file, sizes)), excluded)
+        return open_loops(import_as_written(root.file, sizes), excluded)
 
     fewest = left_open(sizes)
     for dim in list(sizes):

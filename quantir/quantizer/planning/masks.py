@@ -2,7 +2,7 @@
 
 A softmax gives nothing to a score that is far below its row's greatest, however far. So its input's
 codes need only reach a margin below the real scores, and each tensor that leads there need only
-reach what takes a score so low. That holds for any addend, so one that is no mask is not harmed.
+reach what takes a score so low. That holds for any addend, so one that is no mask loses only a bit.
 A maximum and an ArgMax count as softmaxes here.
 """
 
@@ -92,6 +92,11 @@ class Masking:
         self._follow_back()
         self._find_masks()
         self._follow_masks()
+        tops = (
+            (x.key, x.proto.input[0]) for x in network.nodes if _rows_read(x) and not row_length(x)
+        )
+        self.maxima = {name: terms for name, terms in tops if terms in self.masked}
+        """Each with the masked tensor that it may be any one element of."""
 
     @property
     def measured(self) -> list[str]:
@@ -108,6 +113,9 @@ class Masking:
     def _ends(self, name: str) -> set[str]:
         later = (self._ends(way.result) for way in self._ways[name])
         return ({name} if self._rows[name] else set()).union(*later)
+
+    def _reaches_softmax(self, name: str) -> bool:
+        return any(any(self._rows[end].values()) for end in self._ends(name))
 
     def depth(self, name: str, seen: Mapping[str, Range]) -> float:
         """How far from 0 a masked tensor's codes must reach."""
@@ -197,6 +205,16 @@ class Masking:
         joins = (names for names in map(self._activations, self._network.nodes) if names[1:])
         joined = (name for names in joins for name in names)
         waiting = [x for x in joined if x in self._signs and x not in self.products]
+        # Before a maximum a plain addend is common, and would lose a bit to a mask's range.
+        filled = set[str]()
+        for node in self._network.nodes:
+            if (
+                has_huge_factor(node)
+                or _stores_mask(node)
+                or not filled.isdisjoint(node.proto.input)
+            ):
+                filled.add(node.key)
+        waiting = [x for x in waiting if x in filled or self._reaches_softmax(x)]
         makers = {node.key: node for node in self._network.nodes}
         while waiting:
             self.masks.add(name := waiting.pop())

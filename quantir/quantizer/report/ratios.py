@@ -35,9 +35,9 @@ class Output(NamedTuple):
 
 
 def read_outputs(
-    root: Network, quantized: Collection[SourceNode], masked: Collection[str]
+    root: Network, quantized: Collection[SourceNode], masked: Collection[str] = ()
 ) -> dict[str, Output]:
-    """Tensors that are `masked` saturate on purpose, so the scores before them count instead."""
+    """In the place of a tensor that is `masked`, those before it are sources."""
     plain, found = Output(frozenset(), True, False), dict[str, Output]()
     affected: set[str] = set()
     for node in root.nodes:

@@ -17,6 +17,7 @@ from quantir.model import Model, import_whole, load
 from quantir.quantizer.calibration.data import Batch
 from quantir.quantizer.calibration.made_up import made_up
 from quantir.quantizer.calibration.progress import progress_bar
+from quantir.quantizer.calibration.statistics import Masked
 from quantir.quantizer.calibration.taps import Listener, Tapped
 from quantir.quantizer.calibration.workers import each_batch
 from quantir.quantizer.planning.integer_plan import IntegerPlan, masked_in
@@ -75,6 +76,7 @@ class _Pair:
     outputs: Mapping[str, Output]
     clipped: Mapping[str, Parameters]
     states: Mapping[str, str]
+    masked: Mapping[str, Masked]
     _carried: dict[str, dict[str, Array]] = field(default_factory=dict)
     """The changed model's own states, by the label of the last batch."""
 
@@ -84,6 +86,9 @@ class _Pair:
         self._carried = {batch.label: {x: actual[name] for name, x in self.states.items()}}
         if all(map(_is_void, expected.values())):
             raise InputError(f"{batch.label}: the float model gives only NaN")
+        for name in self.masked.keys() & actual.keys():  # what is masked saturates on purpose
+            kept = self.masked[name].hidden(expected[name]) != 0
+            actual[name], expected[name] = (np.where(kept, x[name], 0) for x in (actual, expected))
         ratios = Ratios(self.outputs)
         ratios.add(actual, expected)
         return ratios, Tally.of(self.outputs, actual, expected, batch.folder)
@@ -113,10 +118,12 @@ class Scorer:
         self.samples = list(islice(batches, _SAMPLES))
         self.on, root = on if self.samples else ScoredOn.MADE_UP, scheme.root
         plan = scheme.plans[root]
-        self._outputs = read_outputs(root, set(plan.quantized_nodes()), masked_in(plan))
+        quantized, self._masked = set(plan.quantized_nodes()), masked_in(plan)
+        self._outputs = read_outputs(root, quantized)
         sources = {name for output in self._outputs.values() for name in output.sources}
         self._watched = [*self._outputs, *sorted(sources - self._outputs.keys())]
-        judged = (x for name, each in self._outputs.items() for x in each.sources or [name])
+        unmasked = read_outputs(root, quantized, self._masked)
+        judged = (x for name, each in unmasked.items() for x in each.sources or [name])
         self.judged = sorted(filter(root.is_activation, set(judged)))
         """The float tensors whose noise decides the figures."""
         if self.samples:
@@ -150,7 +157,9 @@ class Scorer:
             engine = Engine("numpy" if unpacked else "auto", None, limits)
             changed = load(lower(watched), limits=limits) if lowers else Model(watched, engine)
             clipped = built.activations if self.on is ScoredOn.MADE_UP else {}
-            pair = _Pair(self._original, changed, self._outputs, clipped, options.states or {})
+            pair = _Pair(
+                self._original, changed, self._outputs, clipped, options.states or {}, self._masked
+            )
             executor = None if options.states else options.executor
             with progress_bar(
                 "Scoring", getattr(self._batches, "total", None), options.progress

@@ -33,12 +33,13 @@ def pinned(
 ) -> Parameters:
     """`ends` is the group's range, without what is masked."""
     needed = [*ends, *_mask_levels(plan, group, seen), *_table_ends(plan, group)]
-    for terms in (averaged(plan, name) for name in group.members):
+    pooled = (averaged(plan, name) or plan.masking.maxima.get(name) for name in group.members)
+    for terms in filter(None, pooled):
         needed += seen[terms].channels().ravel().tolist() if terms in seen else []
     low, high = min(needed), max(needed)
     if _takes_standard_shares(plan, group, high):
         return codes.solve(0, 255 / 256)
-    is_raw = codes.dtype.itemsize > 1 and plan.raw.issuperset(group.members)  # with bits to spare
+    is_raw = codes.dtype.itemsize > 1 and plan.raw.keys() >= {*group.members}  # with bits to spare
     if (is_raw or plan.flags.issuperset(group.members)) and low % 1 == high % 1 == 0:
         return _for_whole_numbers(codes.solve(low, max(high, 1)))
     return codes.solve(low, high)

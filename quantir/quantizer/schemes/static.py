@@ -162,7 +162,7 @@ class Static(Scheme[StaticPlan]):
                         for name in (owner, group.deciders.get(owner, owner)):
                             probes[network.prefix + name] = Probe(axis, apart, masked.get(name))
             if isinstance(plan, IntegerPlan):  # these count even where they stay floats
-                fills = (fill.name for fill in plan.fills)
+                fills = (name for fill in plan.fills for name in (fill.name, *fill.inputs))
                 for name in (*plan.masking.measured, *fills):
                     probes.setdefault(network.prefix + name, Probe(None, False, masked.get(name)))
         order = (network.prefix + name for network in self.plans for name in network.tensors)

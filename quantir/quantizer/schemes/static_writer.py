@@ -74,7 +74,8 @@ class StaticWriter:
         elif table := plan.tables.get(node):
             write_lookup(w, table)
         elif read := plan.decisions.get(node):
-            w.keep(node.proto, operands={name: self._real(name) for name in read})
+            # The others are restored under their names, by which their error is measured.
+            w.keep(node.proto, operands={x: self._real(x) for x in read if x not in plan.coded})
         elif node.origin.operator == "Shape" and (x := node.proto.input[0]) in plan.coded:
             w.keep(node.proto, operands={x: self._codes[x]})
         else:

@@ -182,3 +182,12 @@ def test_a_max_pool_of_three_axes_is_made_of_flat_ones(kernel):
     (ours,) = run_micro(quantir.export_tflite(case.model), case.inputs)
     assert_identical([ours], results(graph, case.inputs))
     assert "tosa.max_pool2d" in quantir.export_tosa(case.model)
+
+
+def test_indices_along_an_open_axis_are_narrowed():
+    b = quantir.ir.Builder()
+    x, at = b.input("x", np.float32, ["n"]), b.input("at", np.int64, [2])
+    narrow = legalizing.narrow_indices(b.finish({"y": b.gather(x, at, 0)}))
+    assert_identical(
+        results(narrow, {"x": np.float32([5, 6]), "at": np.int32([1, -2])}), [np.float32([6, 5])]
+    )

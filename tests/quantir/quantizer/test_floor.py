@@ -359,3 +359,12 @@ def test_a_name_cannot_start_a_line_of_the_summary():
     net = Net(4)
     net("MatMul", "y\nWarning: forged", "x", net.random(4, 4))
     assert "\nWarning: forged" not in str(summarized(net.model(), net.batches())[1])
+
+
+@pytest.mark.parametrize("lowest", [0, -1e4])
+def test_labels_in_integers_are_judged_by_their_scores(lowest):
+    net = Net(8)
+    bias = net.random(16) + lowest * (np.arange(16) < 2)
+    net("ArgMax", "y", net("Add", "b", net("MatMul", "a", "x", net.random(8, 16)), bias), axis=1)
+    summary = summarized(net.model(), net.batches(4, 2), integer_only=True)[1]
+    assert 20 < summary.decibels["y"] < 50

@@ -185,6 +185,7 @@ def divided_by_the_length(net):
 PLACES = np.arange(64).reshape(1, -1, 1)
 MASKS = {
     "flags": (lambda n: np.int64(n > PLACES), ("Identity", "on", "mask")),
+    "flags on the right": (lambda n: np.int64(n > PLACES[:, ::-1]), ("Identity", "on", "mask")),
     "padding": (lambda n: n <= PLACES, ("Not", "on", "mask")),
     "ids": (lambda n: (n > PLACES) * (PLACES + 5), ("Greater", "on", "mask", 0)),
     "length": (lambda n: np.int64([n]), ("Less", "on", PLACES, "mask")),
@@ -210,6 +211,16 @@ def test_a_head_after_a_masked_mean_holds_for_short_sequences(pool, mask):
     )
     original = make_model(net.nodes, short, ["y"], net.stored, opset=17)
     assert arrives(original, batches, inputs=short)[1] > 24
+
+
+def test_a_sum_that_the_mask_does_not_act_on_is_not_shortened():
+    net = Net()
+    net("ReduceSum", "sum", net("MatMul", "tokens", "x", net.random(8, 8)), [1])
+    net("Div", "mean", "sum", net("ReduceSum", "n", "kept", [1]))
+    net("MatMul", "y", "mean", net.random(8, 8))
+    kept = np.float32(PLACES < 60)
+    batches = [{"x": np.float32(net.random(1, 64, 8)) * kept, "kept": kept} for _ in range(8)]
+    assert arrives(make_model(net.nodes, batches[0], ["y"], net.stored, opset=17), batches)[1] > 28
 
 
 def test_the_variance_of_one_element_widens_no_range():

@@ -140,6 +140,13 @@ def test_a_stream_is_scored_as_the_chip_runs_it():
     assert summary.decibels["next"] == pytest.approx(-20 * np.log10(error))
 
 
+def test_silence_at_the_start_of_a_stream_is_not_what_is_scored():
+    original, steps = leaky_sum()
+    steps = [{"x": steps[0]["x"] * 0}] * 70 + steps
+    summary = summarized(original, steps, states={"next": "state"})[1]
+    assert 25 < summary.decibels["y"] < 60
+
+
 def test_a_state_that_is_given_anew_starts_a_stream():
     original, steps = leaky_sum()
     for step in steps[::2]:

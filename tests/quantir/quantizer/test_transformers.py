@@ -273,6 +273,13 @@ def test_what_calibration_never_saw_at_work_is_refused(name):
     assert error_of(model, original, busy) < 0.06
 
 
+def test_zeros_and_limits_that_follow_from_varying_data_are_no_masks():
+    net = Net(8)
+    net("Add", "b", net("MatMul", "a", "x", net.random(8, 8) / 3), net("Sub", "zeros", "x", "x"))
+    net("Where", "y", net("Greater", "far", "b", 9.0), 81.0, net("Mul", "square", "b", "b"))
+    assert arrives(net.model(), net.batches())[1] > 25
+
+
 @pytest.mark.parametrize("size", [1e-2, 1e-4])
 def test_a_normalization_of_what_is_far_below_its_epsilon(size):
     net = Net(8, 32)

@@ -63,6 +63,7 @@ def test_an_input_that_is_bounded_stays_int64(name):
         ([step("Identity", "x")], 4),
         ([step("Mod", "x", "three"), LOOK_UP], 4),
         ([step("Cast", "x", to=TensorProto.FLOAT)], 4),
+        ([step("Cast", "x", to=TensorProto.INT32), LOOK_UP], 4),  # which wraps
         ([LOOK_UP], 2**16),
     ],
 )
