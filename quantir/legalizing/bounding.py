@@ -8,7 +8,7 @@ import numpy as np
 from quantir import ir
 from quantir.ir import primitives as p
 from quantir.legalizing.spans import integer_spans
-from quantir.runtime.ir.dtypes import INT32
+from quantir.runtime.ir.dtypes import INT32, INT64
 from quantir.runtime.ir.types import element_count
 from quantir.runtime.passes.dead_code import remove_dead_code
 from quantir.runtime.passes.driver import applying, run_passes, until_stable
@@ -58,6 +58,13 @@ def _distance(b: ir.Builder, match: ir.Match) -> ir.Value | None:
     if match.root.output.dtype != np.int64 or max(_reach(x, match.uses) for x in pair) > _LARGEST:
         return None
     return b.sub(b.emit(p.MAX, *pair), b.emit(p.MIN, *pair))
+
+
+@ir.rule(p.CAST(p.CAST("x", dtype=INT32).shared(), dtype=INT64))
+def _cast_once(b: ir.Builder, match: ir.Match) -> ir.Value | None:
+    """So that the narrow type still bounds the numbers."""
+    x = match["x"]
+    return b.cast(x, INT64) if x.dtype.kind in "biu" and x.dtype.itemsize < INT32.itemsize else None
 
 
 def _saturated(b: ir.Builder, total: ir.Op) -> ir.Value:
@@ -121,6 +128,6 @@ def _clamp_factors(graph: ir.Graph) -> ir.Graph:
 
 
 def bound_early(graph: ir.Graph) -> ir.Graph:
-    reordering = applying(_compare_first, _remainders_first, _distance)
+    reordering = applying(_compare_first, _remainders_first, _distance, _cast_once)
     totals = applying(_clamp_total), remove_dead_code, applying(_compare_total)
     return run_passes(graph, [_clamp_factors, until_stable(reordering, remove_dead_code), *totals])

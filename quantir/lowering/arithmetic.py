@@ -243,7 +243,7 @@ class FixedPoint(Rescaler):
             window = p.Window(window.kernel, window.strides, window.dilations, overhangs)
         rounding = (counts // 2 / counts.clip(1)).max()
         misses_zero = not counts.all() and stored(x.zero_point).any()
-        if x.is_wide and (misses_zero or taps > 2**15):
+        if x.is_wide and (misses_zero or math.prod(window.within(sizes).kernel) > 2**15):
             raise NoMatchError("a window sees only padding, or its sum might overflow int32")
         if not x.is_wide and (misses_zero or not is_near(rounding, x, y)):
             x = self._widened(b, x)

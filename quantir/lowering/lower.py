@@ -163,6 +163,7 @@ def _to_integers(
             *ties,
         ),
         saturate_rescales(overflowing),
+        applying(moves.trim_window),
     ]
 
 

@@ -20,6 +20,7 @@ from quantir.runtime.ir.types import Dim, static_shape
 from quantir.runtime.passes.driver import applying, rule_pass
 from quantir.runtime.passes.qdq.quantized import CLAMP, LONGEST_TRACE
 from quantir.runtime.passes.tables import function_of_codes
+from quantir.runtime.primitives.images.channels_last import spatial_dims
 from quantir.runtime.primitives.images.resizing import read_positions
 
 LONGEST_FUNCTION = 256  # operations
@@ -143,3 +144,18 @@ def _quantize_before_moves(b: Rewriter, match: Match) -> Value | None:
 
 
 quantize_early = applying(_quantize_before_moves)
+
+
+@rule(operation([p.MAX_POOL, p.AVERAGE_POOL, p.INTEGER_AVERAGE_POOL], "x"))
+def trim_window(b: Builder, match: Match) -> Value | None:
+    """A back end would pad the image out to a window that is far larger."""
+    op, sizes = match.root, static_shape(spatial_dims(match.root))
+    window = op.attributes["window"]
+    if sizes is None or (trimmed := window.within(sizes)) == window:
+        return None
+    attributes = {**op.attributes, "window": trimmed}
+    if op.attribute("count_pads"):
+        if any(each.before or each.after for each in window.extents(sizes)):
+            return None
+        attributes["count_pads"] = False
+    return b.emit(op.primitive, *op.inputs, **attributes)

@@ -118,6 +118,10 @@ HARD_LAYERS = {
     "volume": lambda: volume(1, pads=[1, 0, 1, 2, 1, 0], strides=[2, 1, 2]),
     "volume in groups": lambda: volume(2, auto_pad="SAME_LOWER"),
     "volume, depthwise": lambda: volume(4, dilations=[2, 1, 2]),
+    "pool that is far larger than its image": lambda: Layer(
+        "AveragePool", (codes(1, 64, 7, 5), 0.03, 1), y=(0.03, 1), kernel_shape=[4000] * 2,
+        strides=[4000] * 2, ceil_mode=1, count_include_pad=1,
+    ),
     "padded pool": lambda: pool(15, 12),
     "padded pool, far finer": lambda: pool(3, 400),
     **{f"add, {n} times finer": lambda n=n: pair("Add", n) for n in (60, 124, 300, 1e4)},

@@ -75,11 +75,15 @@ class Probe:
     masked: Masked | None = None
     hides_mask: bool = True
     """Otherwise the range has the mask in it, and the ends without it are kept beside that."""
+    drops_nan: bool = False
+    """Whether the model replaces each NaN by 0."""
 
     def rows(self, tensor: Array) -> Array:
         """A row of values for each channel."""
         if self.masked and self.hides_mask:
             tensor = self.masked.hidden(tensor)
+        if self.drops_nan:
+            tensor = np.nan_to_num(tensor)
         if self.axis is None:
             return tensor.reshape(1, -1)
         if -self.axis > tensor.ndim:

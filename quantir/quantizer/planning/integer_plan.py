@@ -21,6 +21,7 @@ from quantir.runtime.ir.graph import Graph, Value
 from quantir.runtime.ir.patterns import Pattern, constant, operation, scalar
 from quantir.runtime.ir.primitive import Trait
 from quantir.runtime.ir.types import element_count
+from quantir.runtime.passes.qdq.quantized import CLAMP
 
 _AFFINE = operation([p.ADD, p.SUB, p.MUL, p.DIV], "x", constant("other")).where(
     lambda match: match["x"].shape == match.root.output.shape, "it broadcasts"
@@ -48,6 +49,10 @@ class IntegerPlan(StaticPlan):
         self._settle_functions()
         self.softmaxes = {x.key: length for x in network.nodes if (length := row_length(x))}
         """The results, with the lengths of their rows."""
+        makers = {x.key: x for x in network.nodes if x.key in self.softmaxes}
+        copies = (x for x in self.steps.values() if _as_copy(x.node))
+        self.guarded = {x.output: makers[x.inputs[0]] for x in copies if x.inputs[0] in makers}
+        """The softmaxes that give zeros for a row of -inf, by the names of those results."""
         self.masking = masking = Masking(network)
         self.shared += masking.shared
         self.shared += [(name, name) for name in masking.masked]  # so their channels get no ratios
@@ -68,7 +73,8 @@ class IntegerPlan(StaticPlan):
         before -= self._layer_inputs
         for name, step in self.makers.items():
             cast = step.node.match(p.CAST("x"))
-            if (cast and not is_float(cast["x"].dtype)) or step.node.match(_ROUNDING):
+            last = next((x for x in step.nodes[::-1] if not x.trace(CLAMP)[1]), step.node)
+            if (cast and not is_float(cast["x"].dtype)) or last.match(_ROUNDING):
                 before.add(name)
         return set(filter(network.is_activation, before)) - masked.keys()
 

@@ -87,6 +87,8 @@ class Masking:
         self.masks: set[str] = set()
         self.masked: dict[str, Masked] = {}
         """The masks, and the scores after them."""
+        self.infinite: set[str] = set()
+        """Those of them into which the model puts a stored infinity."""
         self.shared: list[tuple[str, str]] = []
         """The scores before and after a mask. With one scale they are rounded only once."""
         self._follow_back()
@@ -228,11 +230,16 @@ class Masking:
         for node in (x for x in self._network.nodes if x.key in self._signs):
             inputs = self._activations(node)
             scaled = [levels[x] * self._factor(x, node.key) for x in inputs if x in levels]
+            if _stores_infinity(node) or (
+                self.infinite.intersection(inputs) and not node.trace(CLAMP)[1]
+            ):
+                self.infinite.add(node.key)
             if scaled or _stores_mask(node):
                 levels[node.key] = max([FILL_LEVEL, *scaled])
                 scores = [x for x in inputs if x in self.products] or inputs[:1]
                 if node.key not in self.masks and not node.match(_SCALING):
                     self.shared += [(x, node.key) for x in scores]
+        self.infinite &= levels.keys()
         for name in filter(levels.__contains__, self._signs):
             self.masked[name] = Masked(tuple(self._rows[name]), self._signs[name], levels[name])
 
@@ -251,6 +258,12 @@ def _stores_mask(node: SourceNode) -> bool:
     if match.root.primitive is p.WHERE:
         return any(x.min() < -NO_SHARE for x in numbers)
     return any(np.min(x) < np.max(x) - NO_SHARE for x in numbers)
+
+
+def _stores_infinity(node: SourceNode) -> bool:
+    match = node.match(_JOIN)
+    stored = (x.constant for x in (match.root.inputs if match else ()) if is_float(x.dtype))
+    return any(x is not None and np.isinf(x).any() for x in stored)
 
 
 def _after_products(network: Network) -> set[str]:

@@ -18,6 +18,7 @@ from quantir.runtime.ir.patterns import operation
 
 _SHORT_ROW = 32
 _PEAKED = 1 / 4
+_HALF_MARGIN = 2.75  # of the least that lies between real scores and masked ones
 _SUM = operation([p.ADD, p.SUB])
 _LARGEST_ADDEND = 16  # times its sum
 _MOST_STEPS = 2**30
@@ -49,6 +50,13 @@ def _mask_levels(plan: IntegerPlan, group: Group, seen: Mapping[str, Range]) -> 
     for name in group.members:
         if masked := plan.masking.masked.get(name):
             yield -masked.sign * plan.masking.depth(name, seen)
+
+
+def empty_row_levels(plan: IntegerPlan, seen: Mapping[str, Range]) -> Iterator[tuple[str, float]]:
+    """For each guard against NaN, a score between those that are -inf and all others."""
+    for name, softmax in plan.guarded.items():
+        if (scores := softmax.proto.input[0]) in plan.masking.infinite and softmax in plan.steps:
+            yield name, _HALF_MARGIN - plan.masking.depth(scores, seen)
 
 
 def _table_ends(plan: IntegerPlan, group: Group) -> Iterator[float]:

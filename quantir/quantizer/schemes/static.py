@@ -24,7 +24,7 @@ from quantir.quantizer.planning.network import Network, SourceNode
 from quantir.quantizer.planning.steps import StaticPlan
 from quantir.quantizer.rounding.compensation import with_moments
 from quantir.quantizer.rounding.parameters import Parameters, along
-from quantir.quantizer.rounding.pinning import coarsen, pinned, refine_zeros
+from quantir.quantizer.rounding.pinning import coarsen, empty_row_levels, pinned, refine_zeros
 from quantir.quantizer.rounding.weights import (
     IntegerWeight,
     WeightRange,
@@ -165,6 +165,8 @@ class Static(Scheme[StaticPlan]):
                 fills = (name for fill in plan.fills for name in (fill.name, *fill.inputs))
                 for name in (*plan.masking.measured, *fills):
                     probes.setdefault(network.prefix + name, Probe(None, False, masked.get(name)))
+                for path in probes.keys() & {network.prefix + x.key for x in plan.guarded.values()}:
+                    probes[path] = replace(probes[path], drops_nan=True)
         order = (network.prefix + name for network in self.plans for name in network.tensors)
         probes = {x: probes[x] for x in order if x in probes}
         return Observer(self.root, probes, self._method, self.options.integer_only)
@@ -268,10 +270,12 @@ class Static(Scheme[StaticPlan]):
             if seen[name].axis == layer.writes.axis and low.size == layer.writes.size:
                 codes = options.wide_codes if name in wide else options.codes
                 parameters[name] = codes.apart(low, high, layer.writes.axis)
+        empty_below = {}
         if isinstance(plan, IntegerPlan):
             refine_zeros(plan, groups, seen, parameters)
             coarsen(plan, groups, parameters)
-        return Solution(plan, parameters, alignment, {})
+            empty_below = dict(empty_row_levels(plan, seen))
+        return Solution(plan, parameters, alignment, empty_below, {})
 
     def _ratios(self, family: Family, seen: Mapping[str, Range]) -> dict[str, Array]:
         """Those that the ranges have, if they suit the plan. A range holds without them too."""

@@ -39,6 +39,8 @@ class Solution:
     plan: StaticPlan
     parameters: Mapping[str, Parameters]
     alignment: Alignment
+    empty_below: Mapping[str, float]
+    """For some results of softmaxes, the greatest score of a row that gets only zeros."""
     layers: dict[SourceNode, tuple[IntegerWeight, Array]]
     """Each one's weight and bias."""
 
@@ -137,7 +139,9 @@ class StaticWriter:
     def _write_step(self, step: Step) -> None:
         node, dtype = step.node, self.parameters[step.output].zero_point.dtype
         is_copy = step.kind in COPIES and step.output in self.solution.alignment.aligned
-        if is_copy and not step.ops:
+        if step.output in self.solution.empty_below:
+            self._write_guard(step)
+        elif is_copy and not step.ops:
             self._finish(step, self._codes_of(step.inputs[0]))
         elif is_copy and self.qlinear and on_codes(self.w, node.origin, dtype):
             operands = {name: self._codes_of(name) for name in step.inputs}
@@ -160,6 +164,14 @@ class StaticWriter:
                 is_real = self.plan.network.is_activation(each.key)
                 operands[each.key] = y = self._copy(each, operands, FLOAT32 if is_real else None)
             self._quantize_result(step, y, has_ratios=not is_tied)
+
+    def _write_guard(self, step: Step) -> None:
+        w, softmax = self.w, self.plan.makers[step.inputs[0]]
+        axes = [op.attributes["axis"] for op in softmax.node.ops if op.primitive is p.SOFTMAX]
+        top = w.reduce(self._real(softmax.inputs[0]), p.Reduction.MAX, axes, keepdims=True)
+        is_empty = w.less(top, self.solution.empty_below[step.output])
+        shares = self._real(step.inputs[0])
+        self._quantize_result(step, w.where(is_empty, w.like(0, shares), shares), has_ratios=True)
 
     def _has_qlinear_form(self, step: Step) -> bool:
         """OpenVINO miscomputes QLinearAveragePool, and ONNX Runtime makes that by itself.

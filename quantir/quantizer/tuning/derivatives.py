@@ -156,7 +156,8 @@ def _convolution(op: Op, arrays: Sequence[Array], y: Array, place: int) -> Pullb
 
 
 def _pool(op: Op, arrays: Sequence[Array], y: Array, place: int) -> Pullback:
-    window, shape, outputs = op.attributes["window"], arrays[0].shape, y.shape[2:]
+    shape, outputs = arrays[0].shape, y.shape[2:]
+    window = op.attributes["window"].within(shape[2:])
     count = math.prod(window.kernel)
     shares: list[Array] = [np.asarray(1 / count, FLOAT32)] * count
     if op.primitive is p.MAX_POOL:

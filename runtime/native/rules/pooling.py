@@ -36,7 +36,7 @@ def _pool(calls: Calls, method: Method, window: p.Window, x: View, *, is_result:
     settings = Settings(
         method, filters=channels, signed_input=x.dtype == INT8, result_size=x.dtype.itemsize
     )
-    encoded, outputs = settings.encoded(window, tuple(sizes))
+    encoded, outputs = settings.encoded(window.within(sizes), tuple(sizes))
     new = calls.result if is_result else calls.empty
     y = new((batch, channels, *outputs), x.dtype, order := channels_last(x.ndim))
     given: dict[Slot, Operand] = {Slot.SETTINGS: encoded, Slot.INPUT: x}

@@ -28,6 +28,7 @@ def pool_shape(x: Value, window: Window) -> Shape:
 
 def fold_windows(x: Array, window: Window, combine: np.ufunc, identity: float) -> Array:
     """Combine each window's elements one at a time in row-major order, which fixes the rounding."""
+    window = window.within(x.shape[2:])
     result = np.full(conv_result_shape(x, x.shape[1], window), identity, x.dtype)
     for tap in window.taps(window.pad(channels_last(x), identity, x.dtype), result.shape[1:-1]):
         combine(result, tap, out=result)
@@ -94,6 +95,7 @@ AVERAGE_POOL = image_primitive(
 
 def _max_pool_indices(x: Array, *, window: Window, column_major: bool) -> Array:
     sizes, largest = x.shape[2:], channels_last(_max_pool(widened(x), window=window))
+    window = window.within(sizes)
     reserve(x.shape, INT64)
     positions = np.arange(x.size, dtype=INT64).reshape(x.shape)
     if column_major:  # which reorders the spatial axes only

@@ -82,6 +82,22 @@ class Window:
     def extents(self, sizes: Sequence[int]) -> list[Extent]:
         return [self.extent(axis, size) for axis, size in enumerate(sizes)]
 
+    def within(self, sizes: Sequence[int]) -> "Window":
+        """Without the taps past the image, along the axes that it has one position on.
+
+        It meets the same elements, but not as much padding.
+        """
+        kernel, strides, extents = list(self.kernel), list(self.strides), self.extents(sizes)
+        afters = [each.after + each.overhang for each in extents]
+        for axis, (size, each) in enumerate(zip(sizes, extents, strict=True)):
+            step = self.dilations[axis]
+            if each.outputs == 1 and 0 < (taps := -(-(each.before + size) // step)) < kernel[axis]:
+                kernel[axis], strides[axis], afters[axis] = taps, step, 0
+        if tuple(kernel) == self.kernel:
+            return self
+        pads = (*(each.before for each in extents), *afters)
+        return Window(tuple(kernel), tuple(strides), self.dilations, pads)
+
     def output_dims(self, x: Value) -> Shape:
         """The spatial sizes that sliding over a channels-first `x` gives."""
         check_rank(x, self.rank + 2, f"the input of a {self.rank}-D window")

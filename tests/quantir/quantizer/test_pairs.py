@@ -9,7 +9,7 @@ from quantir import UnsupportedError
 from tests.support.float_networks import Net, summarized
 from tests.support.integer_road import arrives
 from tests.support.layers import EVERY_CODE, Layer
-from tests.support.models import make_model
+from tests.support.models import make_model, relative_error
 
 i16 = np.int16
 
@@ -122,8 +122,8 @@ def test_codes_are_cast_to_integers_exactly(dtype, scale, zero_point):
 @pytest.mark.parametrize("activations", ["uint8", "int16"])
 def test_pixels_that_are_rounded_and_cast_have_no_bias(activations):
     net = Net(3, 8, 8)
-    net("Clip", "held", net("Add", "grey", net.conv("a", "x", 3, 3, gain=12), 100.0), 0.0, 255.0)
-    net("Cast", "y", net("Round", "whole", "held"), to=2)
+    net("Round", "whole", net("Add", "grey", net.conv("a", "x", 3, 3, gain=12), 100.0))
+    net("Cast", "y", net("Clip", "held", "whole", 0.0, 255.0), to=2)
     batches = net.batches(2, 1)
     model, _ = arrives(net.model(), batches, activations=activations)
     ours, exact = (quantir.load(x).run(batches[0])["y"] for x in (model, net.model()))
@@ -206,11 +206,12 @@ def test_a_head_after_a_masked_mean_holds_for_short_sequences(pool, mask):
     pool(net)
     net("Relu", "hidden", net("MatMul", "sums", "mean", net.random(8, 16)))
     net("MatMul", "y", "hidden", net.random(16, 8))
-    short, *batches = (
-        {"x": np.float32(net.random(1, 64, 8)), "mask": make(n)} for n in [2, *[60, 64] * 16]
-    )
-    original = make_model(net.nodes, short, ["y"], net.stored, opset=17)
-    assert arrives(original, batches, inputs=short)[1] > 24
+    lengths = [2] * 16 + [60, 64] * 16
+    batches = [{"x": np.float32(net.random(1, 64, 8)), "mask": make(n)} for n in lengths]
+    original = make_model(net.nodes, batches[0], ["y"], net.stored, opset=17)
+    models = map(quantir.load, (quantir.lower(arrives(original, batches[16:])[0]), original))
+    ours, exact = (np.array([model.run(x)["y"] for x in batches[:16]]) for model in models)
+    assert relative_error(ours, exact) < 0.05
 
 
 def test_a_sum_that_the_mask_does_not_act_on_is_not_shortened():

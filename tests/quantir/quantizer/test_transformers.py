@@ -393,3 +393,20 @@ def test_what_follows_from_sizes_is_computed_in_floats_and_then_folded():
     net("MatMul", "y", net("Add", "placed", "x", "waves"), net.random(8, 8))
     batches = [{"x": np.float32(net.random(1, 400, 8))}]
     assert arrives(net.model(), batches)[1] > 30
+
+
+@WIDTHS
+@pytest.mark.parametrize("seen", [False, True])
+@pytest.mark.parametrize("fill", [-np.inf, LOWEST])
+def test_a_row_that_is_all_masked_is_as_pytorch_has_it(fill, seen, activations, least):
+    net = Net()
+    net("MatMul", "scores", "x", net.random(8, 8) / 3)
+    net(
+        "Softmax", "shares", net("Add", "masked", "scores", net("Where", "mask", "kept", 0.0, fill))
+    )
+    net("Where", "y", net("IsNaN", "void", "shares"), 0.0, "shares")
+    whole = {"x": np.float32(net.random(8, 8)), "kept": ~FUTURE}
+    padded = whole | {"kept": ~FUTURE & (np.arange(8) > 2)}
+    original = make_model(net.nodes, whole, ["y"], net.stored, opset=17)
+    batches = [whole, padded, whole, padded] if seen else [whole]
+    assert arrives(original, batches, inputs=padded, activations=activations)[1] > least

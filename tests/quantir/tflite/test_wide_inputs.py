@@ -76,6 +76,13 @@ def test_codes_at_the_edges_go_with_int32():
     assert input_types(quantir.export_tflite(model, io="int8")) == [np.int32]
 
 
+def test_flags_that_pass_through_int32_still_fit_it():
+    steps = [step("Equal", "x", "three"), *(step("Cast", "x", to=to) for to in (6, 7))]
+    model = model_of([*steps, step("Mul", "x", "high")], ids := i64([3, 4]))
+    for actual in run_everywhere(quantir.export_tflite(model), {"x0": ids}):
+        assert_identical(actual, [np.int32([9, 0])])
+
+
 def test_positions_are_narrowed_before_they_are_moved():
     x = {"x": np.float32([[1, 5, 2], [7, 0, 3]])}
     nodes = [
