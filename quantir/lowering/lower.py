@@ -83,6 +83,15 @@ def lower(
     with `io="int8"` are their codes, in that layout. With `functions="builtin"`, the functions that
     TFLite has operators for give those operators' codes.
     """
+    check_choices(rounding, functions, layout, io)
+    with enforcing(limits):
+        graph = import_as_written(getattr(source, "written", None) or source, shapes)
+        return lower_with(FixedPoint(rounding, functions), graph, layout, io)
+
+
+def check_choices(
+    rounding: str, functions: str, layout: str = LAYOUTS[0], io: str = IO_CHOICES[0]
+) -> None:
     for name, value, choices in (
         ("rounding", rounding, ROUNDINGS),
         ("layout", layout, LAYOUTS),
@@ -91,30 +100,33 @@ def lower(
     ):
         if value not in choices:
             raise InputError(f"{name} must be {' or '.join(map(repr, choices))}, not {value!r}")
+
+
+@np.errstate(all="ignore")
+def lower_with(
+    arithmetic: FixedPoint, graph: Graph, layout: str = LAYOUTS[0], io: str = IO_CHOICES[0]
+) -> LoweredGraph:
+    rounding = arithmetic.rounding
     reasons: dict[Origin | None, str] = {}
     unfused: dict[Origin, str] = {}
     overflowing: dict[Origin | None, str] = {}
-    with enforcing(limits), np.errstate(all="ignore"):
-        graph = import_as_written(getattr(source, "written", None) or source, shapes)
-        if any(
-            op.attributes["scales"] and op.attributes["rounding"] != rounding
-            for op in graph.walk()
-            if op.primitive is p.RESCALE
-        ):
-            raise InputError(f"the graph is already lowered, and not with {rounding} rounding")
-        given = {value for op in graph.ops for value in op.outputs}
-        passes = _to_integers(
-            FixedPoint(rounding, functions), given, reasons.setdefault, unfused, overflowing
-        )
-        graph = run_passes(graph, passes)
-        images = graph.images if isinstance(graph, LoweredGraph) else image_edges(graph)
-        turning = _to_channels_last(given) if layout == "nhwc" else []
-        graph = run_passes(graph, [*turning, share_common_subexpressions, remove_dead_code])
-        edges = _edges(graph)
-        if io == "int8":
-            turned = images if layout == "nhwc" else frozenset()
-            graph, edges = cut_edges(graph, turned, edges)
-            images -= turned
+    if any(
+        op.attributes["scales"] and op.attributes["rounding"] != rounding
+        for op in graph.walk()
+        if op.primitive is p.RESCALE
+    ):
+        raise InputError(f"the graph is already lowered, and not with {rounding} rounding")
+    given = {value for op in graph.ops for value in op.outputs}
+    passes = _to_integers(arithmetic, given, reasons.setdefault, unfused, overflowing)
+    graph = run_passes(graph, passes)
+    images = graph.images if isinstance(graph, LoweredGraph) else image_edges(graph)
+    turning = _to_channels_last(given) if layout == "nhwc" else []
+    graph = run_passes(graph, [*turning, share_common_subexpressions, remove_dead_code])
+    edges = _edges(graph)
+    if io == "int8":
+        turned = images if layout == "nhwc" else frozenset()
+        graph, edges = cut_edges(graph, turned, edges)
+        images -= turned
     verify(graph)
     return LoweredGraph(
         **{each.name: getattr(graph, each.name) for each in fields(Graph) if each.init},

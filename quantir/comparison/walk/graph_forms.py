@@ -46,6 +46,9 @@ class _GraphForms(Forms):
         if self._dump:  # whose maker may have fused what the graph has not
             self._groups = replace(usual, operators=self._groups.operators | usual.operators)
             self.known_names.update(every_tensor(optimized, self._dump.arrays))
+            # It may also have rescaled stored codes, where the graph has only the result.
+            stored = _stored_names(written)
+            self.known_names.update(f"{x}:{k}" for x in stored for k in ("multiplier", "shift"))
         self._engine = engine
         self._outputs = set(graph.output_names)
         self._transposed = any(
@@ -182,3 +185,11 @@ def _in_order_of(written: Graph, graph: Graph, tensors: Mapping[str, Value]) -> 
         ranks[op] = rank = min(due.get(value, len(places)) for value in op.outputs)
         due.update((value, min(rank, due.get(value, rank))) for value in op.inputs)
     return replace(graph, ops=tuple(sorted(graph.ops, key=ranks.__getitem__)))
+
+
+def _stored_names(graph: Graph) -> list[str]:
+    """The tensors that no input reaches."""
+    fed = set(graph.inputs)
+    for op in graph.ops:
+        fed.update(() if fed.isdisjoint(op.inputs) else op.outputs)
+    return [name for name, value in graph.tensors.items() if value not in fed]

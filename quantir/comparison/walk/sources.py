@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from typing import NoReturn
 
 import onnx.inliner
 
@@ -11,10 +12,12 @@ from quantir.importer.files.loading import ModelFile, Source, read_model
 from quantir.importer.input_shapes import Shapes
 from quantir.importer.pipeline import import_as_written
 from quantir.importer.snapshot import Snapshot
-from quantir.lowering.lower import lower
+from quantir.lowering.arithmetic import FixedPoint
+from quantir.lowering.lower import LoweredGraph, check_choices, lower_with
 from quantir.runtime.errors import QuantirError
 from quantir.runtime.ir.dtypes import Array
 from quantir.runtime.ir.graph import Graph
+from quantir.runtime.ir.patterns import NoMatchError
 
 _EXPORTED = (
     "The graph is not that of an ONNX model, so onnxruntime ran its export. That checks how it is"
@@ -34,20 +37,30 @@ class Subject:
     """Whether `given` is, so that its codes are the only right ones."""
 
 
+class _OnHost(FixedPoint):
+    """Leaves normalizations and the other forms in int32 in floats, as many chips do."""
+
+    def from_fixed_point(self, *operands: object, **named: object) -> NoReturn:
+        raise NoMatchError("the dump has the codes of float arithmetic")
+
+
 def lowerings(
     subject: Subject, rounding: str, functions: str, inputs: Mapping[str, Array]
 ) -> list[Subject]:
-    """Where open sizes keep a layer in floats, the form with a chip's fixed sizes comes first."""
+    """Where open sizes keep a layer in floats, the form with a chip's fixed sizes comes first.
+
+    Those with the forms in int32 left to a host come last.
+    """
     source = subject.given or subject.written
-    graphs = [lower(source, rounding=rounding, functions=functions)]
-    if graphs[0].floats:
-        fixed = lower(
-            source,
-            rounding=rounding,
-            functions=functions,
-            shapes={n: x.shape for n, x in inputs.items()},
-        )
-        graphs = [fixed] * (len(fixed.floats) < len(graphs[0].floats)) + graphs
+    check_choices(rounding, functions)
+    shapes = {name: x.shape for name, x in inputs.items()}
+    graphs: list[LoweredGraph] = []
+    for kind in FixedPoint, _OnHost:
+        forms = [lower_with(kind(rounding, functions), source)]
+        if forms[0].floats:
+            fixed = lower_with(kind(rounding, functions), import_as_written(source, shapes))
+            forms = [fixed] * (len(fixed.floats) < len(forms[0].floats)) + forms
+        graphs += [x for x in forms if all(x.floats.keys() != y.floats.keys() for y in graphs)]
     return [
         replace(
             subject, given=graph, notes=(*subject.notes, *notes_on(graph, rounding)), lowered=True

@@ -28,3 +28,15 @@ def test_they_still_match(name, rounding, layout):
         np.testing.assert_array_equal(dump[tensor].ravel(), golden[start:end], tensor)
         start = end
     assert start == golden.size
+
+
+def test_those_of_a_normalization_in_floats_still_pass():
+    """The file is from that commit too. Its gain was rescaled, and so has a multiplier."""
+    dump = dict(np.load(Path(__file__).with_name("golden_normalization.npz")))
+    model, inputs = dump.pop("model").tobytes(), {"x": dump["x"]}
+    assert (quantir.load(quantir.lower(model)).run(inputs)["y"] != dump["y"]).any()
+    result = quantir.compare(model, inputs, against=dump, rounding="double", strict=True)
+    assert result.ok
+    assert "the codes of float arithmetic" in " ".join(result.notes)
+    dump["y"][0, 0] ^= 1
+    assert not quantir.compare(model, inputs, against=dump, rounding="double").ok
