@@ -87,11 +87,14 @@ def compare(
         subjects = (
             [subject] if rounding is None else lowerings(subject, rounding, functions, arrays)
         )
-        if len(subjects) > 1:
-            for result in (run(each, None) for each in subjects):
-                if _leaves_no_doubt(result):
-                    return result
-        return run(subjects[0], save_case)
+        faults = {}
+        for place, each in enumerate(subjects if subjects[1:] else ()):
+            if _leaves_no_doubt(result := run(each, None)):
+                return result
+            faults[place] = result.counts[Status.MISMATCH]
+        # A faulty chip is held to the form that it is nearest to. No other may pass it.
+        nearest = min((n for n in faults if faults[n] or not n), key=faults.__getitem__, default=0)
+        return run(subjects[nearest], save_case)
 
 
 def _leaves_no_doubt(result: Comparison) -> bool:

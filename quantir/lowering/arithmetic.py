@@ -239,7 +239,7 @@ class FixedPoint(Rescaler):
             pads = (0, 0, *(e.before for e in extents), 0, 0, *(e.after for e in extents))
             codes = b.emit(p.PAD, x.value, b.sizes(pads), x.zero_point, mode=p.PadMode.CONSTANT)
             overhangs = (*[0] * window.rank, *(e.overhang for e in extents))
-            x = replace(x, value=codes)
+            x, sizes = replace(x, value=codes), tuple(map(codes.size, range(2, codes.rank)))
             window = p.Window(window.kernel, window.strides, window.dilations, overhangs)
         rounding = (counts // 2 / counts.clip(1)).max()
         misses_zero = not counts.all() and stored(x.zero_point).any()

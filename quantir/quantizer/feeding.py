@@ -55,7 +55,7 @@ def feed(scheme: Scheme[Plan], batches: Data | None, *, evaluated: bool, summari
         if batches is not None and evaluated:
             raise InputError("nothing is calibrated, so give either data or evaluation data")
         samples = (
-            source.loudest()
+            source.liveliest()
             if isinstance(source, Stream)
             else list(islice(source or (), MOST_SCORED))
         )
@@ -79,7 +79,7 @@ def feed(scheme: Scheme[Plan], batches: Data | None, *, evaluated: bool, summari
     if compensates:
         scheme.batches = [*seen, *(tuning if for_good else data.kept * observes)]
     if isinstance(source, Stream):
-        return Fed(source.loudest(), ScoredOn.CALIBRATION)
+        return Fed(source.liveliest(), ScoredOn.CALIBRATION)
     if for_good and judging and options.ranges is None:
         return Fed(judging, ScoredOn.HELD_BACK)
     return Fed([*data.first[:1], *data.kept], ScoredOn.CALIBRATION, trial)

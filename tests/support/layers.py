@@ -122,6 +122,10 @@ HARD_LAYERS = {
         "AveragePool", (codes(1, 64, 7, 5), 0.03, 1), y=(0.03, 1), kernel_shape=[4000] * 2,
         strides=[4000] * 2, ceil_mode=1, count_include_pad=1,
     ),
+    "padded pool of 16 bits on a small image": lambda: Layer(
+        "AveragePool", (codes(1, 2, 2).astype(int) * 99, 0.03, np.int16(0)), y=(0.03, np.int16(0)),
+        kernel_shape=[6], pads=[3, 2], strides=[2], ceil_mode=1, count_include_pad=1,
+    ),
     "padded pool": lambda: pool(15, 12),
     "padded pool, far finer": lambda: pool(3, 400),
     **{f"add, {n} times finer": lambda n=n: pair("Add", n) for n in (60, 124, 300, 1e4)},

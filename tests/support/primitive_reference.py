@@ -204,7 +204,7 @@ def _form(primitive):
         for operands in (op.inputs, fed):
             b.decompose(dataclasses.replace(op, inputs=operands), exact=False)
     verb = "Is approximated by" if primitive.approximate else "Decomposes into"
-    return f"{verb} {_links({op.primitive for op in b.ops})}"
+    return f"{verb} {_links({op.primitive for op in b.ops}) or 'its first operand'}"
 
 
 def _facts(primitive):

@@ -26,6 +26,7 @@ from quantir.comparison.walk.regions import inlined
 from quantir.comparison.walk.stepping import TracedStepper
 from quantir.data.golden_names import every_tensor
 from quantir.importer.pipeline import optimize
+from quantir.runtime import primitives as p
 from quantir.runtime.engine import Engine
 from quantir.runtime.ir.dtypes import Array
 from quantir.runtime.ir.graph import Graph, Value
@@ -188,8 +189,9 @@ def _in_order_of(written: Graph, graph: Graph, tensors: Mapping[str, Value]) -> 
 
 
 def _stored_names(graph: Graph) -> list[str]:
-    """The tensors that no input reaches."""
+    """The results of quantizing what no input reaches."""
     fed = set(graph.inputs)
     for op in graph.ops:
         fed.update(() if fed.isdisjoint(op.inputs) else op.outputs)
-    return [name for name, value in graph.tensors.items() if value not in fed]
+    codes = {op.output for op in graph.ops if op.primitive is p.QUANTIZE} - fed
+    return [name for name, value in graph.tensors.items() if value in codes]

@@ -10,7 +10,7 @@ import numpy as np
 from quantir.quantizer.calibration.data import Batch
 from quantir.quantizer.calibration.progress import progress_bar
 from quantir.quantizer.calibration.ranges import Range, Ranges
-from quantir.quantizer.calibration.shortening import shortened
+from quantir.quantizer.calibration.shortening import short_heads
 from quantir.quantizer.calibration.statistics import Method, Probe, Statistics
 from quantir.quantizer.calibration.taps import Tapped
 from quantir.quantizer.calibration.workers import each_task
@@ -80,10 +80,10 @@ class Observer:
                 raise InputError(f"{cause}tensor '{name}' {error}") from error
 
         self.model.run(batch, record)
-        cuts, head = shortened(self.graph, batch) if self.shortens else ([], set())
-        for short in cuts:
-            with suppress(InputError):  # a model need not take sequences so short
-                self.model.run(short, lambda name, x: record(name, x) if name in head else None)
+        if self.shortens:
+            for name, tensor in short_heads(self.model, self.graph, batch):
+                with suppress(InputError):  # its channels may depend on the length
+                    record(name, tensor)
 
     def _merge(self, gathered: Gathered, part: Gathered) -> None:
         for name, statistics in part.items():

@@ -39,27 +39,26 @@ class Stream(Batches):
         self._states, self._model = states, Tapped(root, (), list(states))
         self._carried: dict[str, Array] = {}
         self._is_new = True
-        self._loudest: list[Batch] = []
+        self._liveliest: list[Batch] = []
 
     def __iter__(self) -> Iterator[Batch]:
         self._carried, last, most = {}, "", -1.0
-        recent, energies = deque[Batch](maxlen=_STEPS), deque[float](maxlen=_STEPS)
+        recent, changes = deque[Batch](maxlen=_STEPS), deque[float](maxlen=_STEPS)
         for batch in super().__iter__():
             results = self._model.run(batch, lambda name, x: None)
             self._carried = {name: results[output] for output, name in self._states.items()}
+            changes.append(_change(recent[-1], batch) if recent else 0)
             recent.append(batch if self._is_new else replace(batch, follows=last))
-            floats = (x for x in batch.inputs.values() if is_float(x.dtype))
-            energies.append(sum(float(np.square(x, dtype=float).sum()) for x in floats))
-            if len(recent) > len(self._loudest) or sum(energies) > most:
-                self._loudest, most = list(recent), sum(energies)
+            if len(recent) > len(self._liveliest) or sum(changes) > most:
+                self._liveliest, most = list(recent), sum(changes)
             last = batch.label
             yield recent[-1]
 
-    def loudest(self) -> list[Batch]:
+    def liveliest(self) -> list[Batch]:
         """Consecutive steps to score on, over which errors build up. Silence would tell nothing."""
-        if not self._loudest:
+        if not self._liveliest:
             deque(self, maxlen=0)
-        return self._loudest
+        return self._liveliest
 
     def _labelled(self) -> Iterator[tuple[str, Mapping[str, ArrayLike], str]]:
         before: dict[str, Array] = {}
@@ -87,6 +86,12 @@ class Stream(Batches):
             elif not (x.name in inputs or self._carried):
                 raise InputError(f"{label} must give the state '{x.name}', whose sizes are open")
         return zeros
+
+
+@np.errstate(all="ignore")
+def _change(before: Batch, after: Batch) -> float:
+    pairs = ((x, after.inputs[name]) for name, x in before.inputs.items() if is_float(x.dtype))
+    return sum(float(np.square(x - y, dtype=float).sum()) for x, y in pairs if x.shape == y.shape)
 
 
 def _array(label: str, name: str, given: ArrayLike) -> Array:

@@ -11,7 +11,7 @@ import numpy as np
 from quantir.quantizer.calibration.ranges import Range
 from quantir.quantizer.planning.network import Network, SourceNode
 from quantir.runtime import primitives as p
-from quantir.runtime.ir.dtypes import Array
+from quantir.runtime.ir.dtypes import Array, is_float
 from quantir.runtime.ir.patterns import constant, operation
 from quantir.runtime.ir.primitive import Trait
 from quantir.runtime.ir.uses import needed_ops
@@ -94,8 +94,15 @@ def find_fills(
 
 
 def _sources(node: SourceNode, raw: Mapping[str, Collection[str]]) -> Iterator[Fill]:
+    network = node.network
+
     def floats_before(name: str) -> list[str]:
-        return sorted(filter(node.network.is_activation, raw[name]))
+        """None for a part of an input, or for a test for equality, which may find padding."""
+        ops = needed_ops(network.graph.ops, [network.tensors[name]])
+        moved = all(Trait.MOVES in op.primitive.traits for op in ops if is_float(op.output.dtype))
+        if any(op.primitive is p.EQUAL for op in ops) or (moved and network.is_activation(name)):
+            return []
+        return sorted(filter(network.is_activation, raw[name]))
 
     if has_huge_factor(node):
         yield Fill(node.key, [], None)
@@ -103,7 +110,7 @@ def _sources(node: SourceNode, raw: Mapping[str, Collection[str]]) -> Iterator[F
         yield Fill(node.key, [], number)
     elif number and (condition := node.proto.input[0]) in raw:
         yield Fill(node.key, [], number, floats_before(condition))
-    names = set(filter(node.network.is_activation, node.proto.input))
+    names = set(filter(network.is_activation, node.proto.input))
     is_product = any(Trait.PRODUCT in op.primitive.traits for op in node.ops)
     if is_product or (len(names) > 1 and node.match(_JOIN)):
         yield from (Fill(name, [], 0, floats_before(name)) for name in sorted(names & raw.keys()))

@@ -8,7 +8,7 @@ A maximum and an ArgMax count as softmaxes here.
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -87,8 +87,6 @@ class Masking:
         self.masks: set[str] = set()
         self.masked: dict[str, Masked] = {}
         """The masks, and the scores after them."""
-        self.infinite: set[str] = set()
-        """Those of them into which the model puts a stored infinity."""
         self.shared: list[tuple[str, str]] = []
         """The scores before and after a mask. With one scale they are rounded only once."""
         self._follow_back()
@@ -99,6 +97,7 @@ class Masking:
         )
         self.maxima = {name: terms for name, terms in tops if terms in self.masked}
         """Each with the masked tensor that it may be any one element of."""
+        self.infinite = _masked_by_infinity(network, self.masked)
 
     @property
     def measured(self) -> list[str]:
@@ -115,9 +114,6 @@ class Masking:
     def _ends(self, name: str) -> set[str]:
         later = (self._ends(way.result) for way in self._ways[name])
         return ({name} if self._rows[name] else set()).union(*later)
-
-    def _reaches_softmax(self, name: str) -> bool:
-        return any(any(self._rows[end].values()) for end in self._ends(name))
 
     def depth(self, name: str, seen: Mapping[str, Range]) -> float:
         """How far from 0 a masked tensor's codes must reach."""
@@ -207,16 +203,6 @@ class Masking:
         joins = (names for names in map(self._activations, self._network.nodes) if names[1:])
         joined = (name for names in joins for name in names)
         waiting = [x for x in joined if x in self._signs and x not in self.products]
-        # Before a maximum a plain addend is common, and would lose a bit to a mask's range.
-        filled = set[str]()
-        for node in self._network.nodes:
-            if (
-                has_huge_factor(node)
-                or _stores_mask(node)
-                or not filled.isdisjoint(node.proto.input)
-            ):
-                filled.add(node.key)
-        waiting = [x for x in waiting if x in filled or self._reaches_softmax(x)]
         makers = {node.key: node for node in self._network.nodes}
         while waiting:
             self.masks.add(name := waiting.pop())
@@ -230,16 +216,11 @@ class Masking:
         for node in (x for x in self._network.nodes if x.key in self._signs):
             inputs = self._activations(node)
             scaled = [levels[x] * self._factor(x, node.key) for x in inputs if x in levels]
-            if _stores_infinity(node) or (
-                self.infinite.intersection(inputs) and not node.trace(CLAMP)[1]
-            ):
-                self.infinite.add(node.key)
             if scaled or _stores_mask(node):
                 levels[node.key] = max([FILL_LEVEL, *scaled])
                 scores = [x for x in inputs if x in self.products] or inputs[:1]
                 if node.key not in self.masks and not node.match(_SCALING):
                     self.shared += [(x, node.key) for x in scores]
-        self.infinite &= levels.keys()
         for name in filter(levels.__contains__, self._signs):
             self.masked[name] = Masked(tuple(self._rows[name]), self._signs[name], levels[name])
 
@@ -260,10 +241,20 @@ def _stores_mask(node: SourceNode) -> bool:
     return any(np.min(x) < np.max(x) - NO_SHARE for x in numbers)
 
 
-def _stores_infinity(node: SourceNode) -> bool:
-    match = node.match(_JOIN)
-    stored = (x.constant for x in (match.root.inputs if match else ()) if is_float(x.dtype))
-    return any(x is not None and np.isinf(x).any() for x in stored)
+def _masked_by_infinity(network: Network, masked: Collection[str]) -> set[str]:
+    """Those in which the data may make a whole row -inf, and which no finite mask is part of."""
+    infinite, finite = set[str](), set[str]()
+    for node in (x for x in network.nodes if x.key in masked):
+        read, match = node.proto.input, node.match(_JOIN)
+        stored = [x.constant for x in (match.root.inputs if match else ()) if is_float(x.dtype)]
+        if match and any(x is not None and np.isinf(x).any() for x in stored):
+            if match.root.primitive is p.WHERE and match.root.inputs[0].constant is None:
+                infinite.add(node.key)
+        elif _stores_mask(node) or has_huge_factor(node) or node.trace(CLAMP)[1]:
+            finite.add(node.key)
+        for found in (infinite, finite):
+            found.update([] if found.isdisjoint(read) else [node.key])
+    return infinite - finite
 
 
 def _after_products(network: Network) -> set[str]:

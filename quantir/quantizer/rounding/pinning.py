@@ -18,7 +18,6 @@ from quantir.runtime.ir.patterns import operation
 
 _SHORT_ROW = 32
 _PEAKED = 1 / 4
-_HALF_MARGIN = 2.75  # of the least that lies between real scores and masked ones
 _SUM = operation([p.ADD, p.SUB])
 _LARGEST_ADDEND = 16  # times its sum
 _MOST_STEPS = 2**30
@@ -52,11 +51,13 @@ def _mask_levels(plan: IntegerPlan, group: Group, seen: Mapping[str, Range]) -> 
             yield -masked.sign * plan.masking.depth(name, seen)
 
 
-def empty_row_levels(plan: IntegerPlan, seen: Mapping[str, Range]) -> Iterator[tuple[str, float]]:
-    """For each guard against NaN, a score between those that are -inf and all others."""
+def empty_row_levels(
+    plan: IntegerPlan, seen: Mapping[str, Range], chosen: Mapping[str, Parameters]
+) -> Iterator[tuple[str, float]]:
+    """For each guard against NaN, the score below which masked ones are, once they are rounded."""
     for name, softmax in plan.guarded.items():
         if (scores := softmax.proto.input[0]) in plan.masking.infinite and softmax in plan.steps:
-            yield name, _HALF_MARGIN - plan.masking.depth(scores, seen)
+            yield name, 1.5 * float(chosen[scores].scale) - plan.masking.depth(scores, seen)
 
 
 def _table_ends(plan: IntegerPlan, group: Group) -> Iterator[float]:

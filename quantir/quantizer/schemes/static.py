@@ -274,7 +274,7 @@ class Static(Scheme[StaticPlan]):
         if isinstance(plan, IntegerPlan):
             refine_zeros(plan, groups, seen, parameters)
             coarsen(plan, groups, parameters)
-            empty_below = dict(empty_row_levels(plan, seen))
+            empty_below = dict(empty_row_levels(plan, seen, parameters))
         return Solution(plan, parameters, alignment, empty_below, {})
 
     def _ratios(self, family: Family, seen: Mapping[str, Range]) -> dict[str, Array]:

@@ -10,7 +10,7 @@ import numpy as np
 from quantir.quantizer.calibration.data import Batch
 from quantir.quantizer.calibration.progress import progress_bar
 from quantir.quantizer.calibration.ranges import Range
-from quantir.quantizer.calibration.shortening import shortened
+from quantir.quantizer.calibration.shortening import find_head
 from quantir.quantizer.calibration.workers import each_batch
 from quantir.quantizer.options import Options
 from quantir.quantizer.planning.alignment import Family, Group
@@ -122,7 +122,7 @@ class Tuner:
                     break
         self._others = others
         if self._options.integer_only and batches:
-            self._heads = shortened(root.graph, batches[0])[1]
+            self._heads = find_head(root.graph, batches[0]).tensors
         self._choose()
 
     def widenings(self) -> list[Widening]:

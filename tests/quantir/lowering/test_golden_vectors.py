@@ -39,4 +39,8 @@ def test_those_of_a_normalization_in_floats_still_pass():
     assert result.ok
     assert "the codes of float arithmetic" in " ".join(result.notes)
     dump["y"][0, 0] ^= 1
+    fault = quantir.compare(model, inputs, against=dump, rounding="double").first_mismatch
+    assert fault.outputs == ("y",)
+    dump["y"][0, 0] ^= 1
+    dump["w:multiplier"] = np.int32(7)
     assert not quantir.compare(model, inputs, against=dump, rounding="double").ok

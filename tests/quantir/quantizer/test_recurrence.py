@@ -140,9 +140,10 @@ def test_a_stream_is_scored_as_the_chip_runs_it():
     assert summary.decibels["next"] == pytest.approx(-20 * np.log10(error))
 
 
-def test_silence_at_the_start_of_a_stream_is_not_what_is_scored():
+@pytest.mark.parametrize("level", [0, -4])
+def test_silence_at_the_start_of_a_stream_is_not_what_is_scored(level):
     original, steps = leaky_sum()
-    steps = [{"x": steps[0]["x"] * 0}] * 70 + steps
+    steps = [{"x": steps[0]["x"] * 0 + level}] * 150 + steps
     summary = summarized(original, steps, states={"next": "state"})[1]
     assert 25 < summary.decibels["y"] < 60
 

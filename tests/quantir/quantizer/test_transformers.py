@@ -410,3 +410,34 @@ def test_a_row_that_is_all_masked_is_as_pytorch_has_it(fill, seen, activations, 
     original = make_model(net.nodes, whole, ["y"], net.stored, opset=17)
     batches = [whole, padded, whole, padded] if seen else [whole]
     assert arrives(original, batches, inputs=padded, activations=activations)[1] > least
+
+
+def test_a_row_with_a_finite_mask_in_it_is_not_empty():
+    net = Net()
+    net(
+        "Add", "causal", net("MatMul", "a", "x", net.random(8, 8) / 3), np.where(FUTURE, -np.inf, 0)
+    )
+    net("Softmax", "shares", net("Add", "b", "causal", net("Where", "mask", "kept", 0.0, -1e4)))
+    net("Where", "y", net("IsNaN", "void", "shares"), 0.0, "shares")
+    batch = {"x": np.float32(net.random(8, 8)), "kept": np.arange(8) > 2}
+    model, _ = arrives(make_model(net.nodes, batch, ["y"], net.stored, opset=17), [batch])
+    assert quantir.load(model).run(batch)["y"].sum(1).min() > 0.9
+
+
+def test_a_state_that_is_part_of_a_varying_input_must_vary_too():
+    net = Net(16)
+    net("MatMul", "a", net("Slice", "data", "x", [0], [8], [1]), net.random(8, 8))
+    net("Add", "y", "a", net("Slice", "state", "x", [8], [16], [1]))
+    batches = [{"x": each["x"] * (np.arange(16) < 8)} for each in net.batches()]
+    with pytest.raises(quantir.UnsupportedError, match="'state', which was only ever 0"):
+        quantir.quantize(net.model(), batches, integer_only=True)
+
+
+@pytest.mark.parametrize("count", [1, 3])
+def test_a_mask_may_have_its_sequence_first(count):
+    net = Net()
+    net("MatMul", "scores", "x", net.random(8, 8) / 3)
+    net("MatMul", "y", net("ReduceMax", "top", as_in_bert(net), axes=[0]), net.random(8, 8))
+    kept = np.float32(np.arange(8) < 6)[:, None, None].repeat(count, 1)
+    batches = [{"x": np.float32(net.random(8, count, 8)), "kept": kept} for _ in range(8)]
+    assert arrives(make_model(net.nodes, batches[0], ["y"], net.stored, opset=17), batches)[1] > 25
