@@ -131,7 +131,7 @@ def test_the_folder_of_a_case_is_checked_first(case, reason, capsys):
 
 def test_several_outputs_are_refused_an_npy_file_before_the_run(monkeypatch, capsys):
     onnx.save(parse("g (float x) => (float y, float z) { y = Neg(x) z = Abs(x) }"), "two.onnx")
-    monkeypatch.delattr(Model, "run")
+    monkeypatch.setattr(Model, "run", None)  # deleting it would reorder the class for later tests
     assert main(["run", "two.onnx", "--random", "-o", "y.npy"]) == 2
     assert "name an .npz file" in capsys.readouterr().err
 
