@@ -78,18 +78,25 @@ def interpolated_table(r: Rescaler, b: Rewriter, match: Match) -> Value | None:
     return _table(r, b, match, INT16)
 
 
+def _for_every_code(match: Match) -> tuple[Value, Array] | None:
+    """The codes that the match is a function of, and its result for each."""
+    found = function_of_codes(match.root, match.uses, LONGEST_FUNCTION)
+    if found is None or found[1].dtype not in (INT8, INT16) or may_divide_by_zero(found[0]):
+        return None
+    ops, codes = found
+    return codes, run_ops(ops, {codes: every_code(codes.dtype)})
+
+
 @rule(operation([p.EQUAL, p.LESS, p.LESS_EQUAL, p.CAST]))
 def compare_codes(b: Rewriter, match: Match) -> Value | None:
     """A test of one code, which a single run of codes passes, or a single run fails."""
     op = match.root
     if op.output.dtype != BOOL or op.inputs[0].dtype != FLOAT32:
         return None
-    found = function_of_codes(op, b.uses, LONGEST_FUNCTION)
-    if found is None or found[1].dtype not in (INT8, INT16) or may_divide_by_zero(found[0]):
+    if (found := _for_every_code(match)) is None:
         return None
-    ops, codes = found
+    codes, passes = found
     every = every_code(codes.dtype)
-    passes = run_ops(ops, {codes: every})
     if len(changes := every[1:][np.diff(passes)]) > 2:
         raise NoMatchError("the codes that pass its test are not one range")
     low, high = (*changes.tolist(), 2**15, 2**15)[:2]
@@ -131,14 +138,12 @@ def _between(b: Rewriter, codes: Value, low: Array, end: Array) -> Value:
 @rule(p.CAST("x"))
 def cast_codes(b: Rewriter, match: Match) -> Value | None:
     """A function of one code that ends in integers, as an image's pixels do, is an exact table."""
-    op, dtype = match.root, match.root.output.dtype
+    dtype = match.root.output.dtype
     if match["x"].dtype != FLOAT32 or dtype.kind not in "iu":
         return None
-    found = function_of_codes(op, b.uses, LONGEST_FUNCTION)
-    if found is None or found[1].dtype not in (INT8, INT16) or may_divide_by_zero(found[0]):
+    if (found := _for_every_code(match)) is None:
         return None
-    ops, codes = found
-    results = run_ops(ops, {codes: every_code(codes.dtype)})
+    codes, results = found
     if not -(2**15) <= results.min() <= results.max() < 2**15:
         raise NoMatchError("its integers may have over 16 bits")
     if codes.dtype == INT8 and dtype == UINT8:

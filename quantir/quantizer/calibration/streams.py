@@ -42,16 +42,16 @@ class Stream(Batches):
         self._liveliest: list[Batch] = []
 
     def __iter__(self) -> Iterator[Batch]:
-        self._carried, last, most = {}, "", -1.0
+        self._carried, most = {}, -1.0
         recent, changes = deque[Batch](maxlen=_STEPS), deque[float](maxlen=_STEPS)
         for batch in super().__iter__():
             results = self._model.run(batch, lambda name, x: None)
             self._carried = {name: results[output] for output, name in self._states.items()}
             changes.append(_change(recent[-1], batch) if recent else 0)
-            recent.append(batch if self._is_new else replace(batch, follows=last))
+            continues = recent and not self._is_new
+            recent.append(replace(batch, follows=recent[-1].label) if continues else batch)
             if len(recent) > len(self._liveliest) or sum(changes) > most:
                 self._liveliest, most = list(recent), sum(changes)
-            last = batch.label
             yield recent[-1]
 
     def liveliest(self) -> list[Batch]:
